@@ -1,0 +1,45 @@
+"""The `trl-ext` command. It imports nothing heavy until a command is chosen."""
+
+import argparse
+import runpy
+import sys
+from pathlib import Path
+
+from trl_ext import __version__
+
+# name: (a recipe's file, or a module of trl_ext.scripts; what it does)
+_COMMANDS = {
+    "summarize": ("summarize_ppo.py", "train a summarizer with PPO and a sentence-level instructor"),
+    "summarize-sft": ("summarize_sft.py", "train a summarizer on reference summaries, as a start for PPO"),
+    "ppo": ("rlhf_ppo.py", "train on any prompts, with rewards named on the command line"),
+    "check": ("check", "probe rewards with degenerate texts before training on them"),
+}
+
+
+def _recipes_folder() -> Path:
+    """Inside the package when installed from a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    shipped = package / "_shipped" / "recipes"
+    return shipped if shipped.is_dir() else package.parent / "recipes"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="trl-ext", description="Reinforcement learning recipes on top of TRL.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command = parser.parse_args(sys.argv[1:2]).command
+    target = _COMMANDS[command][0]
+    sys.argv = [f"trl-ext {command}", *sys.argv[2:]]
+    if target.endswith(".py"):
+        script = runpy.run_path(str(_recipes_folder() / target))
+    else:
+        script = runpy.run_module(f"trl_ext.scripts.{target}")
+    from trl_ext.scripts.parsing import run_script
+
+    run_script(script["main"])
+
+
+if __name__ == "__main__":
+    main()

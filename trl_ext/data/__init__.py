@@ -1,0 +1,1 @@
+"""Users' files, prompts as tokens, and the built-in sample."""

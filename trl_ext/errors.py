@@ -1,0 +1,34 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the thing, the cause and the way out."""
+
+
+class RewardError(UsageError):
+    """A reward function failed, or returned something that is no reward."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    nearest = get_close_matches(name, list(known), n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def name_rows(rows: Sequence[int], most: int = 5) -> str:
+    """`row 3`, or `rows 3, 7 and 12 more`."""
+    listed = ", ".join(map(str, rows[:most]))
+    more = f" and {len(rows) - most} more" if len(rows) > most else ""
+    return f"row{'s' if len(rows) > 1 else ''} {listed}{more}"
+
+
+def check_format_version(found: object, newest: int, source: object) -> None:
+    """Refuse a stored file that a later release wrote, or that has no version."""
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise UsageError(
+            f"{source} has format version {found!r}, and this release reads up to version {newest}. "
+            "Upgrade trl_ext, or pass a file that it wrote."
+        )

@@ -1,0 +1,1 @@
+"""What the recipes and commands share: flags, data options, and the report of a run."""

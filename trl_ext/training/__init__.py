@@ -1,0 +1,1 @@
+"""What every trainer here shares: options, safe checkpoints, tracking and evaluation."""

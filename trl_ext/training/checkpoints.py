@@ -1,0 +1,115 @@
+"""Checkpoint folders: sealed when whole, found again, and never overwritten unasked.
+
+A save first writes a manifest with no file list, and last replaces it with one that lists every file and its size.
+"""
+
+import logging
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from trl_ext.data.stored import read_json, write_json
+from trl_ext.errors import UsageError
+from trl_ext.training.options import CONFIG_FILE
+
+logger = logging.getLogger(__name__)
+
+MANIFEST_FILE = "checkpoint.json"
+_MANIFEST_VERSION = 1
+_RESULTS = ("report.json", "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+_BY_PRODUCTS = ("adapter_config.json", "critic.safetensors", "curves.png", "samples.jsonl", "predictions")
+
+
+def begin(folder: Path) -> None:
+    write_json(folder / MANIFEST_FILE, {"files": None}, _MANIFEST_VERSION)
+
+
+def seal(folder: Path, facts: dict[str, Any]) -> None:
+    """Flush a checkpoint to disk, and mark it whole."""
+    sizes = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and path.name != MANIFEST_FILE:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+            sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+    write_json(folder / MANIFEST_FILE, {**facts, "files": sizes}, _MANIFEST_VERSION)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    return read_json(folder / MANIFEST_FILE, _MANIFEST_VERSION)
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first, whole or not."""
+    folders = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def is_unfinished(folder: Path) -> bool:
+    """Whether a save began here and never ended."""
+    if (folder / MANIFEST_FILE).exists():
+        return read_manifest(folder)["files"] is None
+    return all(path.name.startswith(".") for path in folder.iterdir())
+
+
+def find_flaw(folder: Path) -> str | None:
+    """Why a checkpoint cannot be resumed, or None."""
+    if is_unfinished(folder):
+        return "its save did not finish"
+    if not (folder / MANIFEST_FILE).exists():
+        return f"it has no {MANIFEST_FILE}"
+    for name, size in read_manifest(folder)["files"].items():
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if (folder / name).stat().st_size != size:
+            return f"{name} is not the size that was saved"
+    return None
+
+
+def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path | None:
+    """The checkpoint that `resume_from_checkpoint` means, or None to start from the beginning."""
+    keyword = str(request).lower()
+    if keyword in ("none", "false"):
+        return None
+    run = output_dir if keyword in ("true", "auto") else Path(str(request)).expanduser()
+    if (run / MANIFEST_FILE).exists() or (run.name.startswith("checkpoint-") and run.is_dir()):
+        if flaw := find_flaw(run):
+            raise UsageError(f"{run} cannot be resumed: {flaw}. Pass its parent folder to take the last whole one.")
+        return run
+    for folder in reversed(list_checkpoints(run)):
+        if not (flaw := find_flaw(folder)):
+            return folder
+        logger.warning("Passing over %s: %s.", folder, flaw)
+    if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists() and not _results(run)):
+        logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
+        return None
+    raise UsageError(
+        f"resume_from_checkpoint: {run} holds no whole checkpoint. Check the path, or leave the option out."
+    )
+
+
+def refuse_used_folder(output_dir: Path) -> None:
+    if found := _results(output_dir):
+        raise UsageError(
+            f"{output_dir} already holds a run ({found[0].name}). Pass another --output_dir, "
+            "--resume_from_checkpoint to go on with it, or --overwrite_output_dir to delete it."
+        )
+
+
+def clear_run(output_dir: Path) -> None:
+    """Delete what an earlier run wrote, and nothing else."""
+    for path in [*list_checkpoints(output_dir), *_matches(output_dir, _RESULTS + _BY_PRODUCTS)]:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _results(run: Path) -> list[Path]:
+    return _matches(run, _RESULTS) + [folder for folder in list_checkpoints(run) if not is_unfinished(folder)]
+
+
+def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]

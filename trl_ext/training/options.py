@@ -1,0 +1,143 @@
+"""Declaring and checking options, and the ones that every trainer has."""
+
+import math
+import os
+from collections.abc import Collection
+from dataclasses import MISSING, Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import TrainingArguments
+
+from trl_ext.data.stored import read_json, write_json
+from trl_ext.errors import UsageError, did_you_mean
+
+CONFIG_FILE = "training_config.json"
+_CONFIG_VERSION = 1
+
+
+@dataclass(frozen=True)
+class _Limits:
+    low: float | None
+    high: float | None
+    above: float | None
+
+
+class _HelpText(str):
+    """Limits ride on the help text, because `HfArgumentParser` hands every metadata key to argparse."""
+
+    limits: _Limits
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: Collection[Any] | None = None,
+    low: float | None = None,
+    high: float | None = None,
+    above: float | None = None,
+    **argparse_settings: Any,
+) -> Any:
+    """A dataclass field with its help and its valid values. `low` and `high` are inclusive; `above` is not."""
+    text = _HelpText(help)
+    text.limits = _Limits(low, high, above)
+    metadata = {"help": text, **argparse_settings} | ({"choices": list(choices)} if choices else {})
+    return field(default=default, metadata=metadata)
+
+
+def check_options(config: Any) -> None:
+    """Hold each field of a dataclass to the choices and limits that `option` gave it."""
+    for spec in fields(config):
+        value, limits = getattr(config, spec.name), getattr(spec.metadata.get("help"), "limits", None)
+        if limits is None or (value is None and spec.default is None):
+            continue
+        if (choices := spec.metadata.get("choices")) and value not in choices:
+            known = [str(choice) for choice in choices]
+            raise UsageError(
+                f"{spec.name}={value!r} is not one of: {', '.join(known)}.{did_you_mean(str(value), known)}"
+            )
+        _check_limits(spec.name, value, limits)
+
+
+def _check_limits(name: str, value: Any, limits: _Limits) -> None:
+    bounds = {"at least": limits.low, "at most": limits.high, "above": limits.above}
+    wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
+    if wanted and not (
+        isinstance(value, int | float)
+        and math.isfinite(value)
+        and (limits.low is None or value >= limits.low)
+        and (limits.high is None or value <= limits.high)
+        and (limits.above is None or value > limits.above)
+    ):
+        raise UsageError(f"{name}={value!r} is out of range. Pass a number that is {wanted}.")
+
+
+def changed_options(config: Any) -> set[str]:
+    """The fields of a dataclass that differ from their defaults."""
+
+    def default(spec: Field[Any]) -> Any:
+        return spec.default if spec.default_factory is MISSING else spec.default_factory()
+
+    return {spec.name for spec in fields(config) if getattr(config, spec.name) != default(spec)}
+
+
+def bf16_is_fast(on_cpu: bool) -> bool:
+    """Whether the hardware multiplies bf16 natively. Emulated, it can be 200 times slower than fp32."""
+    if not on_cpu:
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+@dataclass
+class RunOptions(TrainingArguments):
+    """Options of every trainer here. List it before the TRL config among a config's bases."""
+
+    bf16: bool | None = option(
+        None, "Mixed precision in bf16. By default, on where the hardware has it natively.", nargs="?", const=True
+    )
+    resume_from_checkpoint: str | None = option(
+        None,
+        "A checkpoint or a run's folder to go on from. Alone, or `true`: the last whole checkpoint in `output_dir`. "
+        "`auto`: the same, but start the run if it has not begun.",
+        nargs="?",
+        const="true",
+    )
+    overwrite_output_dir: bool = option(False, "Delete the run that `output_dir` holds, instead of refusing to start.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        self._fit_to_hardware()
+        super().__post_init__()
+
+    def _fit_to_hardware(self) -> None:
+        on_cpu = self.use_cpu or not torch.accelerator.is_available()
+        deepspeed = bool(self.deepspeed) or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        # Without these, each process of a launch on CPUs would believe that it is the only one.
+        if on_cpu and deepspeed:
+            self.ddp_backend: str | None = self.ddp_backend or "gloo"
+            self.dataloader_pin_memory = False
+        elif on_cpu:
+            self.use_cpu: bool = True
+        if self.bf16 is None:
+            launcher_choice = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+            if self.fp16 or launcher_choice != "no":
+                self.bf16 = not self.fp16 and launcher_choice == "bf16"
+            else:
+                self.bf16 = bf16_is_fast(on_cpu) and not (on_cpu and deepspeed)
+        if on_cpu and self.activation_checkpointing is None and self.gradient_checkpointing is None:
+            self.activation_checkpointing: bool | None = False  # TRL's default trades time for GPU memory
+
+    def stored_options(self) -> dict[str, Any]:
+        """The options as plain values, without secrets. They build an equal config."""
+        return {name: value for name, value in self.to_dict().items() if name != "hub_token"}
+
+    def save(self, folder: str | Path) -> None:
+        write_json(Path(folder) / CONFIG_FILE, {"options": self.stored_options()}, _CONFIG_VERSION)
+
+    @classmethod
+    def load(cls, folder: str | Path, **overrides: Any) -> Self:
+        """The config stored with a checkpoint or a saved model."""
+        return cls(**read_json(Path(folder) / CONFIG_FILE, _CONFIG_VERSION)["options"] | overrides)

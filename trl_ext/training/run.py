@@ -1,0 +1,183 @@
+"""The base of every trainer here: a run that can be stopped at any moment without losing work."""
+
+import logging
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import TrainOutput, rotate_checkpoints
+
+from trl_ext.errors import UsageError
+from trl_ext.models.weights import gathered
+from trl_ext.training import checkpoints
+from trl_ext.training.interrupts import SaveOnSignal
+from trl_ext.training.ranks import RunningMeans, on_any_rank
+from trl_ext.training.tracking import start_wandb
+
+logger = logging.getLogger(__name__)
+
+
+class RunTrainer(Trainer):
+    """Adds whole-or-ignored checkpoints, saving on signals, `on_learn_on_batch` and a W&B run that survives a resume.
+
+    List it before the TRL trainer among a trainer's bases; its `args` must be `RunOptions`. A subclass keeps state of
+    its own through `_save_run_state` and `_load_run_state`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._means = RunningMeans()
+        self._wandb_id: str | None = None
+        self._save_on_signal = SaveOnSignal(self.accelerator)
+        self.add_callback(self._save_on_signal)
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
+        output_dir = Path(self.args.output_dir)
+        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        checkpoint = checkpoints.resolve_resume(request, output_dir)
+        goes_on_in_place = checkpoint is not None and output_dir.resolve() in checkpoint.resolve().parents
+        if not goes_on_in_place and not self.args.overwrite_output_dir:
+            checkpoints.refuse_used_folder(output_dir)
+        self.accelerator.wait_for_everyone()  # every rank has looked before one writes
+        if self.args.should_save:
+            if not goes_on_in_place:
+                checkpoints.clear_run(output_dir)
+            self.args.save(output_dir)
+        run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
+        self._wandb_id = start_wandb(self.args, run_id)
+        with self._save_on_signal.listening():
+            return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Trainer would take one step too many when it resumes from a run's last checkpoint.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
+    # Learning
+
+    def _learn_on_batch(self, batch: dict[str, Any]) -> None:
+        """Send `on_learn_on_batch`, and keep its numbers for the next log."""
+        result: dict[str, Any] = {}
+        for callback in self.callback_handler.callbacks:
+            if hasattr(callback, "on_learn_on_batch"):
+                callback.on_learn_on_batch(
+                    self.args, self.state, self.control, model=self.model, batch=batch, result=result
+                )
+        for key, value in result.items():
+            try:
+                self._means.add(f"custom_metrics/{key}", float(value.detach() if torch.is_tensor(value) else value))
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise UsageError(
+                    f'on_learn_on_batch put {value!r:.60} into result["{key}"]. Give one number, such as a mean.'
+                ) from error
+
+    def _require_finite(self, loss: Tensor) -> Tensor:
+        """Stop every rank before a non-finite loss is backpropagated."""
+        if on_any_rank(self.accelerator, ~loss.detach().isfinite()):
+            raise self._diverged("loss")
+        return loss
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        # fp16 overflows by design, and its scaler skips the step. DeepSpeed has stepped already.
+        checked_here = self.accelerator.scaler is None and not self.is_deepspeed_enabled
+        if checked_here and norm is not None and not math.isfinite(float(norm)):
+            raise self._diverged("gradient")
+        return norm
+
+    def _diverged(self, quantity: str) -> FloatingPointError:
+        return FloatingPointError(
+            f"The {quantity} of step {self.state.global_step + 1} is not finite, so the run stopped before it reached "
+            "the weights. Lower the learning rate or the scale of the rewards, and resume from the last checkpoint."
+        )
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._means.flush())
+        super().log(logs, start_time)
+
+    # Saving and resuming
+
+    def _save_run_state(self, folder: Path) -> None:
+        """Write what Trainer does not know of into a checkpoint. Called on every rank."""
+
+    def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
+        """Read back what `_save_run_state` wrote, once model and optimizer are ready. Called on every rank."""
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            folder = Path(output_dir or self.args.output_dir)
+            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle; the JSON says the same
+            self.args.save(folder)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        run = Path(self._get_output_dir(trial))
+        folder = run / f"checkpoint-{self.state.global_step}"
+        limit, self.args.save_total_limit = self.args.save_total_limit, None  # delete nothing until this one is whole
+        try:
+            if self.args.should_save:
+                checkpoints.begin(folder)
+            self.accelerator.wait_for_everyone()
+            super()._save_checkpoint(model, trial)
+            self._save_run_state(folder)
+            self.accelerator.wait_for_everyone()
+            self.args.save_total_limit = limit
+            if self.args.should_save:
+                self.args.save(folder)
+                checkpoints.seal(folder, {**self._placement(), "wandb_id": self._wandb_id})
+        except Exception as error:
+            error.add_note(
+                f"{folder} could not be saved; is the disk full? Earlier checkpoints are untouched, and "
+                "--resume_from_checkpoint finds the last whole one."
+            )
+            raise
+        finally:
+            self.args.save_total_limit = limit
+        if self.args.should_save:
+            for unfinished in filter(checkpoints.is_unfinished, checkpoints.list_checkpoints(run)):
+                shutil.rmtree(unfinished)
+            rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint, use_mtime=True)
+        self.accelerator.wait_for_everyone()
+
+    def _placement(self) -> dict[str, Any]:
+        """What decides how the optimizer's state is laid out on disk."""
+        plugin = self.accelerator.state.deepspeed_plugin
+        sharding = f"zero{plugin.zero_stage}" if plugin else "fsdp" if self.is_fsdp_enabled else None
+        return {"world_size": self.args.world_size, "sharding": sharding}
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if resume_from_checkpoint is None:
+            return super()._prepare_for_training(max_steps, train_dataloader, None)
+        folder = Path(resume_from_checkpoint)
+        saved, now = checkpoints.read_manifest(folder), self._placement()
+        same_world_size = saved["world_size"] == now["world_size"]
+        if saved["sharding"] == now["sharding"] and (same_world_size or not self.is_deepspeed_enabled):
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        else:
+            prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
+        self._load_run_state(folder, same_world_size)
+        return prepared
+
+    def _prepare_with_fresh_optimizer(self, max_steps: int, train_dataloader: Any, folder: Path) -> Any:
+        logger.warning(
+            "The optimizer's state in %s is sharded for another launch (world size or sharding differs). The weights "
+            "and the learning-rate schedule go on; the optimizer's moments start again.",
+            folder,
+        )
+        with gathered(self.model.parameters(), write=True):
+            self._load_from_checkpoint(str(folder))
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+        if (folder / SCHEDULER_NAME).exists():
+            self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))
+            for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+                group["lr"] = rate
+        return prepared

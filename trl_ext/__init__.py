@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_ext.ppo import PPOConfig, PPOTrainer
+    from trl_ext.slateq import SlateQConfig, SlateQTrainer
 
 __version__ = "0.1.0"
-__all__ = ["PPOConfig", "PPOTrainer"]
+__all__ = ["PPOConfig", "PPOTrainer", "SlateQConfig", "SlateQTrainer"]
 
 # Loaded on first use, so that `trl-ext --help` does not wait for torch.
-_HOMES = {"PPOConfig": "ppo", "PPOTrainer": "ppo"}
+_HOMES = {"PPOConfig": "ppo", "PPOTrainer": "ppo", "SlateQConfig": "slateq", "SlateQTrainer": "slateq"}
 
 
 def __getattr__(name: str) -> Any:

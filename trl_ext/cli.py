@@ -13,6 +13,8 @@ _COMMANDS = {
     "summarize-sft": ("summarize_sft.py", "train a summarizer on reference summaries, as a start for PPO"),
     "ppo": ("rlhf_ppo.py", "train on any prompts, with rewards named on the command line"),
     "check": ("check", "probe rewards with degenerate texts before training on them"),
+    "slateq": ("slateq_rank.py", "train a slate ranker on the simulator or on click logs"),
+    "rank": ("rank", "rank the candidates in a file with a trained slate ranker"),
 }
 
 

@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import TrainingArguments
+from trl.trainer.base_config import _BaseConfig
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
@@ -83,6 +84,17 @@ def changed_options(config: Any) -> set[str]:
     return {spec.name for spec in fields(config) if getattr(config, spec.name) != default(spec)}
 
 
+@contextmanager
+def overridden(config: Any, **values: Any) -> Iterator[None]:
+    """Show TRL or Trainer other values of some options for the length of one call."""
+    before = {name: getattr(config, name) for name in values}
+    vars(config).update(values)
+    try:
+        yield
+    finally:
+        vars(config).update(before)
+
+
 def bf16_is_fast(on_cpu: bool) -> bool:
     """Whether the hardware multiplies bf16 natively. Emulated, it can be 200 times slower than fp32."""
     if not on_cpu:
@@ -92,7 +104,7 @@ def bf16_is_fast(on_cpu: bool) -> bool:
 
 
 @dataclass
-class RunOptions(TrainingArguments):
+class RunOptions(_BaseConfig):
     """Options of every trainer here. List it before the TRL config among a config's bases."""
 
     bf16: bool | None = option(

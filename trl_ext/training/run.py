@@ -16,6 +16,7 @@ from trl_ext.errors import UsageError
 from trl_ext.models.weights import gathered
 from trl_ext.training import checkpoints
 from trl_ext.training.interrupts import SaveOnSignal
+from trl_ext.training.options import overridden
 from trl_ext.training.ranks import RunningMeans, on_any_rank
 from trl_ext.training.tracking import start_wandb
 
@@ -122,15 +123,14 @@ class RunTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         run = Path(self._get_output_dir(trial))
         folder = run / f"checkpoint-{self.state.global_step}"
-        limit, self.args.save_total_limit = self.args.save_total_limit, None  # delete nothing until this one is whole
         try:
             if self.args.should_save:
                 checkpoints.begin(folder)
             self.accelerator.wait_for_everyone()
-            super()._save_checkpoint(model, trial)
+            with overridden(self.args, save_total_limit=None):  # delete nothing until this one is whole
+                super()._save_checkpoint(model, trial)
             self._save_run_state(folder)
             self.accelerator.wait_for_everyone()
-            self.args.save_total_limit = limit
             if self.args.should_save:
                 self.args.save(folder)
                 checkpoints.seal(folder, {**self._placement(), "wandb_id": self._wandb_id})
@@ -140,12 +140,10 @@ class RunTrainer(Trainer):
                 "--resume_from_checkpoint finds the last whole one."
             )
             raise
-        finally:
-            self.args.save_total_limit = limit
         if self.args.should_save:
             for unfinished in filter(checkpoints.is_unfinished, checkpoints.list_checkpoints(run)):
                 shutil.rmtree(unfinished)
-            rotate_checkpoints(str(run), limit, self.state.best_model_checkpoint, use_mtime=True)
+            rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True)
         self.accelerator.wait_for_everyone()
 
     def _placement(self) -> dict[str, Any]:
@@ -153,6 +151,10 @@ class RunTrainer(Trainer):
         plugin = self.accelerator.state.deepspeed_plugin
         sharding = f"zero{plugin.zero_stage}" if plugin else "fsdp" if self.is_fsdp_enabled else None
         return {"world_size": self.args.world_size, "sharding": sharding}
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        with gathered(self.model.parameters(), write=True):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if resume_from_checkpoint is None:
@@ -173,8 +175,7 @@ class RunTrainer(Trainer):
             "and the learning-rate schedule go on; the optimizer's moments start again.",
             folder,
         )
-        with gathered(self.model.parameters(), write=True):
-            self._load_from_checkpoint(str(folder))
+        self._load_from_checkpoint(str(folder))
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         if (folder / SCHEDULER_NAME).exists():
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))

@@ -1,0 +1,57 @@
+"""Train a summarizer with PPO, paying each sentence for what it adds.
+
+accelerate launch recipes/summarize_ppo.py
+accelerate launch recipes/summarize_ppo.py --config recipes/configs/summarize_scitldr.yaml --train_file train.jsonl
+"""
+
+from trl_ext import PPOConfig, PPOTrainer
+from trl_ext.scripts.data_options import SummaryData
+from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions, is_encoder_decoder
+from trl_ext.scripts.parsing import Options, parse_options, run_script
+from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
+
+DEFAULTS = {
+    **RUN_DEFAULTS,
+    **SUMMARY_DEFAULTS,
+    "max_steps": 160,
+    "steps_per_generation": 4,
+    "num_generations": 4,
+    "logging_steps": 4,
+    "top_k": 50,
+    "use_kl_in_reward": True,
+    "missing_eos_penalty": 0.1,
+}
+
+
+def defaults_for_model(options: Options) -> Options:
+    if is_encoder_decoder(options):
+        return summary_template(options) | {"freeze_encoder": True, "learning_rate": 3e-4}
+    return summary_template(options) | {"learning_rate": 1e-4 if options.get("use_peft") else 1e-5}
+
+
+def main() -> None:
+    data, model, rewards, metrics, args = parse_options(
+        (SummaryData, ModelOptions, RewardOptions, MetricOptions, PPOConfig),
+        DEFAULTS,
+        description=__doc__,
+        run_name="summarize",
+        adapt_defaults=defaults_for_model,
+    )
+    tokenizer = model.tokenizer(args.trust_remote_code)
+    splits = data.load(has_chat_template=bool(tokenizer.chat_template))
+    args.model_init_kwargs = model.init_kwargs() | (args.model_init_kwargs or {})
+    trainer = PPOTrainer(
+        model=model.model_name_or_path,
+        reward_funcs=rewards.load(data.summary_column),
+        args=args,
+        train_dataset=splits.train,
+        eval_dataset=splits.eval,
+        processing_class=tokenizer,
+        peft_config=model.peft_config(args.trust_remote_code),
+        examiner=metrics.examiner(data.summary_column),
+    )
+    train_and_report(trainer, splits.test, (data, model, rewards, metrics))
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,134 @@
+"""The Examiner: what is measured on a model's outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import median_low
+from typing import Any, Self
+
+from datasets import Dataset
+
+from trl_ext.data.files import require_column
+from trl_ext.data.prompts import prompt_text
+from trl_ext.errors import UsageError
+from trl_ext.evaluation.statistics import Measurement, corpus_bleu, distinct_ngrams, mean_of, paired_gain
+from trl_ext.rewards.combined import distinct_names
+from trl_ext.rewards.managers import ManagedReward, Manager, RewardInputs
+from trl_ext.rewards.reference_free import EntailmentInstructor
+from trl_ext.rewards.rouge import as_references, rouge_f1
+from trl_ext.rewards.sentences import split_sentences
+from trl_ext.rewards.texts import RewardFunction
+
+ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_NGRAM_ORDERS = (1, 2, 3)
+_ALWAYS = ("length", "sentences", "cut_off", *(f"distinct_{n}" for n in _NGRAM_ORDERS))
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The measurements of one model on one data set."""
+
+    step: int
+    measurements: dict[str, Measurement]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: each.value for name, each in self.measurements.items() if each.value is not None}
+
+    def gains_since(self, before: "Examination") -> dict[str, dict[str, float | None]]:
+        """Each metric's gain with its paired interval; nothing if the two saw different numbers of rows."""
+        return {
+            name: paired_gain(earlier, after)
+            for name, after in self.measurements.items()
+            if (earlier := before.measurements.get(name)) and len(earlier.pseudo_values) == len(after.pseudo_values)
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        return cls(stored["step"], {name: Measurement(**each) for name, each in stored["measurements"].items()})
+
+
+class Examiner:
+    """Measures a trainer's outputs on its evaluation data.
+
+    It always reports length in tokens, sentences, the share cut off at the limit, and distinct n-grams.
+
+    Args:
+        reference_column: Adds ROUGE-1, -2, -L, -Lsum and BLEU, from 0 to 1. A cell may hold several references.
+        document_column: The source text, for faithfulness and the lead baseline; by default the prompt.
+        faithfulness_model: An NLI model. Adds `faithfulness`, the mean probability that the document supports a
+            sentence of the output.
+        metrics: Your own, by name or as a list. Each is written like a reward function, and its mean is reported.
+    """
+
+    def __init__(
+        self,
+        reference_column: str | None = None,
+        *,
+        document_column: str | None = None,
+        faithfulness_model: str | EntailmentInstructor | None = None,
+        metrics: Mapping[str, RewardFunction] | Sequence[RewardFunction] = (),
+    ) -> None:
+        self.reference_column, self.document_column = reference_column, document_column
+        named = dict(metrics if isinstance(metrics, Mapping) else zip(distinct_names(metrics), metrics, strict=True))
+        self._built_in = [*((*ROUGE_VARIANTS, "bleu") if reference_column else ()), *_ALWAYS]
+        if taken := named.keys() & {*self._built_in, "reward", *(["faithfulness"] if faithfulness_model else [])}:
+            raise UsageError(f'The Examiner reports "{taken.pop()}" itself. Give your metric another name.')
+        if isinstance(faithfulness_model, str):
+            faithfulness_model = EntailmentInstructor(faithfulness_model, document_column=document_column)
+        if faithfulness_model:
+            named["faithfulness"] = faithfulness_model
+        self._metrics = [ManagedReward(function, name, Manager()) for name, function in named.items()]
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [*self._built_in, *(metric.name for metric in self._metrics)]
+
+    def check(self, dataset: Dataset, name: str) -> None:
+        for column, argument in (
+            (self.reference_column, "reference_column"),
+            (self.document_column, "document_column"),
+        ):
+            if column:
+                require_column(dataset, column, name, f"Pass the Examiner another {argument}.")
+
+    def score_rows(self, outputs: RewardInputs) -> list[dict[str, Any]]:
+        """A record for each output: its texts, and its "scores". Each rank scores its own rows."""
+        cells = outputs.columns[self.reference_column] if self.reference_column else [None] * len(outputs.rows)
+        records = [
+            self._record(row, text, as_references(cell))
+            for row, text, cell in zip(outputs.rows, outputs.answers, cells, strict=True)
+        ]
+        for metric in self._metrics:
+            for record, grade in zip(records, metric.grade(outputs).grades, strict=True):
+                record["scores"][metric.name] = grade.total
+        return records
+
+    def _record(self, row: int, text: str, references: list[str]) -> dict[str, Any]:
+        scores: dict[str, float | None] = {}
+        if self.reference_column:
+            scores = {name: rouge_f1(text, references, name) if references else None for name in ROUGE_VARIANTS}
+        scores["sentences"] = len(split_sentences(text.strip()))
+        return {"row": row, "prediction": text, "references": references, "scores": scores}
+
+    def summarize(self, records: Sequence[dict[str, Any]], step: int) -> Examination:
+        """Aggregate the records of all ranks."""
+        texts = [record["prediction"] for record in records]
+        measured = {name: mean_of([record["scores"][name] for record in records]) for name in records[0]["scores"]}
+        if self.reference_column:
+            measured["bleu"] = corpus_bleu(texts, [record["references"] for record in records])
+        measured |= {f"distinct_{n}": distinct_ngrams(texts, n) for n in _NGRAM_ORDERS}
+        return Examination(step, {name: measured[name] for name in self._built_in if name in measured} | measured)
+
+    def lead_baseline(self, dataset: Dataset, sentences: int | None = None) -> dict[str, float]:
+        """The scores of each document's first sentences; by default as many as the median reference has."""
+        if not self.reference_column:
+            raise UsageError("The lead baseline needs references. Pass the Examiner a reference_column.")
+        references = [as_references(cell) for cell in dataset[self.reference_column]]
+        sentences = sentences or median_low([len(split_sentences(row[0])) for row in references if row] or [1])
+        documents = map(prompt_text, dataset[self.document_column or "prompt"])
+        leads = ["".join(split_sentences(document)[:sentences]).strip() for document in documents]
+        records = [self._record(row, *pair) for row, pair in enumerate(zip(leads, references, strict=True))]
+        return self.summarize(records, step=0).metrics

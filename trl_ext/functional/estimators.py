@@ -1,0 +1,155 @@
+"""Advantage estimators: picked by name, with one signature."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.functional.advantages import gae, group_mean, group_sum, mean_of_others, reward_to_go
+from trl_ext.functional.masked import masked, masked_variance, masked_whiten
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvantageInputs:
+    """One whole rollout, from all ranks. Each prompt's `group_size` completions are neighbouring rows."""
+
+    rewards: Tensor
+    """`(batch, tokens)`, with any KL penalty already subtracted."""
+    mask: Tensor
+    """`(batch, tokens)`, set on the policy's own tokens. A row with none set takes no part in baselines."""
+    group_size: int = 1
+    gamma: float = 1.0
+    lam: float = 0.95
+    scale_rewards: str = "group"
+    values: Tensor | None = None
+    """`(batch, tokens)`, for an estimator registered with `needs_critic`."""
+    greedy_rewards: Tensor | None = None
+    """`(batch,)`, the reward of each prompt's greedy completion, for one registered with `needs_greedy`."""
+    sentence_ends: Tensor | None = None
+    """`(batch, tokens)`, set on the last token of each sentence that an instructor scored."""
+
+    @property
+    def totals(self) -> Tensor:
+        """`(batch,)`, each completion's summed reward."""
+        return masked(self.rewards, self.mask).sum(1)
+
+    @property
+    def scored(self) -> Tensor:
+        """`(batch,)`, whether a row has any valid token."""
+        return self.mask.bool().any(1)
+
+
+EstimatorFunction = Callable[[AdvantageInputs], Tensor]
+
+
+@dataclass(frozen=True)
+class Estimator:
+    function: EstimatorFunction
+    needs_group: bool
+    needs_critic: bool
+    needs_greedy: bool
+
+
+ESTIMATORS: dict[str, Estimator] = {}
+
+
+def register_estimator(
+    name: str, *, needs_group: bool = False, needs_critic: bool = False, needs_greedy: bool = False
+) -> Callable[[EstimatorFunction], EstimatorFunction]:
+    """A decorator that makes a function from `AdvantageInputs` to `(batch, tokens)` advantages an `adv_estimator`."""
+
+    def register(function: EstimatorFunction) -> EstimatorFunction:
+        if name in ESTIMATORS and ESTIMATORS[name].function.__module__ == __name__:
+            raise UsageError(f'"{name}" is a built-in estimator. Register yours under another name.')
+        ESTIMATORS[name] = Estimator(function, needs_group, needs_critic, needs_greedy)
+        return function
+
+    return register
+
+
+def get_estimator(name: str) -> Estimator:
+    if name not in ESTIMATORS:
+        raise UsageError(
+            f'adv_estimator="{name}" is not one of: {", ".join(ESTIMATORS)}.{did_you_mean(name, ESTIMATORS)} '
+            "Add your own with trl_ext.functional.register_estimator."
+        )
+    return ESTIMATORS[name]
+
+
+def estimate_advantages(name: str, inputs: AdvantageInputs) -> Tensor:
+    """The named estimator's `(batch, tokens)` advantages, 0 under the mask."""
+    advantages = get_estimator(name).function(inputs)
+    if advantages.shape not in (inputs.rewards.shape, (len(inputs.rewards), 1)):
+        raise UsageError(
+            f'The estimator "{name}" returned shape {tuple(advantages.shape)}. '
+            f"Return (batch, tokens), here {tuple(inputs.rewards.shape)}, or (batch, 1)."
+        )
+    return masked(advantages, inputs.mask)
+
+
+def _centred_totals(inputs: AdvantageInputs) -> Tensor:
+    return masked(inputs.totals - group_mean(inputs.totals, inputs.scored, inputs.group_size), inputs.scored)
+
+
+@register_estimator("gae", needs_critic=True)
+def _whitened_gae(inputs: AdvantageInputs) -> Tensor:
+    if inputs.values is None:
+        raise UsageError('The estimator "gae" needs `values`.')
+    advantages, _ = gae(inputs.rewards, inputs.values, inputs.mask, inputs.gamma, inputs.lam)
+    return masked_whiten(advantages, inputs.mask)
+
+
+@register_estimator("grpo", needs_group=True)
+def _grpo(inputs: AdvantageInputs) -> Tensor:
+    centred = _centred_totals(inputs)
+    if inputs.scale_rewards == "none":
+        return centred[:, None]
+    if inputs.scale_rewards == "batch":
+        variance = masked_variance(inputs.totals, inputs.scored)
+    else:
+        members = group_sum(inputs.scored.long(), inputs.group_size)
+        variance = group_sum(centred.square(), inputs.group_size) / (members - 1).clamp(min=1)
+    return (centred / (variance.sqrt() + 1e-6))[:, None]
+
+
+@register_estimator("rloo", needs_group=True)
+def _rloo(inputs: AdvantageInputs) -> Tensor:
+    return (inputs.totals - mean_of_others(inputs.totals, inputs.scored, inputs.group_size))[:, None]
+
+
+@register_estimator("reinforce_plus_plus")
+def _reinforce_plus_plus(inputs: AdvantageInputs) -> Tensor:
+    return masked_whiten(reward_to_go(inputs.rewards, inputs.mask, inputs.gamma), inputs.mask)
+
+
+@register_estimator("reinforce_plus_plus_baseline", needs_group=True)
+def _reinforce_plus_plus_baseline(inputs: AdvantageInputs) -> Tensor:
+    return masked_whiten(_centred_totals(inputs)[:, None].expand_as(inputs.rewards), inputs.mask)
+
+
+@register_estimator("remax", needs_greedy=True)
+def _remax(inputs: AdvantageInputs) -> Tensor:
+    if inputs.greedy_rewards is None:
+        raise UsageError('The estimator "remax" needs `greedy_rewards`.')
+    return reward_to_go(inputs.rewards, inputs.mask, gamma=1.0) - inputs.greedy_rewards[:, None]
+
+
+@register_estimator("sentence_rloo", needs_group=True)
+def _sentence_rloo(inputs: AdvantageInputs) -> Tensor:
+    """A token's reward-to-go, less the mean of what the group's others earned from the same sentence onward.
+
+    So a sentence gets no credit for those before it, and stopping after k sentences is compared with going on.
+    """
+    valid = inputs.mask.bool()
+    ends = torch.zeros_like(valid) if inputs.sentence_ends is None else inputs.sentence_ends.bool() & valid
+    sentence = ends.cumsum(1) - ends.long()
+    to_go = reward_to_go(inputs.rewards, valid, inputs.gamma)
+    seen = valid.cumsum(1)
+    seen_at_last_end = pad(masked(seen, ends).cummax(1).values[:, :-1], (1, 0))
+    opens = valid & (seen == seen_at_last_end + 1)
+    from_sentence = torch.zeros_like(to_go).scatter_add(1, sentence, masked(to_go, opens))
+    baseline = mean_of_others(from_sentence, inputs.scored[:, None], inputs.group_size)
+    return to_go - baseline.gather(1, sentence)

@@ -1,0 +1,73 @@
+"""Decoding settings. They are complete: nothing is inherited from a checkpoint's generation config."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from trl_ext.errors import UsageError
+from trl_ext.functional.logits import draw
+
+# The `generation_kwargs` that limit which tokens may come next.
+_CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+
+
+def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> None:
+    if isinstance(constraints, str):
+        raise UsageError(f"""{option}={constraints!r} is not a mapping. Write it as JSON: {{"min_new_tokens": 5}}.""")
+    if unknown := sorted((constraints or {}).keys() - {*_CONSTRAINTS, "eos_token_id"}):
+        raise UsageError(
+            f"{option} holds {', '.join(unknown)}, which is not supported. It takes eos_token_id, "
+            f"{', '.join(_CONSTRAINTS)}; length, temperature, top_k and top_p are options of their own."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    max_new_tokens: int
+    stop_ids: list[int]
+    pad_id: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    num_beams: int = 1
+    constraints: dict[str, Any] = field(default_factory=dict)
+
+    def limits(self, start_length: int, device: torch.device) -> LogitsProcessorList:
+        """The processors that rule tokens out, for sequences that hold `start_length` tokens before the first step."""
+        builders = {
+            "min_new_tokens": lambda count: transformers.MinNewTokensLengthLogitsProcessor(
+                start_length, count, self.stop_ids, device
+            ),
+            "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+            "suppress_tokens": lambda ids: transformers.SuppressTokensLogitsProcessor(ids, device),
+            "begin_suppress_tokens": lambda ids: transformers.SuppressTokensAtBeginLogitsProcessor(
+                ids, start_length, device
+            ),
+            "bad_words_ids": transformers.NoBadWordsLogitsProcessor,
+        }
+        processors = [build(self.constraints[name]) for name, build in builders.items() if self.constraints.get(name)]
+        if self.repetition_penalty != 1:
+            processors.append(transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))
+        return LogitsProcessorList(processors)
+
+    def choose(self, logits: Tensor, uniforms: Tensor) -> Tensor:
+        """The next token of each row, from `(batch, vocabulary)` logits and `(batch,)` numbers in [0, 1)."""
+        if self.temperature == 0:
+            return logits.argmax(1)
+        candidates = None
+        if 0 < self.top_k < logits.shape[1]:
+            logits, candidates = logits.topk(self.top_k)  # all later work is on k numbers, not the vocabulary
+        logits = logits / self.temperature
+        if self.top_p < 1:
+            logits = transformers.TopPLogitsWarper(self.top_p)(None, logits)
+        if self.min_p:
+            logits = transformers.MinPLogitsWarper(self.min_p)(None, logits)
+        chosen = draw(logits, uniforms)
+        return chosen if candidates is None else candidates.gather(1, chosen[:, None])[:, 0]

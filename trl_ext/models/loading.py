@@ -1,0 +1,94 @@
+"""Loading a policy and its tokenizer from a model id or a folder, and facts about a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from trl.trainer.utils import create_model_from_path
+
+from trl_ext.errors import UsageError
+
+Policy = PreTrainedModel | PeftModel
+
+
+@contextmanager
+def naming_failure(what: str, name: object) -> Iterator[None]:
+    """Turn a failure to load `name` into one message."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f'The {what} "{name}" cannot be loaded: {cause} Pass a Hub id, or a folder that holds a saved model.'
+        ) from error
+
+
+def base_model_name(name: str) -> str:
+    """For a folder that holds an adapter, the model that it adapts; else `name`."""
+    if (Path(name) / "adapter_config.json").exists():
+        return str(PeftConfig.from_pretrained(name).base_model_name_or_path)
+    return name
+
+
+def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
+    with naming_failure("model", name):
+        return AutoConfig.from_pretrained(base_model_name(name), **hub_options)
+
+
+def load_policy(name: str, **init_kwargs: Any) -> Policy:
+    """A causal or encoder-decoder model, in float32 unless `dtype` says otherwise. An adapter comes back trainable."""
+    config = load_config(name, **{key: init_kwargs[key] for key in {"revision", "trust_remote_code"} & {*init_kwargs}})
+    architecture = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    base_name = base_model_name(name)
+    with naming_failure("model", name):
+        model = create_model_from_path(
+            base_name, architecture, **{"dtype": "float32", "device_map": None} | init_kwargs
+        )
+        return model if base_name == name else PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:
+    if not name:
+        raise UsageError("The model was built in memory, so its tokenizer is unknown. Pass it along with the model.")
+    source = name if (Path(name) / "tokenizer_config.json").exists() else base_model_name(name)
+    with naming_failure("tokenizer of", name):
+        tokenizer = AutoTokenizer.from_pretrained(source, **hub_options)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def max_positions(config: PreTrainedConfig) -> int | None:
+    """How many positions the model has; None where they are relative, as in T5."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def disable_dropout(model: nn.Module) -> None:
+    """Zero dropout layers, and the rates that attention and layer-drop keep as plain numbers."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
+                setattr(module, name, 0.0)
+
+
+def upcast_trainable_fp16(model: nn.Module) -> None:
+    """Adam's updates vanish in fp16 weights, and the gradient scaler refuses them."""
+    if any(parameter.requires_grad and parameter.dtype == torch.float16 for parameter in model.parameters()):
+        model.float()

@@ -1,0 +1,182 @@
+"""Writing completions. Each distinct prompt is read once, and finished rows leave the batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
+from trl.trainer.utils import pad
+
+from trl_ext.models.decoding import Decoding
+from trl_ext.models.loading import Policy
+from trl_ext.models.scoring import accepts, decoder_start_id, encoder_inputs, position_ids, without_adapter_wrapper
+
+# Looking for finished rows makes the host wait for the device, so a GPU looks less often.
+_STEPS_BETWEEN_LOOKS = {"cpu": 2}
+_DEVICE_STEPS_BETWEEN_LOOKS = 16
+
+
+class Reader(Protocol):
+    """A model part-way through a batch of sequences."""
+
+    def step(self, tokens: Tensor | None) -> Tensor:
+        """Read one more token a row (None: the prompts), and give a `(batch, vocabulary)` tensor for the next."""
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows alone; a row may be named several times."""
+
+
+class ModelReader:
+    """A `Reader` that gives logits, through the model's key-value cache."""
+
+    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor) -> None:
+        self._model, self._prompt_ids, self._mask = model, prompt_ids, prompt_mask
+        self._cache: Any = None
+        self._takes_positions = accepts(model, "position_ids")
+        self._last_logits_only = {"logits_to_keep": 1} if accepts(model, "logits_to_keep") else {}
+        self.encoder_states: Tensor | None = None
+
+    def step(self, tokens: Tensor | None) -> Tensor:
+        build = self._decoder_inputs if self._model.config.is_encoder_decoder else self._causal_inputs
+        output = self._model(**build(tokens), cache=self._cache, use_cache=True)
+        self._cache = output.cache
+        if tokens is None:
+            self.encoder_states = output.get("encoder_last_hidden_state")
+        return output.logits[:, -1].float()
+
+    def _causal_inputs(self, tokens: Tensor | None) -> dict[str, Any]:
+        input_ids = self._prompt_ids
+        if tokens is not None:
+            input_ids = tokens[:, None]
+            self._mask = torch.cat([self._mask, torch.ones_like(input_ids)], dim=1)
+        inputs = {"input_ids": input_ids, "attention_mask": self._mask, **self._last_logits_only}
+        if self._takes_positions:
+            inputs["position_ids"] = position_ids(self._mask)[:, -input_ids.shape[1] :]
+        return inputs
+
+    def _decoder_inputs(self, tokens: Tensor | None) -> dict[str, Any]:
+        if tokens is None:
+            inputs = encoder_inputs(self._prompt_ids, self._mask)
+            self._mask = inputs["attention_mask"]
+            return inputs | {"decoder_input_ids": torch.full_like(self._mask[:, :1], decoder_start_id(self._model))}
+        encoded = BaseModelOutput(last_hidden_state=self.encoder_states)
+        return {"encoder_outputs": encoded, "attention_mask": self._mask, "decoder_input_ids": tokens[:, None]}
+
+    def keep(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
+        self._mask = self._mask[rows]
+        if self.encoder_states is not None:
+            self.encoder_states = self.encoder_states[rows]
+
+
+@dataclass(frozen=True)
+class Samples:
+    completion_ids: list[list[int]]
+    """Each ends with its stop token, unless it was cut off."""
+    encoder_states: Tensor | None = None
+    """An encoder-decoder's `(batch, prompt tokens, width)` encodings, padded on the right."""
+
+
+@torch.no_grad()
+def sample(
+    model: Policy,
+    prompt_ids: Sequence[Sequence[int]],
+    decoding: Decoding,
+    uniforms: Tensor,
+    *,
+    restrict: Callable[[Tensor, Tensor], Reader] | None = None,
+    on_any_rank: Callable[[Tensor], bool] | None = None,
+) -> Samples:
+    """Complete each prompt. `uniforms`, `(batch, max_new_tokens)` in [0, 1), is all the randomness there is.
+
+    `restrict` builds, from padded prompts and their mask, a `Reader` that marks the tokens allowed next.
+    Pass `on_any_rank` when each forward pass is a collective: then all ranks take the same number of steps.
+    """
+    device = uniforms.device
+    distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
+    source = torch.tensor([distinct[tuple(prompt)] for prompt in prompt_ids], device=device)
+    ids, mask = left_pad(list(distinct), decoding.pad_id, device)
+    policy = ModelReader(model, ids, mask)
+    readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
+
+    def next_logits(tokens: Tensor | None) -> Tensor:
+        logits, *allowed = (reader.step(tokens) for reader in readers)
+        return logits.masked_fill(~allowed[0], -torch.inf) if allowed else logits
+
+    logits = next_logits(None)[source]
+    for reader in readers:
+        reader.keep(source)
+    encoder_states = policy.encoder_states
+    start = ids[source]
+    if model.config.is_encoder_decoder:
+        start = torch.full_like(start[:, :1], decoder_start_id(model))
+    length = start.shape[1]
+    limits = decoding.limits(length, device)
+    sequences = torch.cat([start, start.new_full(uniforms.shape, decoding.pad_id)], dim=1)
+    stop_ids = torch.tensor(decoding.stop_ids, device=device)
+    rows = torch.arange(len(source), device=device)
+    running = torch.ones_like(rows, dtype=torch.bool)
+    look_every = _STEPS_BETWEEN_LOOKS.get(device.type, _DEVICE_STEPS_BETWEEN_LOOKS)
+
+    for step in range(decoding.max_new_tokens):
+        if limits:
+            logits = limits(sequences[rows, : length + step], logits)
+        tokens = decoding.choose(logits, uniforms[rows, step])
+        sequences[rows, length + step] = tokens
+        running &= ~torch.isin(tokens, stop_ids)
+        if step + 1 == decoding.max_new_tokens:
+            break
+        if step % look_every == 0:
+            if not (on_any_rank or bool)(running.any()):
+                break
+            kept = running.nonzero()[:, 0]
+            # Dropping rows copies the whole cache, which pays only once a fair share has finished.
+            if 0 < len(kept) <= 0.85 * len(rows):
+                rows, running, tokens = rows[kept], running[kept], tokens[kept]
+                for reader in readers:
+                    reader.keep(kept)
+        logits = next_logits(tokens)
+    return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states)
+
+
+@torch.no_grad()
+def beam_search(
+    model: Policy, prompt_ids: Sequence[Sequence[int]], decoding: Decoding, device: torch.device
+) -> Samples:
+    ids, mask = left_pad(prompt_ids, decoding.pad_id, device)
+    is_encoder_decoder = model.config.is_encoder_decoder
+    inputs = encoder_inputs(ids, mask) if is_encoder_decoder else {"input_ids": ids, "attention_mask": mask}
+    length = 1 if is_encoder_decoder else ids.shape[1]
+    settings = GenerationConfig(
+        num_beams=decoding.num_beams,
+        max_new_tokens=decoding.max_new_tokens,
+        eos_token_id=decoding.stop_ids,
+        pad_token_id=decoding.pad_id,
+        decoder_start_token_id=decoder_start_id(model) if is_encoder_decoder else None,
+        use_cache=True,
+    )
+    base = without_adapter_wrapper(model)
+    inherited, base.generation_config = base.generation_config, settings  # or `generate` fills the gaps from it
+    try:
+        sequences = base.generate(**inputs, logits_processor=decoding.limits(length, device))
+    finally:
+        base.generation_config = inherited
+    return Samples(_cut_after_stop(sequences[:, length:], decoding))
+
+
+def left_pad(prompt_ids: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    rows = [torch.tensor(prompt) for prompt in prompt_ids]
+    ids = pad(rows, padding_value=pad_id, padding_side="left")
+    mask = pad([torch.ones_like(row) for row in rows], padding_value=0, padding_side="left")
+    return ids.to(device), mask.to(device)
+
+
+def _cut_after_stop(completions: Tensor, decoding: Decoding) -> list[list[int]]:
+    stops = set(decoding.stop_ids)
+    return [
+        row[: next((index + 1 for index, token in enumerate(row) if token in stops), len(row))]
+        for row in completions.tolist()
+    ]

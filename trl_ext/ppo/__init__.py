@@ -1,0 +1,6 @@
+"""PPO and its critic-free relatives."""
+
+from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.trainer import PPOTrainer
+
+__all__ = ["PPOConfig", "PPOTrainer"]

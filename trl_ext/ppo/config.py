@@ -1,0 +1,156 @@
+"""PPO's options."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trl import GRPOConfig
+
+from trl_ext.errors import UsageError
+from trl_ext.functional.estimators import Estimator, get_estimator
+from trl_ext.functional.kl import KL_KINDS
+from trl_ext.ppo.option_checks import check_combinations, refuse_unsupported, warn_of_idle_options
+from trl_ext.rewards.managers import MANAGERS
+from trl_ext.training.options import option
+from trl_ext.training.text_options import TextOptions
+
+_DEFAULT_GROUP_SIZE = 8
+
+
+class _AnyGroupSize(int):
+    """Passes TRL's `num_generations < 2` check, which sits among others that we do want."""
+
+    def __lt__(self, other: int) -> bool:
+        return False
+
+
+@dataclass
+class PPOConfig(TextOptions, GRPOConfig):
+    """The options of `PPOTrainer`: those of `trl.GRPOConfig`, and these. Nothing reshapes a reward unless asked."""
+
+    # GRPOConfig's defaults, which `TextOptions` would hide behind Trainer's.
+    learning_rate: float = option(1e-6, "The policy's initial learning rate.", low=0)
+    remove_unused_columns: bool = option(False, "Must stay false: rewards read the data's other columns.")
+
+    adv_estimator: str = option(
+        "gae",
+        "gae (with a critic), grpo, rloo, reinforce_plus_plus, reinforce_plus_plus_baseline, remax, sentence_rloo, "
+        "or one that you registered.",
+    )
+    gamma: float = option(1.0, "The discount per token.", low=0, high=1)
+    lam: float = option(0.95, "GAE's lambda.", low=0, high=1)
+    num_generations: int | None = option(
+        None, "Completions for each prompt. By default 8 for estimators that compare a group, and else 1.", low=1
+    )
+    sentence_credit: bool = option(True, "Pay each sentence on its last token. If false, pay their total at the end.")
+    max_policy_drift: float | None = option(
+        None,
+        "Skip a rollout's remaining updates once a step's approx_kl to the sampling policy is above this.",
+        above=0,
+    )
+    disable_dropout: bool = option(True, "Turn dropout off, so that the first probability ratio is 1.")
+
+    use_kl_in_reward: bool = option(False, "Subtract KL to the reference from each token's reward.")
+    kl_penalty: str = option("k1", "The estimator of KL in the reward.", choices=KL_KINDS)
+    kl_coef: float = option(0.001, "The weight of KL in the reward; with adaptive control, its start.", low=0)
+    kl_ctrl: str = option("fixed", "Keep kl_coef fixed, or adapt it toward target_kl.", choices=("fixed", "adaptive"))
+    target_kl: float = option(0.1, "The KL per token that adaptive control aims for.", above=0)
+    kl_horizon: int = option(10000, "Over this many completions, adaptive control moves kl_coef by up to 20%%.", low=1)
+    use_kl_loss: bool = option(False, "Add KL to the reference to the loss. TRL's `beta` maps onto this.")
+    kl_loss_type: str = option("k3", "The estimator of KL in the loss.", choices=KL_KINDS)
+    kl_loss_coef: float = option(0.001, "The weight of KL in the loss.", low=0)
+
+    critic_model_name_or_path: str | None = option(
+        None, "A language model, a reward model or a saved run, as a separate critic. By default, a value head."
+    )
+    critic_learning_rate: float | None = option(
+        None, "By default learning_rate, but at least 1e-4 for a value head and 1e-5 for a model.", low=0
+    )
+    critic_warmup: int = option(0, "Optimizer steps at the start in which only the critic learns.", low=0)
+    vf_coef: float = option(0.1, "The weight of the value loss.", low=0)
+    cliprange_value: float | None = option(0.5, "How far a value may move from the rollout's before clipping.", above=0)
+    freeze_encoder: bool = option(
+        False, "Freeze an encoder and the embeddings that it shares, and run it once for each prompt."
+    )
+
+    missing_eos_penalty: float | None = option(None, "Subtracted when a completion is cut off at the limit.", low=0)
+    standardize_rewards: bool = option(False, "Shift and scale each total by the run's mean and standard deviation.")
+    reward_clip: float | None = option(None, "Limit each total to plus or minus this, after standardizing.", above=0)
+    reward_manager: str = option(
+        "naive",
+        "How scorers are called: row by row (naive), in worker processes (prime), row by row with a penalty near the "
+        "length limit (dapo), or once a batch (batch).",
+        choices=MANAGERS,
+    )
+    reward_workers: int | None = option(None, "Worker processes of prime. By default, this rank's CPUs.", low=1)
+    reward_timeout: float = option(60.0, "Seconds that prime allows for one row.", above=0)
+    reward_on_error: float | None = option(
+        None, "The score of a row whose scorer raises, hangs or dies. By default the run stops."
+    )
+    overlong_buffer_length: int | None = option(
+        None, "dapo's penalty grows over this many last tokens. By default, a fifth of the limit.", low=1
+    )
+    overlong_penalty_factor: float = option(1.0, "dapo's penalty at the length limit.", low=0)
+
+    nlpo_top_p: float | None = option(
+        None, "NLPO: allow only the top-p tokens of a delayed copy of the policy. 0.9 is usual.", above=0, high=1
+    )
+    nlpo_min_tokens: int = option(100, "The fewest tokens that NLPO allows.", low=1)
+    nlpo_refresh_rollouts: int = option(25, "Rollouts between refreshes of NLPO's copy.", low=1)
+
+    num_logged_samples: int = option(
+        4, "Completions whose sentence scores go to W&B and samples.jsonl at a log.", low=0
+    )
+
+    def __post_init__(self) -> None:
+        refuse_unsupported(self)
+        self._map_beta()
+        if self.num_generations is None:
+            self.num_generations = _DEFAULT_GROUP_SIZE if self.estimator.needs_group else 1
+        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
+            self.metric_for_best_model: str | None = "reward"
+        self._check_batch_sizes()
+        self.num_generations = _AnyGroupSize(self.num_generations)
+        # TRL derives either batch field from the other and then refuses both, as `dataclasses.replace` passes them.
+        steps = self.steps_per_generation if self.generation_batch_size else None
+        if steps:
+            self.steps_per_generation: int | None = None
+        # TRL would ask that evaluation batches hold whole groups; the Examiner completes each row once.
+        self.num_generations_eval: int | None = 1
+        super().__post_init__()
+        self.num_generations, self.num_generations_eval = int(self.num_generations), None
+        if steps and steps != self.steps_per_generation:
+            raise UsageError(
+                f"generation_batch_size={self.generation_batch_size} makes steps_per_generation "
+                f"{self.steps_per_generation}, not {steps}. Set one of them, and the other to None."
+            )
+        check_combinations(self)
+        warn_of_idle_options(self)
+
+    @property
+    def estimator(self) -> Estimator:
+        return get_estimator(self.adv_estimator)
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.use_kl_in_reward or self.use_kl_loss
+
+    def _map_beta(self) -> None:
+        """TRL's own KL term is an unclamped k3, which overflows; ours takes its place."""
+        if not self.beta:
+            return
+        if self.beta < 0 or self.kl_loss_coef not in (self.beta, PPOConfig.kl_loss_coef):
+            raise UsageError(f"beta={self.beta} is another name for kl_loss_coef. Set one of them, to 0 or more.")
+        self.use_kl_loss, self.kl_loss_coef = True, self.beta
+        self.beta: float = 0.0
+
+    def _check_batch_sizes(self) -> None:
+        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+        derived = ("generation_batch_size", "steps_per_generation")
+        for name in (*sizes, *derived, "num_generations", "num_iterations", "max_completion_length"):
+            value = getattr(self, name)
+            if name not in derived if value is None else value < 1:
+                raise UsageError(f"{name}={value} is impossible. Pass 1 or more.")
+
+    def stored_options(self) -> dict[str, Any]:
+        """Without `steps_per_generation`, which follows from the rollout's size and the number of ranks."""
+        return super().stored_options() | {"steps_per_generation": None}

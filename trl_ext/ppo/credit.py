@@ -1,0 +1,124 @@
+"""From a rollout's scores to its token rewards and advantages.
+
+Every rank does this for the whole rollout, so all statistics are global and the state here is the same on each.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trl_ext.functional.advantages import gae
+from trl_ext.functional.estimators import AdvantageInputs, estimate_advantages
+from trl_ext.functional.kl import kl_estimate
+from trl_ext.functional.masked import explained_variance, masked, masked_mean, on_last_token
+from trl_ext.ppo.config import PPOConfig
+
+_MAX_KL_ERROR = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredRollout:
+    """`(batch, tokens)` tensors, but for the three `(batch, 1)` ones at the end."""
+
+    mask: Tensor
+    scores: Tensor
+    sentence_ends: Tensor
+    logps: Tensor | None = None
+    ref_logps: Tensor | None = None
+    values: Tensor | None = None
+    cut_off: Tensor
+    greedy_scores: Tensor | None = None
+    greedy_cut_off: Tensor | None = None
+
+
+@dataclass
+class _Moments:
+    """The running mean and variance of all totals so far."""
+
+    count: int = 0
+    mean: float = 0.0
+    squared_deviations: float = 0.0
+
+    def update(self, values: list[float]) -> None:
+        for value in values:
+            self.count += 1
+            deviation = value - self.mean
+            self.mean += deviation / self.count
+            self.squared_deviations += deviation * (value - self.mean)
+
+    @property
+    def std(self) -> float:
+        """1 while all totals are equal: dividing sentence scores by almost nothing would blow them up."""
+        std = float((self.squared_deviations / max(self.count - 1, 1)) ** 0.5)
+        return std if std > 1e-6 else 1.0
+
+
+class CreditAssigner:
+    def __init__(self, args: PPOConfig) -> None:
+        self._args = args
+        self._moments = _Moments()
+        self.kl_coef = args.kl_coef
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kl_coef": self.kl_coef, "reward_moments": asdict(self._moments)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._moments = _Moments(**state["reward_moments"])
+        if self._args.kl_ctrl == "adaptive":  # a fixed coefficient is the user's to change between runs
+            self.kl_coef = state["kl_coef"]
+
+    def assign(self, rollout: ScoredRollout) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """`token_rewards`, `advantages` and, with a critic, `returns`; and the metrics to log."""
+        args, mask = self._args, rollout.mask
+        if args.standardize_rewards:
+            self._moments.update(masked(rollout.scores, mask).sum(1)[mask.any(1)].tolist())
+        rewards = self._shape(rollout.scores, mask, rollout.cut_off)
+        metrics: dict[str, float] = {}
+        if rollout.logps is not None and rollout.ref_logps is not None:
+            metrics["kl"] = masked_mean(kl_estimate(rollout.logps, rollout.ref_logps, "k1"), mask).item()
+            if args.use_kl_in_reward:
+                kl = masked(kl_estimate(rollout.logps, rollout.ref_logps, args.kl_penalty), mask)
+                rewards = rewards - self.kl_coef * kl
+                metrics |= {"kl_coef": self.kl_coef, "kl_penalty": self.kl_coef * kl.sum(1).mean().item()}
+                self._adapt_kl_coef(kl, mask)
+        greedy_rewards = None
+        if rollout.greedy_scores is not None and rollout.greedy_cut_off is not None:
+            greedy_rewards = self._shape(rollout.greedy_scores, torch.ones_like(mask[:, :1]), rollout.greedy_cut_off)
+        inputs = AdvantageInputs(
+            rewards=rewards,
+            mask=mask,
+            group_size=args.num_generations or 1,
+            gamma=args.gamma,
+            lam=args.lam,
+            scale_rewards=args.scale_rewards,
+            values=rollout.values,
+            greedy_rewards=None if greedy_rewards is None else greedy_rewards[:, 0],
+            sentence_ends=rollout.sentence_ends,
+        )
+        credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
+        if rollout.values is not None:
+            _, credit["returns"] = gae(rewards, rollout.values, mask, args.gamma, args.lam)
+            metrics["value_mean"] = masked_mean(rollout.values, mask).item()
+            metrics["explained_variance"] = explained_variance(rollout.values, credit["returns"], mask).item()
+        return credit, metrics
+
+    def _shape(self, scores: Tensor, mask: Tensor, cut_off: Tensor) -> Tensor:
+        """Standardize, clip and penalize each completion's total, keeping its sentences in proportion."""
+        args, scores = self._args, masked(scores, mask)
+        if args.standardize_rewards:
+            scores = (
+                scores - on_last_token(torch.full_like(scores[:, 0], self._moments.mean), mask)
+            ) / self._moments.std
+        if args.reward_clip:
+            scores = scores * (args.reward_clip / scores.sum(1, keepdim=True).abs()).clamp(max=1)
+        if args.missing_eos_penalty:
+            scores = scores - on_last_token(args.missing_eos_penalty * cut_off[:, 0], mask)
+        return scores
+
+    def _adapt_kl_coef(self, kl: Tensor, mask: Tensor) -> None:
+        if self._args.kl_ctrl == "adaptive":
+            mean_kl = masked_mean(masked_mean(kl, mask, dim=1), mask.any(1)).item()
+            error = min(max(mean_kl / self._args.target_kl - 1, -_MAX_KL_ERROR), _MAX_KL_ERROR)
+            self.kl_coef *= 1 + error * int(mask.any(1).sum()) / self._args.kl_horizon

@@ -1,0 +1,184 @@
+"""The models of a PPO run, together: policy, critic, reference and NLPO's copy."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from peft import PeftConfig, PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from trl.models import prepare_deepspeed, prepare_fsdp
+
+from trl_ext.errors import UsageError
+from trl_ext.models.critic import Critic, build_critic
+from trl_ext.models.frozen import FrozenPolicy
+from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
+from trl_ext.models.scoring import Batch, Scores, score
+from trl_ext.models.weights import is_partitioned, read_weight
+from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.nlpo import TopPMask
+
+CRITIC_PREFIX = "critic."
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
+
+
+def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None) -> None:
+    """Refuse the options that this model cannot serve."""
+    config, name = model.config, type(model).__name__
+    adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
+    if model.get_output_embeddings() is None:
+        raise UsageError(f"{name} writes no text. Pass a causal or encoder-decoder language model.")
+    if args.freeze_encoder and not config.is_encoder_decoder:
+        raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
+    if args.use_vllm and config.is_encoder_decoder:
+        raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
+    if args.fp16 and config.model_type in _OVERFLOW_IN_FP16:
+        raise UsageError(f"{name} overflows in fp16. Use bf16, or float32.")
+    if getattr(adapter, "is_prompt_learning", False):
+        raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
+
+
+class PPOModels:
+    def __init__(
+        self,
+        policy: Policy,
+        tokenizer: PreTrainedTokenizerBase,
+        args: PPOConfig,
+        accelerator: Accelerator,
+        *,
+        loaded_from: str,
+        new_adapter: PeftConfig | None,
+    ) -> None:
+        self.policy, self._args, self._accelerator = policy, args, accelerator
+        earlier_critic = policy._modules.pop("critic", None)
+        self.freeze_encoder()
+        if not args.deepspeed_plugin:  # DeepSpeed keeps float32 master weights itself
+            upcast_trainable_fp16(policy)
+        self.reference = self._freeze("reference", _changes_nothing(new_adapter)) if args.uses_reference else None
+        self.nlpo = None
+        if args.nlpo_top_p:
+            special_ids = tokenizer.all_special_ids
+            self.nlpo = TopPMask(self._freeze("nlpo"), args.nlpo_top_p, args.nlpo_min_tokens, special_ids)
+        self.critic: Critic | None = None
+        if args.estimator.needs_critic:
+            name = args.critic_model_name_or_path
+            if earlier_critic is None or name:
+                earlier_critic = build_critic(policy, loaded_from, name, args.trust_remote_code)
+            self._attach(earlier_critic, tokenizer)
+        if args.disable_dropout:
+            disable_dropout(policy)
+
+    def freeze_encoder(self) -> None:
+        if self._args.freeze_encoder:
+            self.policy.get_encoder().requires_grad_(False)
+            self.policy.get_input_embeddings().requires_grad_(False)
+
+    def _freeze(self, name: str, is_base_model: bool = False) -> FrozenPolicy:
+        accelerator = self._accelerator
+        is_deepspeed, is_fsdp = self._args.deepspeed_plugin is not None, accelerator.distributed_type == "FSDP"
+        frozen = FrozenPolicy(
+            self.policy,
+            name,
+            is_base_model=is_base_model and not self._args.sync_ref_model,
+            share_frozen=not is_deepspeed and not is_fsdp,
+        )
+        if is_deepspeed or is_fsdp:
+            frozen.prepare(lambda model: (prepare_deepspeed if is_deepspeed else prepare_fsdp)(model, accelerator))
+        return frozen
+
+    def _attach(self, critic: Critic, tokenizer: PreTrainedTokenizerBase) -> None:
+        """As a child of the policy, the critic is wrapped, sharded and stepped along with it."""
+        if name := self._args.critic_model_name_or_path:
+            _check_vocabulary(critic.backbone, tokenizer, name)
+        if not is_partitioned(self.policy):
+            critic.to(self.policy.get_output_embeddings().weight.device)
+        self.critic = self.policy.critic = critic
+        if not isinstance(self.policy, PeftModel):  # which saves its adapter alone
+            own_keys = {CRITIC_PREFIX + key for key in critic.state_dict()}
+            self.policy._keys_to_ignore_on_save = own_keys | set(self.policy._keys_to_ignore_on_save or ())
+
+    @property
+    def frozen_copies(self) -> list[FrozenPolicy]:
+        return [copy for copy in (self.reference, self.nlpo and self.nlpo.copy) if copy]
+
+    # Scoring
+
+    def score_policy(self, runner: nn.Module, batch: Batch, with_aux_loss: bool = False) -> Scores:
+        """With gradients, through the wrapped model `runner`."""
+        return self._score(runner, batch, self._allowed(batch), with_aux_loss)
+
+    def _score(self, runner: nn.Module, batch: Batch, allowed: Tensor | None, with_aux_loss: bool = False) -> Scores:
+        with self._accelerator.autocast():
+            how: dict[str, Any] = {"allowed": allowed, "critic": self.critic, "with_aux_loss": with_aux_loss}
+            return score(runner, self.policy, batch, self._args.temperature, **how)
+
+    @torch.no_grad()
+    def score_rollout(self, batch: Batch) -> dict[str, Tensor]:
+        """The `logps` of the sampling policy and, where the run has them, `values` and `ref_logps`."""
+        allowed = self._allowed(batch)
+        scores = self._score(self.policy, batch, allowed)
+        result = {"logps": scores.logps} | ({} if scores.values is None else {"values": scores.values})
+        if reference := self.reference:
+            with reference.active(), self._accelerator.autocast():
+                scored = score(reference.runner, reference.model, batch, self._args.temperature, allowed=allowed)
+            result["ref_logps"] = scored.logps
+        return result
+
+    @torch.no_grad()
+    def _allowed(self, batch: Batch) -> Tensor | None:
+        """The tokens that each completion token was chosen among, where NLPO or vLLM limited them."""
+        if self.nlpo:
+            with self._accelerator.autocast():
+                return self.nlpo.for_batch(batch)
+        if "sampling_mask" not in batch:
+            return None
+        valid = batch["completion_mask"].bool()
+        candidates = batch["sampling_mask"][valid]
+        candidates = torch.where(candidates < 0, batch["completion_ids"][valid][:, None], candidates)
+        allowed = valid.new_zeros(len(candidates), self.policy.get_output_embeddings().out_features)
+        return allowed.scatter(1, candidates, True)
+
+    # Saving
+
+    def frozen_adapter_weights(self) -> dict[str, Tensor]:
+        """A frozen encoder's part of the adapter, which ZeRO-3 leaves out of the weights that it gathers."""
+        if not (isinstance(self.policy, PeftModel) and is_partitioned(self.policy)):
+            return {}
+        return {
+            name: read_weight(parameter).cpu()
+            for name, parameter in self.policy.named_parameters()
+            if self.policy.active_adapter in name.split(".") and not parameter.requires_grad
+        }
+
+    def save_beside_policy(self, folder: Path, should_write: bool) -> None:
+        if self.critic:
+            weights = {name: read_weight(parameter).cpu() for name, parameter in self.critic.named_parameters()}
+            if should_write:
+                self.critic.save(folder, weights)
+        if should_write:
+            for copy in self.frozen_copies:
+                if copy.adapter:  # PEFT writes every adapter; only a checkpoint needs these, and has them
+                    shutil.rmtree(folder / copy.adapter, ignore_errors=True)
+
+
+def without_critic(named_weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    return (pair for pair in named_weights if not pair[0].startswith(CRITIC_PREFIX))
+
+
+def _changes_nothing(adapter: PeftConfig | None) -> bool:
+    """Whether a new adapter starts as the identity, and leaves the base weights alone for good."""
+    return getattr(adapter, "init_lora_weights", None) in (True, "gaussian") and getattr(adapter, "bias", "") == "none"
+
+
+def _check_vocabulary(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
+    ours = tokenizer.get_vocab()
+    has_tokenizer = not Path(name).is_dir() or (Path(name) / "tokenizer_config.json").exists()
+    theirs = load_tokenizer(name).get_vocab() if has_tokenizer else {}
+    if backbone.config.vocab_size < len(ours) or any(ours.get(token, id_) != id_ for token, id_ in theirs.items()):
+        raise UsageError(
+            f'The critic "{name}" has another vocabulary than the policy, whose tokens it must read. '
+            "Pass a model of the policy's family, or use the value head."
+        )

@@ -1,0 +1,209 @@
+"""The half of `PPOTrainer` that makes a rollout: prompts → samples → scores → token rewards → advantages."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor
+from torch.nn.functional import pad
+from trl import GRPOTrainer
+
+from trl_ext.data.prompts import Prompt, prompt_text
+from trl_ext.functional.masked import masked_mean
+from trl_ext.models.decoding import Decoding
+from trl_ext.ppo.batches import EpochSampler, take_rows, trim
+from trl_ext.ppo.credit import CreditAssigner, ScoredRollout
+from trl_ext.ppo.models import PPOModels
+from trl_ext.rewards.combined import Gradebook, RewardSet
+from trl_ext.rewards.managers import RewardInputs
+from trl_ext.rewards.texts import Answer
+from trl_ext.training.ranks import gather_rows, on_any_rank, own_rows
+from trl_ext.training.text import TextTrainer
+
+
+@dataclass
+class _Draft:
+    """What TRL's steps produce on the way to a rollout, and do not hand back."""
+
+    prompt_ids: list[list[int]] = field(default_factory=list)
+    completion_ids: list[list[int]] = field(default_factory=list)
+    own_positions: list[list[int]] = field(default_factory=list)
+    """For each completion, where the tokens stand that the policy wrote, and not an environment."""
+    answers: list[Answer] = field(default_factory=list)
+    encoder_states: Tensor | None = None
+    gradebook: Gradebook = field(default_factory=lambda: Gradebook({}, []))
+
+
+class RolloutTrainer(TextTrainer, GRPOTrainer):
+    """Overrides the steps of TRL's `_generate_and_score_completions`, and adds per-token credit to its result."""
+
+    _models: PPOModels
+    _rewards: RewardSet
+    _credit: CreditAssigner
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._num_rollouts = 0
+        self._draft = _Draft()
+        self._samples: list[dict[str, Any]] = []
+
+    def _get_train_sampler(self, dataset: Dataset | None = None) -> EpochSampler:
+        trl = super()._get_train_sampler(dataset)
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return EpochSampler(trl.data_source, trl.mini_repeat_count, trl.batch_size, trl.repeat_count, trl.shuffle, seed)
+
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        return trim(super()._prepare_inputs(generation_batch), self.pad_to_multiple_of)
+
+    # Sampling
+
+    def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return self._prompt_encoder.encode(prompts), None, {}
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        if self.use_vllm:
+            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        rows = own_rows(self.accelerator, len(prompt_ids))
+        seeds = [(self._num_rollouts, row) for row in range(rows.start, rows.stop)]
+        nlpo = self._models.nlpo
+        with self._writing() as model:
+            samples = self._complete(model, prompt_ids, self._sampling(), seeds, restrict=nlpo and nlpo.reader)
+        if self.args.freeze_encoder:
+            self._draft.encoder_states = samples.encoder_states
+        return samples.completion_ids, None, None
+
+    def _sampling(self) -> Decoding:
+        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        settings = {name: getattr(self.args, name) for name in names} | {"top_k": self.args.top_k or 0}
+        return self._decoding(self.args.generation_kwargs, max_new_tokens=self.args.max_completion_length, **settings)
+
+    def _steps_are_collective(self) -> bool:
+        nlpo = self._models.nlpo
+        return super()._steps_are_collective() or bool(self._dist.is_zero3 and nlpo and nlpo.copy.is_separate)
+
+    def _generate(self, prompts: list[Prompt]) -> Any:
+        generated = super()._generate(prompts)
+        draft = self._draft
+        draft.prompt_ids, draft.completion_ids, env_masks = generated[:3]
+        for row, ids in enumerate(draft.completion_ids):
+            own = [index for index in range(len(ids)) if env_masks is None or env_masks[row][index]]
+            draft.own_positions.append(own)
+            draft.answers.append(Answer(self.processing_class, draft.prompt_ids[row], [ids[index] for index in own]))
+        return generated
+
+    # Scoring
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        outputs = RewardInputs.of(
+            inputs,
+            completions,
+            [answer.text for answer in self._draft.answers],
+            completion_ids=completion_ids_list,
+            trainer_state=self.state,
+            log_metric=self._log_metric,
+            log_extra=self._log_completion_extra,
+        )
+        gradebook = self._draft.gradebook = self._rewards.grade(outputs)
+        for name, grading in gradebook.gradings.items():
+            if self.args.reward_on_error is not None:
+                self._means.add(f"rewards/{name}/failures", grading.failures, 1 / self.args.world_size)
+            for key, values in grading.side_values.items():
+                self._means.add(f"rewards/{name}/{key}", sum(values), len(values))
+        self._samples = [
+            {"row": outputs.rows[row], "prompt": prompt_text(prompts[row]), "completion": outputs.answers[row]}
+            | {"reward": gradebook.totals()[row].item(), "sentences": gradebook.sentence_rows(row)}
+            for row in range(min(self.args.num_logged_samples, len(prompts)))
+        ]
+        return self.accelerator.gather(gradebook.per_function().to(self.accelerator.device))
+
+    def _score_outputs(self, outputs: RewardInputs) -> list[dict[str, Any]]:
+        records, gradebook = super()._score_outputs(outputs), self._rewards.grade(outputs)
+        for row, (record, total) in enumerate(zip(records, gradebook.totals(), strict=True)):
+            record["scores"]["reward"] = None if total.isnan() else total.item()
+            if len(gradebook.gradings) > 1:
+                record["scores"] |= {f"rewards/{name}": g.grades[row].total for name, g in gradebook.gradings.items()}
+            record["sentences"] = gradebook.sentence_rows(row)
+        return records
+
+    def _model_scores(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        args = self.args
+        is_on_policy = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) == 0
+        if is_on_policy and not (self._models.critic or self._models.reference):
+            return {}  # the update computes the same log-probabilities
+        size = args.per_device_train_batch_size
+        parts = [take_rows(batch, slice(start, start + size)) for start in range(0, len(batch["prompt_ids"]), size)]
+        scored = [self._models.score_rollout(trim(part, self.pad_to_multiple_of)) for part in parts]
+        return {name: torch.cat([part[name] for part in scored]) for name in scored[0]}
+
+    def _greedy_scores(self, inputs: list[dict[str, Any]]) -> dict[str, Tensor]:
+        prompt_ids, greedy = self._draft.prompt_ids, replace(self._sampling(), temperature=0.0)
+        with self._writing() as model:
+            ids = self._complete(model, prompt_ids, greedy, [()] * len(prompt_ids)).completion_ids
+        totals = self._rewards.grade(self._reward_inputs(inputs, prompt_ids, ids)).totals()
+        return {"greedy_scores": totals.nan_to_num()[:, None], "greedy_cut_off": self._cut_off(ids)}
+
+    def _cut_off(self, completion_ids: list[list[int]]) -> Tensor:
+        """`(batch, 1)`. Unlike TRL, we do not take a pad that was sampled at the limit for a stop."""
+        return torch.tensor([[float(ids[-1] not in self._stop_ids)] for ids in completion_ids])
+
+    # Credit
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        nlpo = self._models.nlpo
+        if nlpo and self._num_rollouts and self._num_rollouts % self.args.nlpo_refresh_rollouts == 0:
+            nlpo.copy.follow()
+        draft = self._draft = _Draft()
+        batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
+        del batch["advantages"]  # GRPO's, one a completion
+        if draft.encoder_states is not None:
+            missing = batch["prompt_ids"].shape[1] - draft.encoder_states.shape[1]
+            batch["encoder_states"] = pad(draft.encoder_states, (0, 0, 0, missing))
+
+        device, (count, width) = self.accelerator.device, batch["completion_ids"].shape
+        scores, ends = draft.gradebook.on_tokens(draft.answers, draft.own_positions, width, self.args.sentence_credit)
+        is_scored = ~draft.gradebook.totals().isnan().to(device)
+        mask = batch["completion_mask"] * batch.get("tool_mask", 1) * is_scored[:, None]
+        own = {
+            "mask": mask,
+            "scores": scores,
+            "sentence_ends": ends.long(),
+            "cut_off": self._cut_off(draft.completion_ids),
+        }
+        own |= self._model_scores(batch)
+        if self.args.estimator.needs_greedy:
+            own |= self._greedy_scores(inputs)
+        rollout = ScoredRollout(**{name: gather_rows(self.accelerator, x.to(device)) for name, x in own.items()})
+        credit, metrics = self._credit.assign(rollout)
+
+        rows = own_rows(self.accelerator, count)
+        batch |= {name: tensor[rows, :width] for name, tensor in credit.items()}
+        names_in_trl = {"logps": "old_per_token_logps", "ref_logps": "ref_per_token_logps", "values": "values"}
+        batch |= {key: own[name] for name, key in names_in_trl.items() if name in own}
+        # TRL leaves out of the loss what `tool_mask` does not mark.
+        trained = rollout.mask * (rollout.cut_off == 0) if self.args.mask_truncated_completions else rollout.mask
+        batch |= {"tool_mask": trained[rows, :width], "num_items_in_batch": trained.sum()}
+        self._log_rollout(rollout, credit["advantages"], metrics)
+        self._num_rollouts += 1
+        self._draft = _Draft()
+        return batch
+
+    def _log_rollout(self, rollout: ScoredRollout, advantages: Tensor, metrics: dict[str, float]) -> None:
+        logged = self._metrics["train"]
+        logged["completions/clipped_ratio"][-1] = rollout.cut_off.mean().item()
+        if self.num_generations == 1:
+            del logged["frac_reward_zero_std"]
+        for name, value in metrics.items():
+            logged[name].append(value)
+        self._logs["advantages"].extend(masked_mean(advantages, rollout.mask, dim=1).tolist())  # pushes GRPO's out
+        if not rollout.mask.any():
+            warnings.warn(
+                "Every reward returned None for a whole rollout, so nothing is learned from it.", stacklevel=1
+            )
+        elif not on_any_rank(self.accelerator, any(answer.text.strip() for answer in self._draft.answers)):
+            warnings.warn(
+                "Every completion of a rollout is empty. Check that saying nothing earns less than an answer "
+                "(trl-ext check), or set min_new_tokens in generation_kwargs.",
+                stacklevel=1,
+            )

@@ -1,0 +1,18 @@
+"""Instructors, which score each sentence, and rewards for whole texts."""
+
+from trl_ext.rewards.instructor import Instructor, PrefixInstructor
+from trl_ext.rewards.reference_free import ClassifierInstructor, EntailmentInstructor, JudgeInstructor
+from trl_ext.rewards.reward_model import RewardModel
+from trl_ext.rewards.rouge import RougeInstructor
+from trl_ext.rewards.sentences import split_sentences
+
+__all__ = [
+    "ClassifierInstructor",
+    "EntailmentInstructor",
+    "Instructor",
+    "JudgeInstructor",
+    "PrefixInstructor",
+    "RewardModel",
+    "RougeInstructor",
+    "split_sentences",
+]

@@ -1,0 +1,104 @@
+"""A run's rewards together: their names and weights, and where on the tokens each is paid."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import get_callable_name
+
+from trl_ext.errors import UsageError
+from trl_ext.functional.credit import sentence_end_tokens
+from trl_ext.rewards.managers import Grading, ManagedReward, Manager, RewardInputs
+from trl_ext.rewards.texts import Answer, RewardFunction
+
+
+def distinct_names(functions: Sequence[RewardFunction]) -> list[str]:
+    """Each function's name; a second of the same name gets `_2`."""
+    names = [get_callable_name(function) for function in functions]
+    return [
+        f"{name}_{names[:index].count(name) + 1}" if name in names[:index] else name for index, name in enumerate(names)
+    ]
+
+
+@dataclass(frozen=True)
+class Gradebook:
+    """What every reward gave every completion of a batch."""
+
+    gradings: dict[str, Grading]
+    weights: list[float]
+
+    def per_function(self) -> Tensor:
+        """`(batch, rewards)` totals before weighting, NaN where a reward does not apply."""
+        columns = [[math.nan if g.total is None else g.total for g in each.grades] for each in self.gradings.values()]
+        return torch.tensor(columns, dtype=torch.float32).T.contiguous()
+
+    def totals(self) -> Tensor:
+        """`(batch,)` weighted sums, NaN where no reward applies."""
+        weighted = self.per_function() * torch.tensor(self.weights)
+        return weighted.nansum(1).masked_fill(weighted.isnan().all(1), torch.nan)
+
+    def on_tokens(
+        self, answers: Sequence[Answer], positions: Sequence[Sequence[int]], width: int, sentence_credit: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence.
+
+        `positions` says where each completion's own tokens stand among the `width`.
+        """
+        rewards, ends = [[0.0] * width for _ in answers], [[False] * width for _ in answers]
+        for grading, weight in zip(self.gradings.values(), self.weights, strict=True):
+            for row, (grade, answer, own) in enumerate(zip(grading.grades, answers, positions, strict=True)):
+                if grade.total is None or not own:
+                    continue
+                if not (sentence_credit and grade.sentences):
+                    rewards[row][own[-1]] += weight * grade.total
+                    continue
+                last_tokens = sentence_end_tokens(grade.sentences, answer.decode_first, len(own))
+                for token, score in zip(last_tokens, grade.scores, strict=True):
+                    rewards[row][own[token]] += weight * score
+                    ends[row][own[token]] = True
+        return torch.tensor(rewards), torch.tensor(ends)
+
+    def sentence_rows(self, row: int) -> list[dict[str, Any]]:
+        """One completion's sentences with their scores, instructor by instructor."""
+        return [
+            {"instructor": name, "sentence": sentence, "score": score}
+            for name, grading in self.gradings.items()
+            for sentence, score in zip(grading.grades[row].sentences, grading.grades[row].scores, strict=True)
+        ]
+
+
+class RewardSet:
+    def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, manager: Manager) -> None:
+        if weights is not None and len(weights) != len(functions):
+            raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")
+        if strays := [function for function in functions if not callable(function)]:
+            raise UsageError(f"{strays[0]!r} is no reward. Pass a function, an instructor, a reward model or its id.")
+        self.weights = [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]
+        self.rewards = [
+            ManagedReward(*pair, manager) for pair in zip(functions, distinct_names(functions), strict=True)
+        ]
+        if manager.name == "prime" and not any(reward.runs_in_pool for reward in self.rewards):
+            raise UsageError(
+                'reward_manager="prime" runs compute_score functions and instructors without a model, and none of the '
+                'rewards is one. Use "naive".'
+            )
+        if manager.name == "batch" and not any(reward.is_batch_scorer for reward in self.rewards):
+            raise UsageError(
+                'reward_manager="batch" calls compute_score(data_sources, solution_strs, ground_truths, extra_infos), '
+                'and none of the rewards has those arguments. Use "naive".'
+            )
+
+    @property
+    def names(self) -> list[str]:
+        return [reward.name for reward in self.rewards]
+
+    def grade(self, inputs: RewardInputs) -> Gradebook:
+        return Gradebook({reward.name: reward.grade(inputs) for reward in self.rewards}, self.weights)
+
+    def close(self) -> None:
+        """Stop the worker processes; the next call starts new ones."""
+        for reward in self.rewards:
+            reward.close()

@@ -1,0 +1,130 @@
+"""Rewards that score each sentence of a completion."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from trl.trainer.utils import get_callable_name
+
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import RewardError
+from trl_ext.rewards.sentences import find_repeats, split_sentences
+from trl_ext.rewards.texts import (
+    Completion,
+    RewardFunction,
+    as_completion,
+    completion_text,
+    select_rows,
+    without_reasoning,
+)
+
+
+@dataclass(frozen=True)
+class Grade:
+    """What one reward gave one completion."""
+
+    total: float | None
+    """None: the reward does not apply."""
+    sentences: Sequence[str] = ()
+    scores: Sequence[float] = ()
+
+
+class Instructor(ABC):
+    """A reward for each sentence. Subclasses define `score_sentences`.
+
+    An instance is also an ordinary TRL reward function that returns each completion's total.
+    """
+
+    @abstractmethod
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+        """A list of floats for each completion, one for each of its sentences; or None where this does not apply.
+
+        A completion's sentences join to its text, after any reasoning block. `columns` holds the data's other columns
+        and what else TRL passes to a reward function.
+        """
+
+    def split(self, text: str) -> list[str]:
+        """The pieces that are scored. Override it for other units, such as lines; they must join to `text`."""
+        return split_sentences(text)
+
+    def __call__(self, prompts: list[Prompt], completions: list[Completion], **columns: Any) -> list[float | None]:
+        texts = [without_reasoning(completion_text(completion)) for completion in completions]
+        return [grade.total for grade in grade_texts(self, prompts, texts, columns)]
+
+
+def grade_texts(
+    instructor: Instructor, prompts: list[Prompt], texts: list[str], columns: dict[str, Any]
+) -> list[Grade]:
+    """Totals and sentence scores, from one call of the instructor."""
+    name = get_callable_name(instructor)
+    sentences = [instructor.split(text) for text in texts]
+    if any("".join(pieces) != text for pieces, text in zip(sentences, texts, strict=True)):
+        raise RewardError(f"{name}.split returned pieces that do not join to the text. Keep the spaces between them.")
+    results = list(instructor.score_sentences(prompts, sentences, **columns))
+    if len(results) != len(texts):
+        raise RewardError(f"{name} returned {len(results)} lists for {len(texts)} completions. Return one for each.")
+    grades = []
+    for pieces, result in zip(sentences, results, strict=True):
+        if result is None:
+            grades.append(Grade(None))
+            continue
+        try:
+            scores = [0.0 if score is None else float(score) for score in result]
+        except (TypeError, ValueError) as error:
+            raise RewardError(f"{name} returned {result!r:.60} for a completion. Return a list of numbers.") from error
+        if len(scores) != len(pieces):
+            raise RewardError(f"{name} returned {len(scores)} scores for {len(pieces)} sentences. Return one for each.")
+        grades.append(Grade(sum(scores, 0.0), pieces, scores))
+    return grades
+
+
+class PrefixInstructor(Instructor):
+    """Pays each sentence what it adds to `reward_func`'s score of the text before it.
+
+    So the sentences sum to the whole text's score, with one exception: a sentence that repeats an earlier one can
+    lose but never gain. `reward_func` is called once, on all prefixes; they have no `completion_ids`.
+    """
+
+    def __init__(self, reward_func: RewardFunction) -> None:
+        self.reward_func = reward_func
+        is_subclass = type(self) is not PrefixInstructor
+        self.__name__ = type(self).__name__ if is_subclass else get_callable_name(reward_func)
+
+    def split(self, text: str) -> list[str]:
+        # An empty text has a score too; were it 0, saying nothing would escape a negative reward.
+        return super().split(text) or [""]
+
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+        rows = [row for row, pieces in enumerate(sentences) for _ in pieces]
+        prefixes = [prefix for pieces in sentences for prefix in _prefixes(pieces)]
+        ends = list(accumulate(map(len, sentences)))
+        arguments = select_rows(columns, rows, len(sentences)) | {"completion_ids": None}
+        if log_extra := columns.get("log_extra"):
+            arguments["log_extra"] = lambda name, values: log_extra(name, [values[end - 1] for end in ends])
+        completions = [as_completion(prefix, prompts[row]) for prefix, row in zip(prefixes, rows, strict=True)]
+        totals = list(self.reward_func(prompts=[prompts[row] for row in rows], completions=completions, **arguments))
+        if len(totals) != len(prefixes):
+            raise RewardError(
+                f"{get_callable_name(self.reward_func)} returned {len(totals)} rewards for {len(prefixes)} texts. "
+                "Return one for each."
+            )
+        return [_gains(pieces, totals[end - len(pieces) : end]) for pieces, end in zip(sentences, ends, strict=True)]
+
+
+def _prefixes(sentences: list[str]) -> list[str]:
+    """Each text that would have been, had the writer stopped after that sentence."""
+    prefixes = list(accumulate(sentences))
+    return [prefix.rstrip() for prefix in prefixes[:-1]] + prefixes[-1:]
+
+
+def _gains(sentences: list[str], totals: list[Any]) -> list[float] | None:
+    if totals and totals[-1] is None:
+        return None
+    gains, previous = [], 0.0
+    for total, is_repeat in zip(totals, find_repeats(sentences), strict=True):
+        gain = 0.0 if total is None else float(total) - previous
+        gains.append(min(gain, 0.0) if is_repeat else gain)
+        previous += gain
+    return gains

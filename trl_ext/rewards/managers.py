@@ -1,0 +1,248 @@
+"""Reward managers: how each kind of reward is called, and what happens when a call fails."""
+
+import asyncio
+import inspect
+import logging
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from numbers import Real
+from typing import Any, Self
+
+from trl.trainer.utils import start_event_loop_in_daemon
+
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import RewardError, UsageError
+from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
+from trl_ext.rewards.pool import WorkerPool
+from trl_ext.rewards.reference_free import ModelInstructor
+from trl_ext.rewards.reward_model import RewardModel
+from trl_ext.rewards.texts import Completion, RewardFunction, completion_text, select_rows
+
+logger = logging.getLogger(__name__)
+
+MANAGERS = ("naive", "prime", "dapo", "batch")
+ROW_COLUMN = "__row__"
+_NOT_COLUMNS = ("prompt", "prompts", "completion", "completions", "completion_ids", "sentences", ROW_COLUMN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manager:
+    name: str = "naive"
+    workers: int | None = None
+    timeout: float = 60.0
+    default: float | None = None
+    """What a row gets when its scorer fails; None stops the run."""
+
+
+@dataclass(frozen=True)
+class RewardInputs:
+    """Completions to score, one entry a row."""
+
+    prompts: list[Prompt]
+    completions: list[Completion]
+    answers: list[str]
+    """The completions' texts after any reasoning block, for instructors."""
+    rows: list[int]
+    """Where each prompt stands in its data set, for messages."""
+    columns: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[dict[str, Any]], completions: list[Completion], answers: list[str], **extra: Any
+    ) -> Self:
+        """From data rows, and `extra` arguments such as `completion_ids` and `trainer_state`."""
+        columns = {name: [row.get(name) for row in rows] for name in rows[0] if name not in _NOT_COLUMNS}
+        discard = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
+        numbers = [row.get(ROW_COLUMN, index) for index, row in enumerate(rows)]
+        return cls([row["prompt"] for row in rows], completions, answers, numbers, columns | discard | extra)
+
+
+@dataclass(frozen=True)
+class Grading:
+    grades: list[Grade]
+    failures: int
+    side_values: dict[str, list[float]]
+    """The numbers that a scorer returned beside "score", from the rows that gave them."""
+
+
+class ManagedReward:
+    """An instructor, a verl scorer or a TRL reward function, behind one checked call."""
+
+    def __init__(self, function: RewardFunction, name: str, manager: Manager) -> None:
+        self.function, self.name, self._manager = function, name, manager
+        parameters = _parameter_names(function)
+        self.is_batch_scorer = "solution_strs" in parameters
+        self.is_row_scorer = "solution_str" in parameters
+        if self.is_batch_scorer and manager.name != "batch":
+            raise UsageError(f'{name} takes solution_strs, a whole batch. Set reward_manager="batch".')
+        self._pool = None
+        if manager.name == "prime" and (self.is_row_scorer or _can_fork(function)):
+            workers = manager.workers or max((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+            call = _call_scorer if self.is_row_scorer else _call_instructor
+            self._pool = WorkerPool(partial(call, function), workers, manager.timeout)
+
+    @property
+    def runs_in_pool(self) -> bool:
+        return self._pool is not None
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def grade(self, inputs: RewardInputs) -> Grading:
+        grades, failures, side_values = [], 0, defaultdict(list)
+        for row, outcome in zip(inputs.rows, self._outcomes(inputs), strict=True):
+            if isinstance(outcome, dict) and "score" in outcome:
+                for key, value in outcome.items():
+                    if key != "score" and isinstance(value, Real):
+                        side_values[key].append(float(value))
+                outcome = outcome["score"]
+            grade = outcome if isinstance(outcome, BaseException) else _attempt(_as_grade, outcome)
+            if isinstance(grade, BaseException):
+                failures += 1
+                grade = self._fall_back(row, grade)
+            grades.append(grade)
+        return Grading(grades, failures, dict(side_values))
+
+    def _fall_back(self, row: int, error: BaseException) -> Grade:
+        cause = str(error) if isinstance(error, RewardError) else f"{type(error).__name__}: {error}"
+        message = f"The reward {self.name} failed on row {row} (counting from 0): {cause.rstrip('.')}."
+        if self._manager.default is None:
+            raise RewardError(f"{message} Mend it, or set reward_on_error to a score for such rows.") from error
+        logger.warning("%s It gets %g.", message, self._manager.default)
+        return Grade(self._manager.default)
+
+    def _outcomes(self, inputs: RewardInputs) -> list[Any]:
+        """For each row, what the function gave, or the exception that it raised."""
+        if self.is_row_scorer:
+            calls = [(arguments,) for arguments in _scorer_arguments(inputs)]
+            if self._pool:
+                return self._pool.map(calls)
+            return [_attempt(_call_scorer, self.function, *call) for call in calls]
+        if self._pool:
+            return self._pooled_grades(self._pool, inputs)
+        outcomes = _attempt(self._call_on_all, inputs)
+        if isinstance(outcomes, UsageError):
+            raise outcomes
+        if isinstance(outcomes, Exception):
+            if self._manager.default is not None:
+                return [outcomes] * len(inputs.rows)
+            outcomes.add_note(
+                f"Raised by the reward {self.name}, on rows {sorted(set(inputs.rows))} (counting from 0)."
+            )
+            raise outcomes
+        if not hasattr(outcomes, "__len__") or len(outcomes) != len(inputs.rows):
+            returned = f"{len(outcomes)} rewards" if hasattr(outcomes, "__len__") else repr(outcomes)
+            raise RewardError(f"{self.name} returned {returned} for {len(inputs.rows)} completions. Return one each.")
+        return list(outcomes)
+
+    def _call_on_all(self, inputs: RewardInputs) -> Any:
+        if isinstance(self.function, Instructor):
+            return grade_texts(self.function, inputs.prompts, inputs.answers, inputs.columns)
+        if self.is_batch_scorer:
+            rows = _scorer_arguments(inputs)
+            return _call_scorer(self.function, {f"{key}s": [row[key] for row in rows] for key in rows[0]})
+        result = self.function(prompts=inputs.prompts, completions=inputs.completions, **inputs.columns)
+        return _awaited(result)
+
+    def _pooled_grades(self, pool: WorkerPool, inputs: RewardInputs) -> list[Any]:
+        """One row a call. What an instructor logs in a worker is logged again here."""
+        count, columns = len(inputs.rows), dict(inputs.columns)
+        log_metric, log_extra = columns.pop("log_metric"), columns.pop("log_extra")
+        if columns.get("trainer_state"):
+            columns["trainer_state"] = replace(columns["trainer_state"], log_history=[])
+        calls = [(inputs.prompts[row], inputs.answers[row], select_rows(columns, [row], count)) for row in range(count)]
+        results = [(each, [], {}) if isinstance(each, BaseException) else each for each in pool.map(calls)]
+        for metric in (metric for _, metrics, _ in results for metric in metrics):
+            log_metric(*metric)
+        for name in {name for _, _, extras in results for name in extras}:
+            log_extra(name, [extras.get(name, [None])[0] for _, _, extras in results])
+        return [outcome for outcome, _, _ in results]
+
+
+def overlong_penalty(max_length: int, buffer_length: int, factor: float) -> RewardFunction:
+    """DAPO's reward: 0 until the last `buffer_length` tokens of the limit, then down to `-factor` at the limit."""
+
+    def overlong(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
+        return [min(0.0, -(len(ids) - max_length + buffer_length) / buffer_length * factor) for ids in completion_ids]
+
+    return overlong
+
+
+def _parameter_names(function: Callable[..., Any]) -> set[str]:
+    try:
+        return set(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return set()
+
+
+def _can_fork(function: RewardFunction) -> bool:
+    """Instructors, but for those that run a model: they batch on the device, which a forked process cannot use."""
+    inner = getattr(function, "reward_func", function)
+    return isinstance(function, Instructor) and not isinstance(inner, ModelInstructor | RewardModel)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error
+
+
+def _as_grade(outcome: Any) -> Grade:
+    try:
+        if isinstance(outcome, str):
+            raise TypeError
+        grade = outcome if isinstance(outcome, Grade) else Grade(None if outcome is None else float(outcome))
+    except (TypeError, ValueError, RuntimeError):
+        raise RewardError(f'it returned {outcome!r:.60}, not a number, None or a dict with "score"') from None
+    if grade.total is not None and not math.isfinite(grade.total):
+        raise RewardError(f"it returned {grade.total}; a reward is finite, or None where it does not apply")
+    return grade
+
+
+def _scorer_arguments(inputs: RewardInputs) -> list[dict[str, Any]]:
+    """verl's arguments for each row, from its Parquet layout or from a flat `ground_truth` column."""
+    absent = [None] * len(inputs.rows)
+    if "reward_model" in inputs.columns:
+        truths = [(cell or {}).get("ground_truth") for cell in inputs.columns["reward_model"]]
+    else:
+        truths = inputs.columns.get("ground_truth", absent)
+    sources, extras = (inputs.columns.get(column, absent) for column in ("data_source", "extra_info"))
+    return [
+        {"data_source": source, "solution_str": completion_text(text), "ground_truth": truth, "extra_info": extra or {}}
+        for source, text, truth, extra in zip(sources, inputs.completions, truths, extras, strict=True)
+    ]
+
+
+def _call_scorer(function: RewardFunction, arguments: dict[str, Any]) -> Any:
+    """Pass only what the scorer names: many of verl's take just `solution_str` and `ground_truth`."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    result = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
+    return _awaited(result)
+
+
+def _call_instructor(instructor: Any, prompt: Prompt, answer: str, columns: dict[str, Any]) -> tuple[Any, ...]:
+    metrics: list[tuple[str, float]] = []
+    extras: dict[str, list[Any]] = {}
+    loggers = {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": extras.__setitem__}
+    return grade_texts(instructor, [prompt], [answer], columns | loggers)[0], metrics, extras
+
+
+def _awaited(result: Any) -> Any:
+    if not inspect.iscoroutine(result):
+        return result
+    return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
+
+
+@cache
+def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One loop for a process's lifetime, since async clients bind to the loop that they first ran on."""
+    _, loop, ready = start_event_loop_in_daemon(name="trl_ext-rewards")
+    ready.wait()
+    return loop

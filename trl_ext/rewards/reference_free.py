@@ -1,0 +1,191 @@
+"""Instructors that need no reference summary: a model gives each sentence a probability."""
+
+from abc import abstractmethod
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, PreTrainedTokenizerBase
+
+from trl_ext.data.prompts import Prompt, PromptEncoder, prompt_text
+from trl_ext.errors import UsageError
+from trl_ext.models.loading import load_config
+from trl_ext.models.sampling import ModelReader, left_pad
+from trl_ext.rewards.instructor import Instructor
+from trl_ext.rewards.scoring_models import Classifier, ScoringModel
+from trl_ext.rewards.sentences import find_repeats, split_sentences, split_words
+from trl_ext.rewards.texts import get_column
+
+NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
+
+
+class ModelInstructor(Instructor):
+    """Pays each sentence its probability over the number of sentences, so a completion earns their mean.
+
+    Adding a sentence helps only if it is better than the others, and an empty text earns the least there is, 0.
+    A repeat, or a sentence without a word, earns 0 and still counts.
+    """
+
+    document_column: str | None = None
+
+    @abstractmethod
+    def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
+        """How good each sentence is, from 0 to 1, for the document beside it."""
+
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
+        if self.document_column is None:
+            documents = [prompt_text(prompt) for prompt in prompts]
+        else:
+            documents = get_column(columns, self.document_column, self, "document_column")
+        questions = [
+            [
+                (document, sentence.strip()) if split_words(sentence) and not is_repeat else None
+                for sentence, is_repeat in zip(pieces, find_repeats(pieces), strict=True)
+            ]
+            for document, pieces in zip(documents, sentences, strict=True)
+        ]
+        distinct = list(dict.fromkeys(question for row in questions for question in row if question))
+        found = self.probabilities([each[0] for each in distinct], [each[1] for each in distinct]) if distinct else []
+        answers = dict(zip(distinct, found, strict=True))
+        return [[answers[question] / len(row) if question else 0.0 for question in row] for row in questions]
+
+
+class ClassifierInstructor(ModelInstructor):
+    """Pays the probability that any sequence classifier gives `label` for the sentence alone."""
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        label: str | int | None = None,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        max_length: int | None = None,
+        batch_size: int = 32,
+        **init_kwargs: Any,
+    ) -> None:
+        self._classifier = Classifier(model, label, tokenizer, max_length, batch_size, **init_kwargs)
+
+    def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
+        return self._classifier.probabilities([self._classifier.encode(sentence) for sentence in sentences])
+
+
+class EntailmentInstructor(ModelInstructor):
+    """Pays the probability that the document supports the sentence, by a natural language inference model.
+
+    The document (`document_column`, or else the prompt) is read in overlapping windows of whole sentences, of about
+    `window_length` tokens, and the best window counts. Only the `max_windows` windows that share the most words with
+    the sentence are read; None reads all.
+    """
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel = NLI_MODEL,
+        *,
+        document_column: str | None = None,
+        label: str | int = "entailment",
+        window_length: int = 128,
+        max_windows: int | None = 3,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        batch_size: int = 16,
+        **init_kwargs: Any,
+    ) -> None:
+        self._classifier = Classifier(model, label, tokenizer, None, batch_size, **init_kwargs)
+        self.document_column = document_column
+        self._window_length = min(window_length, self._classifier.max_length // 2)
+        self._max_windows = max_windows
+        self._windows = lru_cache(maxsize=256)(self._split_document)
+
+    def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
+        owners, encodings = [], []
+        for index, (document, sentence) in enumerate(zip(documents, sentences, strict=True)):
+            words = set(split_words(sentence))
+            ranked = sorted(self._windows(document), key=lambda window: -len(words & window[1]))
+            for window, _ in ranked[: self._max_windows]:
+                owners.append(index)
+                encodings.append(self._classifier.encode(window, sentence))
+        best = [0.0] * len(sentences)
+        for index, probability in zip(owners, self._classifier.probabilities(encodings), strict=True):
+            best[index] = max(best[index], probability)
+        return best
+
+    def _split_document(self, document: str) -> list[tuple[str, set[str]]]:
+        """Each window with its words. A window opens with the last sentence of the one before, if both fit."""
+        pieces = [piece for sentence in split_sentences(document) for piece in self._cut_to_window(sentence)] or [""]
+        lengths = self._classifier.count_tokens(pieces)
+        windows, start, end = [], 0, 0
+        while end < len(pieces):
+            overlaps = end - start > 1 and lengths[end - 1] + lengths[end] <= self._window_length
+            start, end = end - overlaps, end + 1
+            while end < len(pieces) and sum(lengths[start : end + 1]) <= self._window_length:
+                end += 1
+            windows.append("".join(pieces[start:end]).strip())
+        return [(window, set(split_words(window))) for window in windows]
+
+    def _cut_to_window(self, sentence: str) -> list[str]:
+        """Text without full stops must not hide its end from the model."""
+        tokenizer = self._classifier.tokenizer
+        spans = tokenizer(sentence, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        cuts = [0, *(start for start, _ in spans["offset_mapping"][self._window_length :: self._window_length])]
+        return [sentence[start:end] for start, end in zip(cuts, [*cuts[1:], len(sentence)], strict=True)]
+
+
+class _NextTokenModel(ScoringModel):
+    """Gives the logits of a few chosen tokens as the first of a reply."""
+
+    token_ids: list[int]
+
+    def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
+        ids, mask = left_pad([row["input_ids"] for row in batch], self.tokenizer.pad_token_id, self.model.device)
+        return ModelReader(self.model, ids, mask).step(None)[:, self.token_ids]
+
+
+class JudgeInstructor(ModelInstructor):
+    """Asks a local instruction model a yes/no `rubric` about each sentence, and pays P(yes) / (P(yes) + P(no)).
+
+    The judge is shown the document (`document_column`, or else the prompt), which loses its end if the question would
+    not fit in `max_length` tokens. With `with_document=False` it sees the sentence alone.
+    """
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel,
+        rubric: str = "Is the sentence supported by the document?",
+        *,
+        document_column: str | None = None,
+        with_document: bool = True,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        max_length: int | None = None,
+        batch_size: int = 4,
+        **init_kwargs: Any,
+    ) -> None:
+        config = load_config(model) if isinstance(model, str) else model.config
+        loader = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_pretrained
+        self._judge = _NextTokenModel(model, loader, tokenizer, max_length, batch_size, **init_kwargs)
+        yes, no = self._first_tokens("yes"), self._first_tokens("no")
+        yes, no = sorted(yes - no), sorted(no - yes)
+        if not yes or not no:
+            raise UsageError(f'The tokenizer of {self._judge.name} cannot tell "yes" from "no". Pass another judge.')
+        self._judge.token_ids, self._num_yes = yes + no, len(yes)
+        self.document_column, self._rubric, self._with_document = document_column, rubric, with_document
+
+    def _first_tokens(self, word: str) -> set[int]:
+        spellings = [space + form for form in (word, word.title()) for space in ("", " ")]
+        encoded = self._judge.tokenizer(spellings, add_special_tokens=False)["input_ids"]
+        return {ids[0] for ids in encoded if ids} - {self._judge.tokenizer.unk_token_id}
+
+    def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
+        logits = self._judge.run([{"input_ids": self._ask(*pair)} for pair in zip(documents, sentences, strict=True)])
+        yes, no = logits[:, : self._num_yes], logits[:, self._num_yes :]
+        return torch.sigmoid(yes.logsumexp(1) - no.logsumexp(1)).tolist()
+
+    def _ask(self, document: str, sentence: str) -> list[int]:
+        tokenizer, limit = self._judge.tokenizer, self._judge.max_length
+        question = f"\n\n{self._rubric} Answer yes or no."
+        content, lead = sentence, "Sentence: "
+        if self._with_document:
+            room = limit // 4  # a runaway sentence must leave room for the document
+            sentence = tokenizer.decode(tokenizer.encode(sentence, add_special_tokens=False)[:room])
+            content, lead, question = document, "Document: ", f"\n\nSentence: {sentence}{question}"
+        encoder = PromptEncoder(tokenizer, limit, "right", frame=(lead, question))
+        return encoder.encode([[{"role": "user", "content": content}] if tokenizer.chat_template else content])[0]

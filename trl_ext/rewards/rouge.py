@@ -1,0 +1,65 @@
+"""ROUGE in any script, and the instructor that pays it."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from nltk.stem.porter import PorterStemmer
+from rouge_score.rouge_scorer import RougeScorer
+
+from trl_ext.errors import UsageError
+from trl_ext.rewards.instructor import PrefixInstructor
+from trl_ext.rewards.sentences import split_sentences, split_words
+from trl_ext.rewards.texts import Completion, completion_text, get_column
+
+_stem = lru_cache(maxsize=2**16)(PorterStemmer().stem)
+
+
+class _StemmingTokenizer:
+    """On ASCII text, the tokens of rouge-score's own tokenizer, which drops every other character."""
+
+    @staticmethod
+    @lru_cache(maxsize=2**10)
+    def tokenize(text: str) -> list[str]:
+        return [_stem(word) if len(word) > 3 and word.isascii() else word for word in split_words(text)]
+
+
+@cache
+def _scorer(variant: str) -> RougeScorer:
+    return RougeScorer([variant], tokenizer=_StemmingTokenizer())
+
+
+def as_references(cell: Any) -> list[str]:
+    """A reference column's cell, which may hold one text, several or none."""
+    cells = cell if isinstance(cell, list | tuple) else [cell]
+    return [str(text) for text in cells if text is not None and str(text).strip()]
+
+
+def rouge_f1(text: str, references: Sequence[str], variant: str) -> float:
+    """Stemmed ROUGE F1 against the reference that suits `text` best."""
+    if variant == "rougeLsum":
+        text, *references = ("\n".join(split_sentences(each)) for each in (text, *references))
+    return max(float(_scorer(variant).score(reference, text)[variant].fmeasure) for reference in references)
+
+
+class RougeInstructor(PrefixInstructor):
+    """Pays each sentence the stemmed ROUGE F1 that it adds.
+
+    `variant` is `rouge1` to `rouge9`, `rougeL` or `rougeLsum`. A cell of `reference_column` may hold a list of
+    references, of which the best counts. A row with no reference is not scored.
+    """
+
+    def __init__(self, reference_column: str = "summary", variant: str = "rouge1") -> None:
+        if not re.fullmatch(r"rouge([1-9]|L|Lsum)", variant):
+            raise UsageError(f'"{variant}" is not a ROUGE variant. Choose rouge1 to rouge9, rougeL or rougeLsum.')
+        super().__init__(self._score_texts)
+        self.reference_column = reference_column
+        self.variant = variant
+
+    def _score_texts(self, completions: list[Completion], **columns: Any) -> list[float | None]:
+        cells = get_column(columns, self.reference_column, self, "reference_column")
+        return [
+            rouge_f1(completion_text(completion), references, self.variant) if references else None
+            for completion, references in zip(completions, map(as_references, cells), strict=True)
+        ]

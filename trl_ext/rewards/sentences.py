@@ -1,0 +1,41 @@
+"""Splitting text into sentences and words, in any script."""
+
+import unicodedata
+
+import regex
+import sentencex
+
+# These scripts put no spaces between words, so each character counts as one.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(
+    rf"[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--[{_UNSPACED}]]\p{{M}}*)+", regex.V1
+)
+
+
+def split_sentences(text: str, language: str = "en") -> list[str]:
+    """Pieces that join to exactly `text`. Space after a sentence stays with it, and a line break ends one.
+
+    `language` chooses the abbreviations; the full stops of other scripts are known under every language.
+    """
+    ends = {boundary["end_index"] for boundary in sentencex.get_sentence_boundaries(language, text)}
+    pieces: list[str] = []
+    start = 0
+    for end in sorted(ends | {len(text)}):
+        piece, start = text[start:end], end
+        if pieces and not (piece.strip() and pieces[-1].strip()):
+            pieces[-1] += piece
+        elif piece:
+            pieces.append(piece)
+    return pieces
+
+
+def split_words(text: str) -> list[str]:
+    """Lower-case words and numbers, without punctuation."""
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
+
+
+def find_repeats(sentences: list[str]) -> list[bool]:
+    """Whether each sentence has the same words as an earlier one."""
+    first: dict[tuple[str, ...], int] = {}
+    keys = [tuple(split_words(sentence)) or (sentence.strip(),) for sentence in sentences]
+    return [first.setdefault(key, index) != index for index, key in enumerate(keys)]

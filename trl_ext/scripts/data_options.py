@@ -1,0 +1,167 @@
+"""Where a recipe's rows come from, and how they become prompts."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, DatasetDict, load_dataset
+from datasets.exceptions import DatasetsError
+
+from trl_ext.data.files import read_table, require_column
+from trl_ext.data.sample import workshop_notes
+from trl_ext.errors import UsageError, name_rows
+from trl_ext.rewards.rouge import as_references
+from trl_ext.training.options import check_options, option
+from trl_ext.training.text import with_row_numbers
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE = 0.1
+_MOST_HELD_OUT = 500
+_SPLIT_SEED = 0  # not the run's seed: runs with different seeds are then judged on the same rows
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Dataset
+    eval: Dataset
+    test: Dataset | None = None
+
+
+@dataclass
+class DataOptions:
+    """Data. By default a built-in sample is used."""
+
+    train_file: str | None = option(None, "JSONL, JSON, CSV or TSV (each also gzipped), or Parquet.")
+    eval_file: str | None = option(None, "Validation rows. Without them, a tenth of train is held out (500 at most).")
+    test_file: str | None = option(None, "Test rows, evaluated before and after training.")
+    dataset_name: str | None = option(None, "A data set on the Hub, instead of train_file.")
+    dataset_config: str | None = option(None, "The data set's configuration.")
+    dataset_train_split: str = option("train", "The data set's split for training.")
+    dataset_eval_split: str | None = option(None, 'Its split for validation. By default "validation", if it has one.')
+    dataset_test_split: str | None = option(None, "Its split for the test. By default there is no test.")
+    max_train_samples: int | None = option(None, "Train on the first this many rows.", low=1)
+    max_eval_samples: int | None = option(None, "Evaluate on the first this many rows of each split.", low=1)
+    use_chat_template: bool | None = option(
+        None, "Send text as a user's message. By default, if the tokenizer has a chat template.", nargs="?", const=True
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.train_file and self.dataset_name:
+            raise UsageError("--train_file and --dataset_name both name the training data. Pass one of them.")
+        hub_options = (self.dataset_config, self.dataset_eval_split, self.dataset_test_split)
+        if not self.dataset_name and (any(hub_options) or self.dataset_train_split != "train"):
+            raise UsageError("--dataset_config and the --dataset_*_split options need --dataset_name.")
+        if (self.eval_file or self.test_file) and not (self.train_file or self.dataset_name):
+            raise UsageError("There is data to evaluate on and none to train on. Pass --train_file or --dataset_name.")
+
+    def _load(
+        self, columns: Collection[str], sample: Callable[[], Dataset], prepare: Callable[[Dataset, str], Dataset]
+    ) -> Splits:
+        """`prepare` checks a table, which it names by its source, and gives it a "prompt" column."""
+        tables = self._from_hub() if self.dataset_name else {}
+        for split, path in (("train", self.train_file), ("eval", self.eval_file), ("test", self.test_file)):
+            if path:
+                tables[split] = read_table(path, columns), path
+        if not tables:
+            logger.info("No data was given, so the built-in sample is used. Pass --train_file for your own.")
+            tables["train"] = sample(), "The built-in sample"
+        splits = {}
+        for split, (table, source) in tables.items():
+            limit = self.max_train_samples if split == "train" else self.max_eval_samples
+            splits[split] = prepare(with_row_numbers(_first(table, limit)), source)
+        if "eval" not in splits:
+            splits["train"], splits["eval"] = self._hold_out(splits["train"])
+        return Splits(**splits)
+
+    def _from_hub(self) -> dict[str, tuple[Dataset, str]]:
+        name = str(self.dataset_name)
+        if Path(name).is_file():
+            raise UsageError(f"--dataset_name {name} is a file. Pass it as --train_file.")
+        try:
+            found: DatasetDict = load_dataset(name, self.dataset_config)
+        except (OSError, ValueError, DatasetsError) as error:
+            raise UsageError(f'The data set "{name}" cannot be loaded: {error} Check --dataset_name.') from error
+        validation = self.dataset_eval_split or ("validation" if "validation" in found else None)
+        wanted = {"train": self.dataset_train_split, "eval": validation, "test": self.dataset_test_split}
+        for split, its_name in wanted.items():
+            if its_name and its_name not in found:
+                raise UsageError(
+                    f'{name} has no split "{its_name}" (it has: {", ".join(found)}). Pass --dataset_{split}_split.'
+                )
+        return {split: (found[its_name], f"{name} ({its_name})") for split, its_name in wanted.items() if its_name}
+
+    def _hold_out(self, table: Dataset) -> tuple[Dataset, Dataset]:
+        if len(table) < 2:
+            raise UsageError("One row cannot be both trained on and held out. Add rows, or pass --eval_file.")
+        count = min(max(round(len(table) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
+        logger.info("No validation data was given, so %d of the %d rows are held out.", count, len(table))
+        parts = table.train_test_split(test_size=count, seed=_SPLIT_SEED, keep_in_memory=True)
+        return parts["train"], _first(parts["test"], self.max_eval_samples)
+
+    def _with_prompts(self, table: Dataset, column: str, source: str, has_chat_template: bool) -> Dataset:
+        """Copy `column` to "prompt", as a chat if the model reads chats."""
+        _refuse_empty(table, column, source, lambda cell: cell.strip() if isinstance(cell, str) else cell)
+        as_chat = has_chat_template if self.use_chat_template is None else self.use_chat_template
+
+        def prompts(cells: list[Any]) -> dict[str, list[Any]]:
+            texts = [cell if isinstance(cell, str | list) else str(cell) for cell in cells]
+            return {
+                "prompt": [[{"role": "user", "content": t}] if as_chat and isinstance(t, str) else t for t in texts]
+            }
+
+        if column == "prompt" and not as_chat:
+            return table
+        replaced = ["prompt"] if "prompt" in table.column_names else None
+        return table.map(prompts, input_columns=column, batched=True, remove_columns=replaced)
+
+
+@dataclass
+class SummaryData(DataOptions):
+    """Documents and their summaries. By default a built-in sample is used."""
+
+    document_column: str = option("document", "The column of the texts to summarize.")
+    summary_column: str = option("summary", "The column of the reference summaries: a text or a list of texts.")
+
+    def load(self, has_chat_template: bool) -> Splits:
+        def prepare(table: Dataset, source: str) -> Dataset:
+            require_column(table, self.document_column, source, "Pass --document_column.")
+            require_column(table, self.summary_column, source, "Pass --summary_column.")
+            _refuse_empty(table, self.summary_column, source, as_references)
+            return self._with_prompts(table, self.document_column, source, has_chat_template)
+
+        return self._load((self.document_column, self.summary_column), workshop_notes, prepare)
+
+
+@dataclass
+class PromptData(DataOptions):
+    """Prompts, as text or chats; verl's Parquet rows load unchanged. By default a built-in sample is used."""
+
+    prompt_column: str = option("prompt", "The column of the prompts.")
+    reference_column: str = option("summary", "The column of reference texts, for the ROUGE rewards.")
+
+    def load(self, has_chat_template: bool) -> Splits:
+        def prepare(table: Dataset, source: str) -> Dataset:
+            require_column(table, self.prompt_column, source, "Pass --prompt_column.")
+            return self._with_prompts(table, self.prompt_column, source, has_chat_template)
+
+        def sample() -> Dataset:
+            return workshop_notes().rename_column("document", "prompt")
+
+        return self._load((self.prompt_column, self.reference_column), sample, prepare)
+
+
+def _first(table: Dataset, count: int | None) -> Dataset:
+    return table.select(range(count)) if count and count < len(table) else table
+
+
+def _refuse_empty(table: Dataset, column: str, source: str, content: Callable[[Any], object]) -> None:
+    cells = (cell for batch in table.select_columns(column).iter(1000) for cell in batch[column])
+    if empty := [row for row, cell in enumerate(cells) if cell != 0 and not content(cell)]:
+        raise UsageError(
+            f'{source}: "{column}" is empty in {name_rows(empty)} (counting from 0, without the header). '
+            "Fill it in, or remove the row."
+        )

@@ -1,0 +1,102 @@
+"""A recipe's model, rewards and metrics, from flags."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from peft import PeftConfig
+from transformers import PreTrainedTokenizerBase
+from trl import ModelConfig, get_peft_config, get_quantization_config
+
+from trl_ext.errors import UsageError
+from trl_ext.evaluation.examiner import Examiner
+from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
+from trl_ext.rewards.named import FORMS, RewardLoader
+from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
+from trl_ext.rewards.texts import RewardFunction
+from trl_ext.training.options import changed_options, check_options, option
+
+
+@dataclass
+class ModelOptions(ModelConfig):
+    """The model: a Hub id, a folder, or a folder with an adapter to go on training."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lora = sorted(name for name in changed_options(self) if "lora" in name or name == "use_dora")
+        if self.use_peft and base_model_name(self.model_name_or_path) != self.model_name_or_path:
+            self.use_peft: bool = False  # it has an adapter, which goes on training
+            if lora:
+                raise UsageError(f"{self.model_name_or_path} is an adapter already, with its own {lora[0]}. Unset it.")
+        if lora and not self.use_peft:
+            raise UsageError(f"--{lora[0]} does nothing without --use_peft. Add that, or leave it out.")
+
+    def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+        load_config(self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code)
+        return load_tokenizer(
+            self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code
+        )
+
+    def init_kwargs(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        given = {
+            "dtype": self.dtype,
+            "revision": self.model_revision,
+            "attn_implementation": self.attn_implementation,
+            "quantization_config": get_quantization_config(self),
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+    def peft_config(self, trust_remote_code: bool) -> PeftConfig | None:
+        config = get_peft_config(self)
+        hub_options = {"revision": self.model_revision, "trust_remote_code": trust_remote_code}
+        if config and load_config(self.model_name_or_path, **hub_options).is_encoder_decoder:
+            config.task_type = "SEQ_2_SEQ_LM"
+        return config
+
+
+def is_encoder_decoder(options: dict[str, Any]) -> bool:
+    """Of the model that a recipe's options name."""
+    hub_options = {"revision": options.get("model_revision"), "trust_remote_code": options.get("trust_remote_code")}
+    return bool(load_config(options["model_name_or_path"], **hub_options).is_encoder_decoder)
+
+
+@dataclass
+class RewardOptions:
+    """Rewards."""
+
+    reward_funcs: list[str] = field(default_factory=lambda: ["rouge1"], metadata={"help": f"One or more of: {FORMS}."})
+    judge_rubric: str | None = option(None, "The yes/no question that judge:MODEL is asked about each sentence.")
+    reward_max_length: int | None = option(
+        None, "The most tokens that a reward model, classifier or judge reads.", low=8
+    )
+    reward_dtype: str = option("float32", "The weights of reward models.", choices=("float32", "bfloat16", "float16"))
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.judge_rubric and not any(name.startswith("judge:") for name in self.reward_funcs):
+            raise UsageError("--judge_rubric needs a judge. Add judge:MODEL to --reward_funcs.")
+
+    def load(self, reference_column: str) -> list[RewardFunction]:
+        loader = RewardLoader(
+            reference_column=reference_column,
+            rubric=self.judge_rubric,
+            max_length=self.reward_max_length,
+            dtype=self.reward_dtype,
+        )
+        return [loader.load(name) for name in self.reward_funcs]
+
+
+@dataclass
+class MetricOptions:
+    """Further metrics for evaluation."""
+
+    metrics: list[str] = field(default_factory=list, metadata={"help": "Your own, each as file.py:name."})
+    faithfulness_model: str | None = option(
+        None, f"Report faithfulness, judged by this NLI model; alone, by {NLI_MODEL}.", nargs="?", const=NLI_MODEL
+    )
+
+    def examiner(self, reference_column: str | None) -> Examiner:
+        loader = RewardLoader(reference_column=reference_column or "summary")
+        faithfulness = EntailmentInstructor(self.faithfulness_model) if self.faithfulness_model else None
+        metrics = [loader.load(name) for name in self.metrics]
+        return Examiner(reference_column, faithfulness_model=faithfulness, metrics=metrics)

@@ -1,0 +1,98 @@
+"""A text recipe from start to end: evaluate, train, save, evaluate again and report."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import wandb
+from datasets import Dataset
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from trl_ext.scripts.model_options import is_encoder_decoder
+from trl_ext.scripts.parsing import Options
+from trl_ext.scripts.progress import show_progress
+from trl_ext.scripts.report import plot_curves, print_table, write_report
+from trl_ext.training.text import TextTrainer
+
+logger = logging.getLogger(__name__)
+
+RUN_DEFAULTS: Options = {
+    "model_name_or_path": "google-t5/t5-small",
+    "per_device_train_batch_size": 8,
+    "per_device_eval_batch_size": 64,
+    "eval_strategy": "steps",
+    "eval_steps": 0.25,
+    "save_steps": 0.25,
+    "save_total_limit": 2,
+    "report_to": "wandb",
+}
+SUMMARY_DEFAULTS: Options = {"max_prompt_length": 512, "truncation": "right", "max_completion_length": 64}
+
+_SHOWN = ("reward", "kl", "entropy", "eval_reward", "eval_rouge1", "eval_cut_off", "test_reward", "test_rouge1")
+_PLOTTED = (
+    *("reward", "eval_reward", "eval_rouge1", "kl", "entropy", "completions/mean_length", "completions/clipped_ratio"),
+    *("clip_ratio/region_mean", "value_loss", "explained_variance", "loss", "tokens_per_second"),
+)
+
+
+def summary_template(options: Options) -> Options:
+    """The prompt that suits the model: T5's prefix, or an instruction."""
+    if is_encoder_decoder(options):
+        return {"prompt_template": "summarize: {document}"}
+    return {"prompt_template": "Summarize this text.\n\n{document}\n\nSummary:"}
+
+
+class _EvaluateFirst(TrainerCallback):
+    """Measures "before" once the model is placed and the trackers run. A resumed run has it from its checkpoint."""
+
+    def __init__(self, trainer: TextTrainer, splits: dict[str, Dataset | None]) -> None:
+        self._trainer, self._splits = trainer, splits
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        if state.global_step == 0:
+            for split, dataset in self._splits.items():
+                self._trainer.evaluate(dataset, metric_key_prefix=split)
+
+
+def train_and_report(trainer: TextTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
+    """`options` are the recipe's other dataclasses, for the report."""
+    args = trainer.args
+    splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
+    show_progress(trainer, _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN))
+    trainer.add_callback(_EvaluateFirst(trainer, splits))
+    seconds = trainer.train().metrics["train_runtime"]
+    trainer.save_model()
+
+    state, results = trainer.state, {}
+    for split, dataset in splits.items():
+        if not trainer._is_evaluated(split):
+            trainer.evaluate(dataset, metric_key_prefix=split)
+        results[split] = trainer.comparison(split)
+        if trainer.examiner.reference_column:
+            results[split]["lead"] = trainer.examiner.lead_baseline(
+                trainer.eval_dataset if dataset is None else dataset
+            )
+    if trainer.is_world_process_zero():
+        facts = {"steps": state.global_step, "best_step": state.best_global_step, "train_seconds": seconds}
+        write_report(args, options, results["eval"] | {"test": results.get("test")} | facts)
+        plot_curves(state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
+        wandb.finish()
+        for split, result in results.items():
+            _print_comparison("Validation" if split == "eval" else "Test", result)
+        logger.info("The model, report.json, curves.png and the predictions are in %s", args.output_dir)
+    trainer.accelerator.end_training()
+
+
+def _print_comparison(title: str, result: dict[str, Any]) -> None:
+    rows = []
+    for name, after in result["after"].items():
+        gain = result.get("gain", {}).get(name, {})
+        change = None if gain.get("gain") is None else f"{gain['gain']:+.4f}"
+        interval = None if gain.get("low") is None else f"{gain['low']:+.4f} to {gain['high']:+.4f}"
+        rows.append(
+            [name, result.get("before", {}).get(name), after, change, interval, result.get("lead", {}).get(name)]
+        )
+    columns = 6 if "lead" in result else 5
+    header = ["metric", "before", "after", "gain", "95% interval", "lead"]
+    print_table(title, header[:columns], [row[:columns] for row in rows])

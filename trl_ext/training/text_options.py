@@ -1,0 +1,49 @@
+"""Options of the trainers that write text: how prompts are built, and how evaluation decodes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trl_ext.data.prompts import split_template
+from trl_ext.errors import UsageError
+from trl_ext.models.decoding import check_constraints
+from trl_ext.training.options import RunOptions, option
+
+
+@dataclass
+class TextOptions(RunOptions):
+    max_prompt_length: int | None = option(
+        None, "The most tokens of a prompt, template included. By default, what the model has room for.", low=1
+    )
+    truncation: str = option(
+        "error",
+        "What happens to a longer prompt: an error, its content loses its left, right or middle, or its row is "
+        "dropped. The template is never cut.",
+        choices=("error", "left", "right", "middle", "drop"),
+    )
+    prompt_template: str | None = option(
+        None, "Text around each prompt, or around a chat's last user message, with {prompt} or {document} for it."
+    )
+    system_prompt: str | None = option(None, "A system message for chats; for plain prompts, a first paragraph.")
+
+    eval_temperature: float = option(0.0, "Sampling temperature in evaluation; 0 is greedy.", low=0)
+    eval_top_k: int = option(0, "Top-k in evaluation; 0 is off.", low=0)
+    eval_top_p: float = option(1.0, "Top-p in evaluation.", above=0, high=1)
+    eval_num_beams: int = option(1, "Beams in evaluation.", low=1)
+    eval_max_completion_length: int | None = option(
+        None, "The most new tokens in evaluation. By default, max_completion_length.", low=1
+    )
+    eval_generation_kwargs: dict[str, Any] | str | None = option(
+        None, "Limits on tokens in evaluation, such as min_new_tokens or no_repeat_ngram_size."
+    )
+
+    def __post_init__(self) -> None:
+        self._VALID_DICT_FIELDS: list[str] = [*self._VALID_DICT_FIELDS, "eval_generation_kwargs"]
+        if self.metric_for_best_model in ("loss", "eval_loss"):
+            raise UsageError('Evaluation scores outputs and has no loss. Set metric_for_best_model to "reward", say.')
+        super().__post_init__()
+        split_template(self.prompt_template)
+        check_constraints(self.eval_generation_kwargs, "eval_generation_kwargs")
+        if self.eval_num_beams > 1 and self.eval_temperature:
+            raise UsageError("eval_num_beams searches and eval_temperature samples. Set one of them.")
+        if not self.eval_temperature and (self.eval_top_k or self.eval_top_p < 1):
+            raise UsageError("eval_top_k and eval_top_p do nothing to greedy decoding. Set eval_temperature above 0.")

@@ -63,8 +63,9 @@ class PromptEncoder:
 
     def check(self, dataset: Dataset, name: str) -> Dataset:
         """Refuse, count or drop the rows whose prompt is too long. Rows count from 0, as `dataset[row]` does."""
-        if "prompt" not in dataset.column_names:
-            raise UsageError(f'{name} has no column "prompt" (it has: {", ".join(dataset.column_names)}). Add one.')
+        columns = [column for column in dataset.column_names if not column.startswith("__")]
+        if "prompt" not in columns:
+            raise UsageError(f'{name} has no column "prompt" (it has: {", ".join(columns)}). Add one.')
         lengths: list[int] = []
         for batch in dataset.select_columns("prompt").iter(_CHECK_BATCH):
             self._check_form(batch["prompt"], name, len(lengths))

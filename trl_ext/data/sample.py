@@ -1,9 +1,6 @@
-"""The built-in sample: a repair workshop's chatty job notes, each with a summary of three sentences.
+"""The built-in samples. Their phrases are model-written, and a seeded generator combines them."""
 
-The phrases are model-written, and a seeded generator combines them. Every note buries a fault, its cause and the
-repair among small talk. This is unlike news, where the first sentences make a good summary.
-"""
-
+import itertools
 import random
 
 from datasets import Dataset
@@ -101,7 +98,11 @@ _SUMMARY = "The {item} {symptom}. The {part} was {state}. I {repair} it, and it 
 
 
 def workshop_notes(count: int = 1200, seed: int = 0) -> Dataset:
-    """`count` distinct rows with a "document" and a "summary"."""
+    """A repair workshop's chatty job notes as "document", each with a "summary" of three sentences.
+
+    Every note buries a fault, its cause and the repair among small talk. This is unlike news, where the first
+    sentences make a good summary.
+    """
     rng = random.Random(seed)
     rows: dict[str, str] = {}
     while len(rows) < count:
@@ -115,3 +116,18 @@ def workshop_notes(count: int = 1200, seed: int = 0) -> Dataset:
             notes.insert(rng.randint(0, len(notes)), line)
         rows[" ".join([chat[0], *notes])] = _SUMMARY.format(**facts)
     return Dataset.from_dict({"document": list(rows), "summary": list(rows.values())})
+
+
+_LEAD_INS = ("", "Honestly, ", "I have to say that ", "For me, ", "Looking back, ", "To be fair, ", "In the end, ")
+_SUBJECTS = (
+    *("this film", "the plot", "the acting", "the ending", "the script", "the sequel", "the soundtrack", "the cast"),
+    *("the first half", "the remake", "the dialogue", "the camera work", "this documentary", "the lead actor"),
+    *("the pacing", "the whole evening", "the director's new picture", "the opening scene", "the book", "the show"),
+)
+_VERBS = ("was", "is", "felt", "seemed", "left me", "turned out to be", "made me", "has", "struck me as", "looked")
+
+
+def review_openings() -> Dataset:
+    """The first words of film reviews as "prompt". They take no side."""
+    openings = [f"{lead}{subject} {verb}" for lead, subject, verb in itertools.product(_LEAD_INS, _SUBJECTS, _VERBS)]
+    return Dataset.from_dict({"prompt": [text[0].upper() + text[1:] for text in openings]})

@@ -18,12 +18,12 @@ from trl_ext.models.loading import Policy
 from trl_ext.models.scoring import without_adapter_wrapper
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.credit import CreditAssigner
+from trl_ext.ppo.inputs import build_rewards, check_arguments, check_train_dataset
 from trl_ext.ppo.logs import log_samples
 from trl_ext.ppo.models import CRITIC_PREFIX, PPOModels, check_policy, without_critic
-from trl_ext.ppo.setup import build_rewards, check_arguments, check_train_dataset, load_model_and_tokenizer
 from trl_ext.ppo.updates import UpdateTrainer
 from trl_ext.training.options import overridden
-from trl_ext.training.text import build_prompt_encoder
+from trl_ext.training.text import build_prompt_encoder, load_model_and_tokenizer
 
 logger = logging.getLogger(__name__)
 

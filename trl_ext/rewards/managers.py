@@ -15,7 +15,7 @@ from typing import Any, Self
 from trl.trainer.utils import start_event_loop_in_daemon
 
 from trl_ext.data.prompts import Prompt
-from trl_ext.errors import RewardError, UsageError
+from trl_ext.errors import RewardError, UsageError, name_rows
 from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
 from trl_ext.rewards.pool import WorkerPool
 from trl_ext.rewards.reference_free import ModelInstructor
@@ -94,7 +94,7 @@ class ManagedReward:
             self._pool.close()
 
     def grade(self, inputs: RewardInputs) -> Grading:
-        grades, failures, side_values = [], 0, defaultdict(list)
+        grades, failures, side_values = [], [], defaultdict(list)
         for row, outcome in zip(inputs.rows, self._outcomes(inputs), strict=True):
             if isinstance(outcome, dict) and "score" in outcome:
                 for key, value in outcome.items():
@@ -103,18 +103,21 @@ class ManagedReward:
                 outcome = outcome["score"]
             grade = outcome if isinstance(outcome, BaseException) else _attempt(_as_grade, outcome)
             if isinstance(grade, BaseException):
-                failures += 1
-                grade = self._fall_back(row, grade)
+                failures.append((row, grade))
+                grade = Grade(self._manager.default)
             grades.append(grade)
-        return Grading(grades, failures, dict(side_values))
+        if failures:
+            self._report(failures)
+        return Grading(grades, len(failures), dict(side_values))
 
-    def _fall_back(self, row: int, error: BaseException) -> Grade:
+    def _report(self, failures: list[tuple[int, BaseException]]) -> None:
+        rows, error = name_rows(list(dict.fromkeys(row for row, _ in failures))), failures[0][1]
         cause = str(error) if isinstance(error, RewardError) else f"{type(error).__name__}: {error}"
-        message = f"The reward {self.name} failed on row {row} (counting from 0): {cause.rstrip('.')}."
+        message = f"The reward {self.name} failed on {rows} (counting from 0): {cause.rstrip('.')}."
+        logger.warning("rewards/%s/failures: %d", self.name, len(failures))
         if self._manager.default is None:
             raise RewardError(f"{message} Mend it, or set reward_on_error to a score for such rows.") from error
-        logger.warning("%s It gets %g.", message, self._manager.default)
-        return Grade(self._manager.default)
+        logger.warning("%s The score is %g there.", message, self._manager.default)
 
     def _outcomes(self, inputs: RewardInputs) -> list[Any]:
         """For each row, what the function gave, or the exception that it raised."""

@@ -10,7 +10,7 @@ from datasets import Dataset, DatasetDict, load_dataset
 from datasets.exceptions import DatasetsError
 
 from trl_ext.data.files import read_table, require_column
-from trl_ext.data.sample import workshop_notes
+from trl_ext.data.sample import review_openings, workshop_notes
 from trl_ext.errors import UsageError, name_rows
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.options import check_options, option
@@ -62,6 +62,16 @@ class DataOptions:
         self, columns: Collection[str], sample: Callable[[], Dataset], prepare: Callable[[Dataset, str], Dataset]
     ) -> Splits:
         """`prepare` checks a table, which it names by its source, and gives it a "prompt" column."""
+        splits = {}
+        for split, (table, source) in self._tables(columns, sample).items():
+            limit = self.max_train_samples if split == "train" else self.max_eval_samples
+            splits[split] = prepare(with_row_numbers(_first(table, limit)), source)
+        if "eval" not in splits:
+            splits["train"], splits["eval"] = self._hold_out(splits["train"])
+        return Splits(**splits)
+
+    def _tables(self, columns: Collection[str], sample: Callable[[], Dataset]) -> dict[str, tuple[Dataset, str]]:
+        """Each split that was given, with the name of its source."""
         tables = self._from_hub() if self.dataset_name else {}
         for split, path in (("train", self.train_file), ("eval", self.eval_file), ("test", self.test_file)):
             if path:
@@ -69,13 +79,7 @@ class DataOptions:
         if not tables:
             logger.info("No data was given, so the built-in sample is used. Pass --train_file for your own.")
             tables["train"] = sample(), "The built-in sample"
-        splits = {}
-        for split, (table, source) in tables.items():
-            limit = self.max_train_samples if split == "train" else self.max_eval_samples
-            splits[split] = prepare(with_row_numbers(_first(table, limit)), source)
-        if "eval" not in splits:
-            splits["train"], splits["eval"] = self._hold_out(splits["train"])
-        return Splits(**splits)
+        return tables
 
     def _from_hub(self) -> dict[str, tuple[Dataset, str]]:
         name = str(self.dataset_name)
@@ -148,10 +152,35 @@ class PromptData(DataOptions):
             require_column(table, self.prompt_column, source, "Pass --prompt_column.")
             return self._with_prompts(table, self.prompt_column, source, has_chat_template)
 
-        def sample() -> Dataset:
-            return workshop_notes().rename_column("document", "prompt")
+        return self._load((self.prompt_column, self.reference_column), review_openings, prepare)
 
-        return self._load((self.prompt_column, self.reference_column), sample, prepare)
+
+@dataclass
+class ProbeData(DataOptions):
+    """The first rows of the training data, named as either recipe names them."""
+
+    num_rows: int = option(16, "How many rows are probed.", low=1)
+    document_column: str = option(
+        "document", 'The documents or prompts. Where there is no "document", "prompt".', aliases="--prompt_column"
+    )
+    summary_column: str = option(
+        "summary", "The references. Without them, the model's output is the text to beat.", aliases="--reference_column"
+    )
+
+    def load(self, has_chat_template: bool) -> tuple[Dataset, str | None]:
+        """The rows, and their reference column if they have one."""
+        table, source = self._tables((self.document_column, self.summary_column), workshop_notes)["train"]
+        table, column, names = _first(table, self.num_rows), self.document_column, table.column_names
+        if column == ProbeData.document_column and column not in names and "prompt" in names:
+            column = "prompt"
+        require_column(table, column, source, "Pass --document_column.")
+        has_references = self.summary_column in names or self.summary_column != ProbeData.summary_column
+        if has_references:
+            require_column(table, self.summary_column, source, "Pass --summary_column.")
+            _refuse_empty(table, self.summary_column, source, as_references)
+        return self._with_prompts(
+            table, column, source, has_chat_template
+        ), self.summary_column if has_references else None
 
 
 def _first(table: Dataset, count: int | None) -> Dataset:

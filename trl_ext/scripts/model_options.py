@@ -73,6 +73,8 @@ class RewardOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if not self.reward_funcs:
+            raise UsageError(f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.")
         if self.judge_rubric and not any(name.startswith("judge:") for name in self.reward_funcs):
             raise UsageError("--judge_rubric needs a judge. Add judge:MODEL to --reward_funcs.")
 

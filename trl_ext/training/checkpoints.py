@@ -23,7 +23,9 @@ _BY_PRODUCTS = ("adapter_config.json", "critic.safetensors", "curves.png", "samp
 
 
 def begin(folder: Path) -> None:
+    """Mark a checkpoint unfinished, and empty it of what an earlier attempt left."""
     write_json(folder / MANIFEST_FILE, {"files": None}, _MANIFEST_VERSION)
+    _delete([path for path in folder.iterdir() if path.name != MANIFEST_FILE])
 
 
 def seal(folder: Path, facts: dict[str, Any]) -> None:
@@ -100,8 +102,12 @@ def refuse_used_folder(output_dir: Path) -> None:
 
 def clear_run(output_dir: Path) -> None:
     """Delete what an earlier run wrote, and nothing else."""
-    for path in [*list_checkpoints(output_dir), *_matches(output_dir, _RESULTS + _BY_PRODUCTS)]:
-        if path.is_dir():
+    _delete([*list_checkpoints(output_dir), *_matches(output_dir, _RESULTS + _BY_PRODUCTS)])
+
+
+def _delete(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink()

@@ -21,7 +21,7 @@ from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
 from trl_ext.models.decoding import Decoding
-from trl_ext.models.loading import Policy, max_positions
+from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer, max_positions
 from trl_ext.models.sampling import Samples, beam_search, sample
 from trl_ext.rewards.managers import ROW_COLUMN, RewardInputs
 from trl_ext.rewards.texts import Answer, as_completion
@@ -31,6 +31,31 @@ from trl_ext.training.run import RunTrainer
 _BEFORE_FILE = "before.json"
 _BEFORE_VERSION = _PREDICTIONS_VERSION = 1
 _EVALUATION_STREAM = 2**32 - 1
+
+
+def load_model_and_tokenizer(
+    model: str | Policy, tokenizer: Any, quantization_config: Any, args: Any
+) -> tuple[Policy, PreTrainedTokenizerBase]:
+    init_kwargs = dict(args.model_init_kwargs or {})
+    if quantization_config is not None:
+        init_kwargs |= {"quantization_config": quantization_config, "device_map": {"": args.device}}
+    if isinstance(model, str):
+        init_kwargs.setdefault("trust_remote_code", args.trust_remote_code)
+        hub_options = {name: init_kwargs.get(name) for name in ("revision", "trust_remote_code")}
+        if args.use_cpu and args.bf16 and load_config(model, **hub_options).is_encoder_decoder:
+            init_kwargs.setdefault("attn_implementation", "eager")  # it samples almost twice as fast as SDPA there
+        name, policy = model, load_policy(model, **init_kwargs)
+    elif init_kwargs:
+        raise UsageError("model_init_kwargs and quantization_config apply to a model id, and this model is loaded.")
+    else:
+        name, policy = model.config.name_or_path, model
+    if tokenizer is None:
+        tokenizer = load_tokenizer(name, revision=init_kwargs.get("revision"), trust_remote_code=args.trust_remote_code)
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise UsageError(
+            f"processing_class is a {type(tokenizer).__name__}, and only text is supported. Pass a tokenizer."
+        )
+    return policy, tokenizer
 
 
 def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenizerBase) -> PromptEncoder:

@@ -1,0 +1,66 @@
+"""Runs the jobs in a JSON file one after another, since starting ranks takes longer than training a tiny model."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+from tests import tiny
+from trl_ext.callbacks import LearnCallback
+from trl_ext.models.weights import read_weight
+from trl_ext.rewards import RougeInstructor
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+class ReportRank(LearnCallback):
+    def on_learn_on_batch(self, args, state, control, *, model, batch, result, **kwargs):
+        result["one_or_three"] = 1 + 2 * RANK
+        if RANK == 1:
+            result["second_rank_alone"] = 7
+
+
+def unscored_on_the_second_rank(completions, **_):
+    return [None] * len(completions) if RANK else [float(row) for row in range(len(completions))]
+
+
+def raises_on_the_second_rank(completions, **_):
+    return [1 / (1 - RANK)] * len(completions)
+
+
+def signals_the_second_rank(completions, trainer_state, **_):
+    if RANK == 1 and trainer_state.global_step == 1:
+        signal.raise_signal(signal.SIGTERM)
+    return [0.0] * len(completions)
+
+
+def run(name, kind, folder, lora=False, rewards=None, uneven=False, **options):
+    given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
+    functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
+    if uneven:  # the first rank stops after one token, and the second writes twenty
+        words = range(len(tiny.WORDS))
+        limits = {"min_new_tokens": 20} if RANK else {"suppress_tokens": [word for word in words if word != tiny.EOS]}
+        options |= {"max_completion_length": 20, "generation_kwargs": limits, "eval_generation_kwargs": limits}
+    trainer = tiny.trainer(folder / name, str(folder / kind), functions, None, [ReportRank()], given, **options)
+    trainer.train()
+    metrics = trainer.evaluate()
+    trainer.save_model()
+    result = {
+        "weights": {key: read_weight(value) for key, value in trainer.model.named_parameters()},
+        "batches": trainer.batches,
+        "logs": trainer.state.log_history,
+        "evaluation": metrics,
+        "world_size": trainer.accelerator.num_processes,
+        "backend": trainer.accelerator.distributed_type.value,
+    }
+    torch.save(result, folder / f"{name}.{RANK}.pt")
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    for job_name, job in json.loads(path.read_text()).items():
+        print("job:", job_name, flush=True)
+        run(job_name, folder=path.parent, **job)

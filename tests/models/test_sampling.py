@@ -1,0 +1,69 @@
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from tests import tiny
+from trl_ext.models.decoding import Decoding
+from trl_ext.models.sampling import beam_search, sample
+
+PROMPTS = [tiny.ids(text) for text in ("a", "b c d a b", "a", "d c", "cat dog a")]
+
+
+def decoding(**settings):
+    return Decoding(**{"max_new_tokens": 8, "stop_ids": [tiny.EOS], "pad_id": tiny.PAD} | settings)
+
+
+def plain_generate(model, prompt, **settings):
+    start = getattr(model.generation_config, "decoder_start_token_id", None)
+    model.generation_config = GenerationConfig(
+        eos_token_id=tiny.EOS, pad_token_id=tiny.PAD, decoder_start_token_id=start
+    )
+    output = model.generate(torch.tensor([prompt]), max_new_tokens=8, **settings)[0].tolist()
+    return output[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+@pytest.mark.parametrize("constraints", [{}, {"min_new_tokens": 3, "no_repeat_ngram_size": 1, "suppress_tokens": [0]}])
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_greedy_equals_generate_row_by_row(kind, constraints):
+    model = tiny.model(kind)
+    # Alone, since n-gram limits would count left padding.
+    batches = [[prompt] for prompt in PROMPTS] if constraints else [PROMPTS]
+    settings = decoding(temperature=0, constraints=constraints)
+    ours = [
+        ids for batch in batches for ids in sample(model, batch, settings, torch.zeros(len(batch), 8)).completion_ids
+    ]
+    assert ours == [plain_generate(model, prompt, **constraints) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bart"])
+def test_beams_equal_generate_and_inherit_nothing(kind):
+    model = tiny.model(kind)
+    model.generation_config.update(min_length=7, no_repeat_ngram_size=1, forced_bos_token_id=5)
+    ours = beam_search(model, PROMPTS, decoding(num_beams=3, temperature=0), torch.device("cpu")).completion_ids
+    assert model.generation_config.min_length == 7
+    assert ours == [plain_generate(model, prompt, num_beams=3) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_a_row_is_sampled_the_same_alone_and_in_a_batch_that_drops_finished_rows(kind):
+    model, prompts = tiny.model(kind), PROMPTS * 3
+    uniforms, settings = torch.rand(15, 8), decoding(stop_ids=[tiny.EOS, 8, 9, 10])
+    together = sample(model, prompts, settings, uniforms).completion_ids
+    assert len({len(ids) for ids in together}) > 2
+    alone = [sample(model, [prompt], settings, uniforms[row, None]) for row, prompt in enumerate(prompts)]
+    assert together == [samples.completion_ids[0] for samples in alone]
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({"top_k": 2}, [0, 0.375, 0.625, 0]),
+        ({"top_p": 0.6}, [0, 0.375, 0.625, 0]),
+        ({"min_p": 0.2}, [0.15 / 0.95, 0.3 / 0.95, 0.5 / 0.95, 0]),
+        ({"temperature": 0.5}, [0.0225 / 0.365, 0.09 / 0.365, 0.25 / 0.365, 0.0025 / 0.365]),
+    ],
+)
+def test_sampling_settings_shape_the_distribution(settings, shares):
+    logits = torch.tensor([0.15, 0.3, 0.5, 0.05]).log().expand(1000, 4)
+    tokens = decoding(**settings).choose(logits, torch.arange(1000) / 1000)
+    assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(shares, abs=2e-3)

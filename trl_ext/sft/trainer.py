@@ -1,0 +1,100 @@
+"""Supervised training on reference texts, with the prompts that PPO will later use."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+from peft import PeftConfig, get_peft_model
+from torch import Tensor, nn
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, set_seed
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from trl_ext.errors import UsageError
+from trl_ext.evaluation.examiner import Examiner
+from trl_ext.models.loading import Policy, upcast_trainable_fp16
+from trl_ext.rewards.rouge import as_references
+from trl_ext.training.options import option
+from trl_ext.training.text import TextTrainer, build_prompt_encoder, load_model_and_tokenizer, with_row_numbers
+from trl_ext.training.text_options import TextOptions
+
+_NOT_LEARNED = -100
+
+
+@dataclass
+class WarmStartConfig(TextOptions):
+    max_completion_length: int = option(128, "The most tokens of a target; a longer one is cut, without a stop.", low=1)
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, such as `dtype`.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "For the tokenizer's chat template.")
+    trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")
+
+    def __post_init__(self) -> None:
+        self._VALID_DICT_FIELDS = [*self._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]
+        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
+            self.metric_for_best_model: str | None = "rouge1"
+        super().__post_init__()
+
+
+class WarmStartTrainer(TextTrainer):
+    """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.
+
+    It learns the first reference of each row, in the column that `examiner` reads.
+    """
+
+    def __init__(
+        self,
+        model: str | Policy,
+        args: WarmStartConfig,
+        train_dataset: Dataset,
+        examiner: Examiner,
+        eval_dataset: Dataset | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: PeftConfig | None = None,
+    ) -> None:
+        set_seed(args.seed)
+        policy, tokenizer = load_model_and_tokenizer(model, processing_class, None, args)
+        if tokenizer.eos_token_id is None:
+            raise UsageError("The tokenizer has no EOS token, so the model could not learn to stop. Give it one.")
+        tokenizer.padding_side = "right"  # left padding would shift the positions
+        self.examiner, self._prompt_encoder = examiner, build_prompt_encoder(args, policy, tokenizer)
+        examiner.check(train_dataset, "train_dataset")
+        train_dataset = self._prompt_encoder.check(with_row_numbers(train_dataset), "train_dataset")
+        is_chat = not isinstance(train_dataset[0]["prompt"], str)
+        end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if is_chat else None
+        self._stop_ids = [token for token in (end_of_turn, tokenizer.eos_token_id) if token is not None]
+        if peft_config:
+            policy = get_peft_model(policy, peft_config)
+        upcast_trainable_fp16(policy)
+        self._pad = DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=_NOT_LEARNED)
+        args.remove_unused_columns = False
+        super().__init__(
+            model=policy,
+            args=args,
+            data_collator=self._collate,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=tokenizer,
+        )
+        self._check_evaluation()
+
+    def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        features = []
+        for row, prompt in zip(rows, self._prompt_encoder.encode([row["prompt"] for row in rows]), strict=True):
+            target = self._target_ids(row)[: self.args.max_completion_length]
+            if self.model.config.is_encoder_decoder:
+                features.append({"input_ids": prompt, "labels": target})
+            else:
+                features.append({"input_ids": prompt + target, "labels": [_NOT_LEARNED] * len(prompt) + target})
+        return dict(self._pad(features))
+
+    def _target_ids(self, row: dict[str, Any]) -> list[int]:
+        tokenizer, text = self.processing_class, as_references(row[self.examiner.reference_column or ""])[0]
+        if self.model.config.is_encoder_decoder:
+            ids: list[int] = tokenizer(text_target=text, verbose=False)["input_ids"]  # BART's begin with BOS
+        else:
+            follows_text = isinstance(row["prompt"], str) and not self._prompt_encoder.frame[1][-1:].isspace()
+            ids = tokenizer(" " * follows_text + text, add_special_tokens=False, verbose=False)["input_ids"]
+        return ids if ids[-1:] == self._stop_ids[:1] else ids + self._stop_ids[:1]
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        self._learn_on_batch(inputs)
+        return self._require_finite(super().compute_loss(model, inputs, *args, **kwargs))

@@ -1,0 +1,53 @@
+"""Train a ranker that chooses the slate with the best long-term value.
+
+With no arguments it learns in the interest-evolution simulator. With --train_file it learns from click logs.
+"""
+
+from trl_ext import SlateQConfig, SlateQTrainer
+from trl_ext.scripts.parsing import Options, parse_options, run_script
+from trl_ext.scripts.slate_options import SlateData, SlateModel
+from trl_ext.scripts.slate_run import train_and_report
+
+DEFAULTS = {
+    "eval_strategy": "steps",
+    "eval_steps": 0.25,
+    "save_steps": 0.25,
+    "save_total_limit": 2,
+    "logging_steps": 0.02,
+    "report_to": "wandb",
+}
+# An item's worth shows only in when sessions end, once in about a hundred slates: it takes many users to see it.
+SIMULATOR_DEFAULTS = {
+    "slate_size": 3,
+    "max_steps": 3000,
+    "num_envs": 1024,
+    "per_device_train_batch_size": 1024,
+    "hidden_size": 32,
+    "weight_decay": 3.0,
+    "eval_episodes": 2000,
+}
+LOG_DEFAULTS = {"num_train_epochs": 10}
+
+
+def defaults_for_data(options: Options) -> Options:
+    if options.get("train_file"):
+        return LOG_DEFAULTS
+    # The simulator's sessions always end, and the return that is reported has no discount.
+    return SIMULATOR_DEFAULTS | ({} if options.get("target") == "myopic" else {"gamma": 1.0})
+
+
+def main() -> None:
+    data, model, args = parse_options(
+        (SlateData, SlateModel, SlateQConfig),
+        DEFAULTS,
+        description=__doc__,
+        run_name="slateq",
+        adapt_defaults=defaults_for_data,
+    )
+    sources = data.sources(args, as_text=model.model_name_or_path is not None)
+    trainer = SlateQTrainer(model.model_name_or_path, args, peft_config=model.peft_config(), **sources)
+    train_and_report(trainer, sources.get("eval_env"), (data, model))
+
+
+if __name__ == "__main__":
+    run_script(main)

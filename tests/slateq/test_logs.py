@@ -1,0 +1,164 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from datasets import Dataset
+
+from trl_ext.errors import UsageError
+from trl_ext.slateq import read_logs
+
+SLATES = [
+    {"session_id": "007", "step": 1, "query": "null", "candidates": ["b", "c"], "slate": ["c"], "clicks": [0]}
+    | {"rewards": [0.0], "item_features": [[2.0], [3.0]]},
+    {"session_id": "7", "step": 0, "query": "NA", "candidates": ["a"], "slate": ["a"], "clicks": [1]}
+    | {"rewards": [4.0], "item_features": [[1.0]]},
+    {
+        "session_id": "007",
+        "step": 0,
+        "query": "007",
+        "candidates": ["a", "b", "c"],
+        "slate": ["b", "a"],
+        "clicks": [1, 1],
+    }
+    | {"rewards": [1.5, 2.0], "item_features": [[1.0], [2.0], [3.0]]},
+]
+
+
+def as_impressions(slates):
+    rows = []
+    for slate in slates:
+        for item, features in zip(slate["candidates"], slate["item_features"], strict=True):
+            at = slate["slate"].index(item) if item in slate["slate"] else None
+            shown = {"position": None, "click": None, "reward": None}
+            if at is not None:
+                shown = {"position": at + 1, "click": slate["clicks"][at], "reward": slate["rewards"][at]}
+            shared = {name: slate[name] for name in ("session_id", "step", "query")}
+            rows.append(shared | {"item_id": item, "item_features": features} | shown)
+    return rows
+
+
+def write(rows, path):
+    if path.suffix == ".parquet":
+        Dataset.from_list(rows).to_parquet(path)
+    elif path.suffix == ".jsonl":
+        path.write_text("\n".join(map(json.dumps, rows)))
+    else:
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(rows[0]))
+            writer.writeheader()
+            writer.writerows({k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows)
+    return path
+
+
+def read(*rows, **options):
+    return read_logs(Dataset.from_list(list(rows)), **options)
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("layout", [list, as_impressions])
+def test_every_format_and_layout_gives_the_same_sessions(tmp_path, ending, layout):
+    logs = read_logs(write(layout(SLATES), tmp_path / f"logs.{ending}"))
+    assert logs.observation["query"].tolist() == ["007", "null", "NA"]
+    assert logs.observation["item_ids"].tolist() == [["a", "b", "c"], ["b", "c", ""], ["a", "", ""]]
+    assert logs.observation["item_features"][..., 0].tolist() == [[1, 2, 3], [2, 3, 0], [1, 0, 0]]
+    assert logs.observation["item_mask"].sum(1).tolist() == [3, 2, 1]
+    assert logs.slate.tolist() == [[1, 0], [1, -1], [0, -1]]
+    assert logs.clicks.tolist() == [[True, True], [False, False], [True, False]]
+    assert logs.reward.tolist() == [3.5, 0, 4]
+    assert (logs.next_row.tolist(), logs.terminated.tolist()) == ([1, -1, -1], [False, True, True])
+
+
+def test_a_repeated_item_counts_once_and_later_ones_keep_their_positions():
+    logs = read({"slate": [5, 6, 5, 7], "clicks": [0, 0, 1, 1]})
+    assert logs.observation["item_ids"].tolist() == [["5", "6", "7"]]
+    assert logs.slate.tolist() == [[0, 1, -1, 2]]
+    assert logs.clicks.tolist() == [[True, False, False, True]]
+    assert logs.reward.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("cells", "clicks", "reward"),
+    [
+        ({"clicked": "b"}, [False, True], 1),
+        ({"clicked": ["a", "b"]}, [True, True], 2),
+        ({"clicked": None}, [False, False], 0),
+        ({"rewards": [0, 30.5]}, [False, True], 30.5),
+        ({"clicks": [True, False], "reward": -2}, [True, False], -2),
+    ],
+)
+def test_clicks_come_as_flags_ids_or_rewards(cells, clicks, reward):
+    logs = read({"slate": ["a", "b"]} | cells)
+    assert (logs.clicks.tolist(), logs.reward.tolist()) == ([clicks], [reward])
+
+
+def test_a_session_that_was_cut_short_has_not_ended():
+    logs = read({"session_id": 1, "slate": [1], "clicks": [0], "truncated": True})
+    assert (logs.terminated.tolist(), logs.next_row.tolist()) == ([False], [-1])
+
+
+def test_an_items_table_and_own_column_names():
+    items = Dataset.from_list([{"sku": 1, "title": "one"}, {"sku": 2, "title": "two"}])
+    columns = {"slate": "shown", "item_id": "sku", "item_text": "title"}
+    logs = read({"shown": [2, 1], "clicks": [0, 1]}, items=items, columns=columns)
+    assert logs.observation["item_texts"].tolist() == [["two", "one"]]
+    with pytest.raises(UsageError, match='item "3" is not in the items file'):
+        read({"shown": [3], "clicks": [0]}, items=items, columns=columns)
+
+
+def test_a_split_keeps_sessions_whole_and_linked():
+    rows = [{"session_id": s, "user_features": [s, t], "slate": [1], "clicks": [0]} for t in range(3) for s in range(8)]
+    parts = read(*rows).split(0.25)
+    assert [len(part) for part in parts] == [18, 6]
+    assert not set(parts[0].session) & set(parts[1].session)
+    for part in parts:
+        batch = part.batch(np.arange(len(part)))
+        moved = batch.next_observation["user_features"] - batch.observation["user_features"]
+        assert moved[batch.has_next].tolist() == [[0, 1]] * (len(part) * 2 // 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"clicked": "z"}, 'the click on "z" is outside its slate'),
+        ({"clicks": [0, 1]}, "a click lies outside its slate"),
+        ({"clicks": [2]}, "Give 0 or 1"),
+        ({"slate": ["a", "b"], "clicks": [0, 0]}, "slate of 2 is larger than its 1 candidates"),
+        ({"slate": ["z"]}, "not among the candidates"),
+        ({"slate": []}, "the slate is empty"),
+        ({"item_features": [[float("nan")]]}, '"item_features" holds NaN'),
+        ({"item_features": [[None]]}, '"item_features" holds NaN, infinity or a gap'),
+        ({"item_features": [[1.0, 2.0]]}, "has 2 numbers, and row 0 has 1"),
+        ({"item_features": [[1.0], [2.0]]}, "2 entries for 1 candidates"),
+        ({"rewards": [float("inf")]}, "infinity"),
+        ({"propensity": 0}, "above 0"),
+        ({"session_id": "007", "step": 1}, "session and step of row 0"),
+    ],
+)
+def test_a_bad_slate_is_refused_with_its_row(tmp_path, change, message):
+    path = write([SLATES[0], SLATES[1] | change], tmp_path / "logs.jsonl")
+    if "clicked" in change:
+        path = write([{"slate": ["a"], "clicked": "a"}, {"slate": ["a"]} | change], path)
+    with pytest.raises(UsageError, match=rf"logs.jsonl, row 1 .*{message}"):
+        read_logs(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"position": None, "click": 1}, "outside its slate: it has no position"),
+        ({"position": 2}, "position 2 is taken twice"),
+        ({"query": "other"}, '"query" differs within one slate'),
+        ({"reward": "1,5"}, "no number"),
+    ],
+)
+def test_a_bad_impression_is_refused_with_its_row(tmp_path, change, message):
+    rows = as_impressions(SLATES[2:])
+    rows[1] |= change
+    with pytest.raises(UsageError, match=rf"row 1 .*{message}"):
+        read_logs(write(rows, tmp_path / "logs.csv"))
+
+
+def test_a_missing_column_is_named_beside_those_that_exist():
+    with pytest.raises(UsageError, match=r'no column "clicks" or "clicked" or "rewards" \(it has: slate, taps\)'):
+        read({"slate": [1], "taps": [1]})

@@ -1,0 +1,131 @@
+import json
+import sys
+
+import pytest
+import torch
+from transformers import AutoModel
+
+from tests.slateq.helpers import assert_same_weights, bait_logs, simulator, train
+from trl_ext.errors import UsageError
+from trl_ext.scripts import rank
+from trl_ext.slateq import Ranker, best_slate
+from trl_ext.slateq.observations import to_observation
+
+USERS, ITEMS = torch.linspace(-1, 1, 60).view(3, 20), torch.eye(20)[:18].view(3, 6, 20)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranker")
+    train(folder, env=simulator(), position_bias=False).save_model()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranker(folder):
+    return Ranker.from_pretrained(folder)
+
+
+def run_rank(monkeypatch, capsys, model, rows, path, *flags):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    monkeypatch.setattr(sys, "argv", ["rank", "--model_name_or_path", str(model), "--input_file", str(path), *flags])
+    capsys.readouterr()
+    rank.main()
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_rank_gives_the_best_slate_under_the_heads(ranker):
+    scores = ranker.score(to_observation({"user_features": USERS, "item_features": ITEMS}))
+    expected, _ = best_slate(scores.log_weights.exp(), scores.q_values, 4, torch.ones(3), scores.null_q)
+    assert torch.equal(ranker.rank(USERS.double(), ITEMS.numpy(), 4), expected)
+
+
+def test_padding_changes_no_slate(ranker):
+    mask = torch.arange(6) < torch.tensor([[6], [2], [4]])
+    ragged = [items[keep] for items, keep in zip(ITEMS, mask, strict=True)]
+    alone = torch.cat([ranker.rank(user[None], items[None], 2) for user, items in zip(USERS, ragged, strict=True)])
+    assert torch.equal(ranker.rank(USERS, ragged, 2), alone)
+    assert torch.equal(ranker.rank(USERS, ITEMS.where(mask[..., None], torch.nan), 2, mask=mask), alone)
+
+
+def test_the_auto_class_loads_it_whole(folder, ranker):
+    assert_same_weights(AutoModel.from_pretrained(folder), ranker)
+    assert not list(folder.glob("*.bin"))
+
+
+def test_a_ranker_can_be_trained_further(tmp_path, folder, ranker):
+    further = train(tmp_path, model=Ranker.from_pretrained(folder), env=simulator(), learning_rate=1e-5).model
+    assert_same_weights(further, ranker, 1e-3)
+    assert not torch.equal(further.q_head.user_terms.bias, ranker.q_head.user_terms.bias)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((USERS, ITEMS, 7), "the slate is larger than the candidates"),
+        ((USERS, [ITEMS[0], ITEMS[1, :1], ITEMS[2]], 2), "row 1, the slate is larger"),
+        ((USERS.index_fill(0, torch.tensor(2), torch.nan), ITEMS, 2), "row 2, user_features holds NaN"),
+        ((USERS[:, :5], ITEMS, 2), "has 5 numbers, and this ranker was trained on 20"),
+        ((USERS[:2], ITEMS, 2), "differ in their number of rows"),
+        ((USERS[0], ITEMS, 2), r"Pass \(batch, features\)"),
+        ((["a"], [["b"]], 1), "must hold numbers"),
+        ((None, ITEMS, 1), "trained with user_features"),
+        ((USERS, {"item_feature": ITEMS}, 1), 'Did you mean "item_features"'),
+    ],
+)
+def test_bad_requests_are_refused(ranker, arguments, message):
+    with pytest.raises(UsageError, match=message):
+        ranker.rank(*arguments)
+
+
+def test_unseen_and_rare_ids_share_one_embedding(tmp_path):
+    rows = [{"user_id": "u", "slate": ["often", f"once {number}"], "clicks": [1, 0]} for number in range(4)]
+    train(tmp_path, train_dataset=rows).save_model()
+    request = to_observation({"user_id": ["new"], "item_ids": [["often", "once 1", "never"]]})
+    often, once, never = Ranker.from_pretrained(tmp_path).score(request).log_weights[0]
+    assert often > once == never
+
+
+def test_a_supplied_choice_model_must_be_supplied_again(tmp_path):
+    def likes_the_last(observation):
+        return torch.tensor([-50.0, 0]).expand(len(observation["item_mask"]), 2), 0.0
+
+    train(tmp_path, train_dataset=bait_logs(), choice_fn=likes_the_last).save_model()
+    with pytest.raises(UsageError, match="Pass choice_fn= again"):
+        Ranker.from_pretrained(tmp_path)
+    ranker = Ranker.from_pretrained(tmp_path, choice_fn=likes_the_last)
+    scores = ranker.score(to_observation({"user_features": [[0]], "item_ids": [["bait", "keeper"]]}))
+    assert scores.click_probabilities(torch.tensor([[0, 1]]))[0].tolist() == pytest.approx([0, 0.5])
+
+
+def test_a_folder_without_a_ranker_or_from_a_later_release_is_refused(tmp_path, ranker):
+    with pytest.raises(UsageError, match="holds no ranker"):
+        Ranker.from_pretrained(tmp_path)
+    ranker.save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(UsageError, match="format version 2"):
+        Ranker.from_pretrained(tmp_path)
+
+
+def test_the_command_ranks_a_file_as_the_method_does(tmp_path, monkeypatch, capsys, folder, ranker):
+    rows = [
+        {"user_features": user.tolist(), "item_features": items[[0, *range(6)]].tolist(), "candidates": list("aabcdef")}
+        for user, items in zip(USERS, ITEMS, strict=True)
+    ]
+    lines = run_rank(monkeypatch, capsys, folder, rows, tmp_path / "in.jsonl", "--slate_size", "2", "--batch_size", "2")
+    expected = [["abcdef"[place] for place in slate] for slate in ranker.rank(USERS, ITEMS, 2)]
+    assert [line["slate"] for line in lines] == expected
+    assert [["aabcdef"[place] for place in line["indices"]] for line in lines] == expected
+    with pytest.raises(UsageError, match=r"row 0 .* slate of 7 is larger than its 6 candidates"):
+        run_rank(monkeypatch, capsys, folder, rows, tmp_path / "in.jsonl", "--slate_size", "7")
+
+
+def test_the_command_orders_whole_rows_into_a_new_file(tmp_path, monkeypatch, capsys, folder):
+    rows = [{"user_features": USERS[0].tolist(), "item_features": ITEMS[0, :count].tolist()} for count in (3, 1)]
+    arguments = (monkeypatch, capsys, folder, rows, tmp_path / "in.jsonl", "--output_file", str(tmp_path / "out.jsonl"))
+    run_rank(*arguments)
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [sorted(line["indices"]) for line in lines] == [[0, 1, 2], [0]]
+    with pytest.raises(UsageError, match="exists"):
+        run_rank(*arguments)

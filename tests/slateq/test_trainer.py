@@ -1,0 +1,169 @@
+import json
+import pickle
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import TrainerCallback
+
+from tests.slateq.helpers import Batches, assert_same_weights, bait_logs, kiosk, make_trainer, simulator, train
+from trl_ext.errors import UsageError
+from trl_ext.slateq import Ranker, SlateQConfig
+
+RUNS = {
+    "online": lambda: {"env": simulator(time_limit=3), "target_update_steps": 3},
+    "online by priority": lambda: {
+        "env": simulator(),
+        "replay": "prioritized",
+        "exploration": "softmax",
+        "replay_size": 32,
+    },
+    "logs, in a later epoch": lambda: {"train_dataset": bait_logs(40), "gradient_accumulation_steps": 2},
+    "logs by priority": lambda: {"train_dataset": bait_logs(), "replay": "prioritized", "target": "sarsa"},
+}
+
+
+@pytest.mark.parametrize("settings", RUNS.values(), ids=RUNS)
+def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, settings):
+    whole = train(tmp_path / "whole", max_steps=7, save_strategy="steps", save_steps=3, **settings())
+    checkpoint = str(tmp_path / "whole" / "checkpoint-3")
+    resumed = train(tmp_path / "resumed", max_steps=7, resume_from_checkpoint=checkpoint, **settings())
+    assert_same_weights(whole.model, resumed.model)
+    assert resumed.state.global_step == 7
+
+
+def test_an_environment_without_state_resumes_with_its_replay_buffer(tmp_path, caplog):
+    settings = {"env": kiosk, "num_envs": 2, "save_strategy": "steps", "save_steps": 2, "logging_steps": 1}
+    shown = train(tmp_path, max_steps=2, **settings).state.log_history[1]["slates_shown"]
+    resumed = train(tmp_path, max_steps=3, resume_from_checkpoint="true", **settings)
+    assert resumed.state.log_history[-2]["slates_shown"] == shown + 2
+    assert "new sessions begin" in caplog.text
+
+
+def test_a_resume_on_other_data_or_from_a_later_release_is_refused(tmp_path):
+    settings = {"save_strategy": "steps", "save_steps": 4, "resume_from_checkpoint": "auto"}
+    train(tmp_path, train_dataset=bait_logs(), **settings)
+    renamed = json.loads(json.dumps(bait_logs()).replace("bait", "lure"))
+    with pytest.raises(UsageError, match="other ids"):
+        train(tmp_path, train_dataset=renamed, **settings)
+    path = tmp_path / "checkpoint-4" / "slateq_state_0.pkl"
+    path.write_bytes(pickle.dumps({"format_version": 9}).ljust(path.stat().st_size))
+    with pytest.raises(UsageError, match="format version 9"):
+        train(tmp_path, train_dataset=bait_logs(), **settings)
+
+
+def test_accumulated_batches_equal_one_large_batch(tmp_path):
+    settings = {"train_dataset": bait_logs(), "optim": "sgd", "learning_rate": 0.01, "max_steps": 3}
+    large = train(tmp_path / "a", per_device_train_batch_size=8, **settings)
+    small = train(tmp_path / "b", per_device_train_batch_size=2, gradient_accumulation_steps=4, **settings)
+    assert_same_weights(large.model, small.model, 1e-6)
+
+
+def test_an_epoch_shows_each_row_once(tmp_path):
+    rows, batches = [{"slate": [1], "clicks": [1], "reward": number} for number in range(12)], Batches()
+    train(
+        tmp_path,
+        train_dataset=rows,
+        max_steps=-1,
+        num_train_epochs=2,
+        per_device_train_batch_size=4,
+        callbacks=[batches],
+    )
+    first, second = torch.cat([batch["reward"] for batch in batches.seen]).view(2, 12).tolist()
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert first != second
+
+
+def test_evaluating_does_not_change_the_result(tmp_path):
+    evaluating = {"eval_env": simulator(time_limit=2), "eval_strategy": "steps", "eval_steps": 1, "eval_episodes": 8}
+    assert_same_weights(train(tmp_path, env=simulator()).model, train(tmp_path, env=simulator(), **evaluating).model)
+
+
+def test_the_best_checkpoint_is_kept(tmp_path):
+    settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 3}
+    rows = [{"slate": ["a", "b"], "clicks": [1, 0]}, {"slate": ["b", "a"], "clicks": [0, 1]}]
+    contrary = [row | {"clicks": row["clicks"][::-1]} for row in rows]
+    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "log_likelihood"}
+    trainer = train(tmp_path, train_dataset=rows, eval_dataset=contrary, **settings)
+    assert_same_weights(trainer.model, Ranker.from_pretrained(tmp_path / "checkpoint-1"))
+
+
+def test_logs_hold_the_means_of_what_callbacks_see(tmp_path):
+    batches = Batches()
+    settings = {"optim": "rmsprop", "optim_args": "centered=true", "lr_scheduler_type": "cosine", "logging_steps": 4}
+    trainer = train(tmp_path, env=simulator(time_limit=2), callbacks=[batches], **settings)
+    log = trainer.state.log_history[0]
+    seen = {key: torch.cat([batch[key] for batch in batches.seen]) for key in batches.seen[0] if key != "observation"}
+    assert log["td_error"] == pytest.approx(seen["td_error"].abs().mean().item())
+    assert log["q_clicked"] == pytest.approx(seen["q_values"][seen["clicks"]].mean().item())
+    assert [log["reward"], log["target"]] == pytest.approx([seen["reward"].mean().item(), seen["target"].mean().item()])
+    assert (log["custom_metrics/rows"], log["episode_length"]) == (32, 2)
+    assert log.keys() >= {"q_values", "scores", "score_no_click", "next_q_values", "td_loss", "choice_loss", "epsilon"}
+    assert trainer.optimizer.defaults["centered"]
+
+
+@pytest.mark.parametrize(("tau", "every", "share"), [(1.0, 1, 1.0), (0.25, 1, 0.25), (1.0, 2, 0.0)])
+def test_the_target_network_follows_by_its_share_when_due(tmp_path, tau, every, share):
+    history = []
+
+    class Watch(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            history.append(model.q_head.user_terms.bias.detach().clone())
+
+    trainer = train(
+        tmp_path, env=simulator(), max_steps=2, target_tau=tau, target_update_steps=every, callbacks=[Watch()]
+    )
+    assert history[0].any()
+    torch.testing.assert_close(trainer._learner.target.weights["q_head.user_terms.bias"], share * history[0])
+
+
+@pytest.mark.parametrize(("epsilon", "kinds"), [(0.0, 1), (1.0, 20)])
+def test_epsilon_is_the_share_of_random_slates(tmp_path, epsilon, kinds):
+    settings = {"epsilon_start": epsilon, "epsilon_end": epsilon, "learning_rate": 0.0, "replay_size": 1024}
+    trainer = train(tmp_path, env=simulator(num_envs=256), max_steps=2, **settings)
+    assert len(np.unique(trainer._source.steps.slate[768:], axis=0)) == kinds
+
+
+def test_a_run_that_diverges_stops_with_a_message(tmp_path):
+    with pytest.raises(FloatingPointError, match="not finite"):
+        train(tmp_path, train_dataset=bait_logs(), learning_rate=1e30, optim="sgd", max_grad_norm=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "either env"),
+        ({"env": kiosk, "max_steps": -1}, "Set max_steps"),
+        ({"env": kiosk, "slate_size": 2}, "takes slates of 1"),
+        ({"env": kiosk, "support_threshold": 0.5}, "support_threshold has no effect in an environment"),
+        ({"env": kiosk, "replay_size": 8}, "Raise replay_size"),
+        ({"env": kiosk, "peft_config": LoraConfig()}, "need a text model"),
+        ({"env": kiosk, "bf16": True}, "bf16 has no effect without a text model"),
+        ({"env": kiosk, "huber_delta": 2.0}, "huber_delta has no effect with td_loss='mse'"),
+        ({"env": kiosk, "label_smoothing_factor": 0.1}, "label_smoothing_factor does not apply"),
+        ({"env": kiosk, "target": "sarsaa"}, 'Did you mean "sarsa"'),
+        ({"env": kiosk, "choice_fn": lambda seen: ([[1.0]], 0)}, r"scores of shape \(1, 1\)"),
+        (
+            {"env": kiosk, "choice_fn": lambda seen: (-1.0 * seen["item_mask"], 1), "choice_model": "proportional"},
+            "negative",
+        ),
+        ({"env": kiosk, "metric_for_best_model": "loss", "eval_episodes": 2}, "one of: mean_return"),
+        ({"env": simulator(wordings="train")}, "Pass a text model"),
+        ({"train_dataset": bait_logs(), "epsilon_end": 0.3}, "epsilon_end has no effect on logs"),
+        ({"train_dataset": bait_logs(), "slate_size": 3}, "row 0 .* larger than its 2 candidates"),
+        ({"train_dataset": bait_logs(), "eval_dataset": [{"slate": [1], "clicks": [0]}]}, "trained with user_features"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(tmp_path, settings, message):
+    with pytest.raises(UsageError, match=message):
+        make_trainer(tmp_path, **settings)
+
+
+def test_a_saved_config_loads_equal(tmp_path):
+    config = SlateQConfig(output_dir=str(tmp_path), target="sarsa", gamma=0.5)
+    config.save(tmp_path)
+    assert SlateQConfig.load(tmp_path).stored_options() == config.stored_options()
+    assert not config.bf16
+    assert all(field.metadata["help"] for field in fields(config) if field.name in SlateQConfig.__annotations__)

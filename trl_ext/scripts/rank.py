@@ -1,0 +1,121 @@
+"""Rank the candidates of each row of a file with a trained slate ranker, and write one line of JSON for each."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trl_ext.errors import UsageError
+from trl_ext.scripts.parsing import parse_options, run_script
+from trl_ext.slateq import Ranker
+from trl_ext.slateq.cells import CellError, Row, Rows, parse_columns
+from trl_ext.slateq.logs import check_widths, open_tables
+from trl_ext.slateq.observations import to_observation
+from trl_ext.slateq.records import Catalogue, drop_repeats, read_inputs
+from trl_ext.slateq.slates import METHODS
+from trl_ext.training.options import check_options, option
+
+_OUTPUT_VERSION = 1
+
+
+@dataclass
+class RankOptions:
+    """The ranker, and the file to rank."""
+
+    model_name_or_path: str | None = option(None, "The output_dir of a SlateQ run, or its Hub id.")
+    input_file: str | None = option(None, "JSONL, CSV or Parquet: a row for each user, in the columns of a slate log.")
+    output_file: str | None = option(None, "A new JSONL file. By default, standard output.")
+    slate_size: int | None = option(None, "Items in each slate. By default, all of a row's candidates.", low=1)
+    slate_optimizer: str | None = option(None, "By default, the one that it was trained with.", choices=METHODS)
+    items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
+    log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    batch_size: int = option(256, "Rows ranked at once.", low=1)
+    use_cpu: bool = option(False, "Stay on the CPU, though there is a GPU.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for name in ("model_name_or_path", "input_file"):
+            if not getattr(self, name):
+                raise UsageError(f"--{name} is missing. See --help.")
+        if self.output_file and Path(self.output_file).exists():
+            raise UsageError(f"{self.output_file} exists. Pass another --output_file, or delete it.")
+
+
+@dataclass
+class _Request:
+    number: int
+    cells: Row
+    inputs: dict[str, Any]
+    places: list[int]  # of the distinct candidates in the row's own list
+
+
+def _read_requests(rows: Rows, catalogue: Catalogue | None, slate_size: int | None) -> Iterator[_Request]:
+    described_by = ("candidates", "slate", "item_texts", "item_features")
+    rows.require_any(*described_by)
+    ids_column = next((name for name in ("candidates", "slate") if name in rows), None)
+    for number, row in rows:
+        try:
+            ids = row.get("candidates", row.get("slate"))
+            if ids_column and not ids:
+                raise CellError(f'"{ids_column}" is empty. List the candidates, or remove the row')
+            inputs = read_inputs(rows, row, ids, catalogue)
+            places = drop_repeats(inputs)
+            if len(places) < (slate_size or 1):
+                raise CellError(
+                    f"a slate of {slate_size or 1} is larger than its {len(places)} candidates. Lower --slate_size"
+                )
+        except CellError as error:
+            raise rows.refuse(number, error) from error
+        yield _Request(number, row, inputs, places)
+
+
+def _rank(ranker: Ranker, requests: list[_Request], options: RankOptions) -> Iterator[dict[str, Any]]:
+    scores = ranker.score(to_observation({key: [each.inputs[key] for each in requests] for key in requests[0].inputs}))
+    size = options.slate_size or scores.mask.shape[1]
+    slates = scores.choose(scores.mask[:, :size], options.slate_optimizer or ranker.config.slate_optimizer)
+    results = (slates, scores.click_probabilities(slates), scores.q_values, scores.value(slates))
+    for request, slate, chances, q_values, value in zip(requests, *(part.tolist() for part in results), strict=True):
+        slate = [place for place in slate if place >= 0]
+        line = {"row": request.number} | {
+            key: request.cells[key] for key in ("session_id", "step") if key in request.cells
+        }
+        line["indices"] = [request.places[place] for place in slate]
+        for key, name in (("item_ids", "slate"), ("item_texts", "item_texts")):
+            if key in request.inputs:
+                line[name] = [request.inputs[key][place] for place in slate]
+        yield line | {
+            "click_probabilities": chances[: len(slate)],
+            "q_values": [q_values[place] for place in slate],
+            "value": value,
+            "format_version": _OUTPUT_VERSION,
+        }
+
+
+def main() -> None:
+    (options,) = parse_options((RankOptions,), {}, description=__doc__)
+    rows, catalogue = open_tables(options.input_file, options.items_file, parse_columns(options.log_columns))
+    requests = list(_read_requests(rows, catalogue, options.slate_size))
+    check_widths(rows, [(request.number, request.inputs) for request in requests])
+    ranker = Ranker.from_pretrained(options.model_name_or_path)
+    if not options.use_cpu and torch.accelerator.is_available():
+        ranker.to(torch.accelerator.current_accelerator())
+    batches = (requests[start : start + options.batch_size] for start in range(0, len(requests), options.batch_size))
+    text = "".join(
+        json.dumps(line, ensure_ascii=False) + "\n" for batch in batches for line in _rank(ranker, batch, options)
+    )
+    if not options.output_file:
+        sys.stdout.write(text)
+        return
+    try:
+        Path(options.output_file).parent.mkdir(parents=True, exist_ok=True)
+        Path(options.output_file).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"{options.output_file} cannot be written ({error}). Pass another --output_file.") from error
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,89 @@
+"""The flags of the slate recipe: the data, the simulator and the text model."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from peft import LoraConfig
+
+from trl_ext.errors import UsageError
+from trl_ext.slateq.cells import parse_columns
+from trl_ext.slateq.config import SlateQConfig
+from trl_ext.slateq.logs import SlateLogs, read_logs
+from trl_ext.slateq.simulator import InterestEvolution
+from trl_ext.training.options import changed_options, check_options, option
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE = 0.1
+
+
+@dataclass
+class SlateData:
+    """Data. Without `train_file`, the interest-evolution simulator."""
+
+    train_file: str | None = option(None, "Click logs: JSONL, CSV or Parquet, a row for each slate or impression.")
+    eval_file: str | None = option(None, "Held-out logs. Without them, a tenth of the sessions is held out.")
+    items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
+    log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    num_candidates: int = option(10, "The simulator's candidates at each step.", low=1)
+    time_limit: int | None = option(None, "Cut the simulator's sessions after this many slates.", low=1)
+    eval_wordings: str = option(
+        "test", "With a text model, the simulator's titles to evaluate on.", choices=("train", "validation", "test")
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        of_logs, of_simulator = (
+            {"eval_file", "items_file", "log_columns"},
+            {"num_candidates", "time_limit", "eval_wordings"},
+        )
+        for name in sorted(changed_options(self) & (of_simulator if self.train_file else of_logs)):
+            raise UsageError(
+                f"--{name} has no effect {'with' if self.train_file else 'without'} --train_file. Leave it out."
+            )
+
+    def sources(self, args: SlateQConfig, as_text: bool) -> dict[str, Any]:
+        """The arguments of `SlateQTrainer` that say where slates come from."""
+        if self.train_file:
+            return dict(zip(("train_dataset", "eval_dataset"), self._logs(self.train_file), strict=True))
+        if not as_text and "eval_wordings" in changed_options(self):
+            raise UsageError("--eval_wordings has no effect without a text model. Pass --model_name_or_path.")
+
+        def simulator(users: int, wordings: str) -> InterestEvolution:
+            size = args.slate_size or 3
+            return InterestEvolution(users, self.num_candidates, size, wordings if as_text else None, self.time_limit)
+
+        return {"env": simulator(args.num_envs, "train"), "eval_env": simulator(args.eval_episodes, self.eval_wordings)}
+
+    def _logs(self, train_file: str) -> tuple[SlateLogs, SlateLogs]:
+        columns = parse_columns(self.log_columns)
+        logs = read_logs(train_file, self.items_file, columns)
+        if self.eval_file:
+            return logs, read_logs(self.eval_file, self.items_file, columns)
+        logger.info("No --eval_file was given, so a tenth of the sessions is held out.")
+        return logs.split(_HELD_OUT_SHARE)
+
+
+@dataclass
+class SlateModel:
+    """The text model. Without one, the heads read features and ids."""
+
+    model_name_or_path: str | None = option(None, "A Hub id or a folder. The simulator then describes items in words.")
+    use_peft: bool = option(False, "Train a LoRA adapter on the text model.")
+    lora_r: int = option(8, "The adapter's rank.", low=1)
+    lora_alpha: int = option(16, "The adapter's scale.", low=1)
+    lora_target_modules: list[str] | None = field(
+        default=None, metadata={"help": "The layers to adapt. By default, every linear one."}
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for name in sorted(changed_options(self) - {"model_name_or_path"}):
+            needed = "model_name_or_path" if name == "use_peft" else "use_peft"
+            if not getattr(self, needed):
+                raise UsageError(f"--{name} has no effect without --{needed}. Add that, or leave it out.")
+
+    def peft_config(self) -> LoraConfig | None:
+        layers = self.lora_target_modules or "all-linear"
+        return LoraConfig(r=self.lora_r, lora_alpha=self.lora_alpha, target_modules=layers) if self.use_peft else None

@@ -1,0 +1,99 @@
+"""The slate recipe from start to end: evaluate, train, save, evaluate again and report beside the baselines."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import wandb
+
+from trl_ext.scripts.progress import show_progress
+from trl_ext.scripts.report import plot_curves, print_table, write_report
+from trl_ext.slateq.environments import Policy, Users, random_slates
+from trl_ext.slateq.evaluation import evaluate_policy
+from trl_ext.slateq.simulator import InterestEvolution
+from trl_ext.slateq.sources import stream_seed
+from trl_ext.slateq.trainer import SlateQTrainer
+
+logger = logging.getLogger(__name__)
+
+_SHOWN = ("episode_return", "td_error", "choice_loss", "eval_mean_return", "eval_log_likelihood", "eval_ndcg")
+_PLOTTED = (*_SHOWN, "q_values", "q_no_click", "click_rate")
+Metrics = dict[str, float]
+
+
+def simulator_baselines(env: InterestEvolution, sessions: int, seed: int) -> dict[str, Metrics]:
+    users = Users(env)
+    policies: dict[str, Policy] = {
+        "random": partial(random_slates, slate_size=users.slate_size, random=np.random.default_rng(seed + 1)),
+        "myopic": lambda _: env.myopic_slates(),
+        "true_quality": lambda _: env.quality_slates(),
+    }
+    return {name: evaluate_policy(users, policy, sessions, seed) for name, policy in policies.items()}
+
+
+def train_and_report(trainer: SlateQTrainer, eval_env: InterestEvolution | None, options: Sequence[Any]) -> None:
+    """`options` are the recipe's other dataclasses, for the report."""
+    args = trainer.args
+    show_progress(trainer, _SHOWN)
+    # The weights come from the seed, so a resumed run measures the same "before". No tracker runs yet.
+    before = trainer.measure()
+    seconds = trainer.train().metrics["train_runtime"]
+    trainer.save_model()
+    after = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
+    if trainer.is_world_process_zero():
+        results: dict[str, Any] = {"before": before, "after": after}
+        if eval_env is None:
+            _print_logs(before, after)
+        else:
+            results["baselines"] = simulator_baselines(
+                eval_env, args.eval_episodes, stream_seed(args.seed, "evaluation")
+            )
+            _print_returns(results["baselines"] | {"untrained": before, "SlateQ": after}, args.eval_episodes)
+        write_report(args, options, results | {"steps": trainer.state.global_step, "train_seconds": seconds})
+        plot_curves(trainer.state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
+        wandb.finish()
+        logger.info("The ranker, report.json and curves.png are in %s", args.output_dir)
+    trainer.accelerator.end_training()
+
+
+def _interval(metrics: Metrics, name: str, digits: int) -> str | None:
+    low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
+    return None if np.isnan(low) else f"{low:.{digits}f} to {high:.{digits}f}"
+
+
+def _print_returns(policies: dict[str, Metrics], sessions: int) -> None:
+    rows = [
+        [
+            name.replace("true_quality", "true quality (cheats)"),
+            f"{of['mean_return']:.1f}",
+            _interval(of, "mean_return", 1),
+        ]
+        for name, of in policies.items()
+    ]
+    print_table(f"{sessions} fresh users", ["policy", "mean return", "95% interval"], rows)
+
+
+def _print_logs(before: Metrics, after: Metrics) -> None:
+    rows: list[list[object]] = [
+        ["position only, logged order", after["position_only_log_likelihood"], after["logged_order_ndcg"]],
+        ["popularity", after["popularity_log_likelihood"], after["popularity_ndcg"]],
+        ["untrained", before["log_likelihood"], before["ndcg"]],
+        ["SlateQ, by click chance", None, after["choice_ndcg"]],
+        ["SlateQ", after["log_likelihood"], after["ndcg"]],
+    ]
+    print_table("Held-out logs", ["model", "log-likelihood", "NDCG"], rows)
+    labels = {
+        "likelihood_gain": "log-likelihood above position only",
+        "logged_reward": "reward a slate, as logged",
+        "snips_reward": "reward a slate, SlateQ (whole slates)",
+        "item_snips_reward": "reward a slate, SlateQ (by position)",
+    }
+    rows = []
+    for name in (name for name in labels if name in after):
+        evidence = after.get(name.replace("_reward", "_effective_rows")) if "snips" in name else None
+        mean = "no logged slate agrees" if np.isnan(after[name]) else after[name]
+        rows.append([labels[name], mean, _interval(after, name, 4), None if evidence is None else round(evidence)])
+    print_table("Estimates", ["", "mean", "95% interval", "effective rows"], rows)

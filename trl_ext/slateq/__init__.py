@@ -1,0 +1,24 @@
+"""SlateQ: rankers that choose the slate with the best long-term value. See docs/slateq.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trl_ext.slateq.ranker import Ranker
+from trl_ext.slateq.slates import best_slate
+
+if TYPE_CHECKING:
+    from trl_ext.slateq.config import SlateQConfig
+    from trl_ext.slateq.logs import read_logs
+    from trl_ext.slateq.simulator import InterestEvolution
+    from trl_ext.slateq.trainer import SlateQTrainer
+
+__all__ = ["InterestEvolution", "Ranker", "SlateQConfig", "SlateQTrainer", "best_slate", "read_logs"]
+
+# Loaded on first use, so that a process that only serves imports no trainer and no simulator.
+_HOMES = {"InterestEvolution": "simulator", "SlateQConfig": "config", "SlateQTrainer": "trainer", "read_logs": "logs"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,114 @@
+"""What `SlateQTrainer` refuses before training starts."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator, DistributedType
+
+from trl_ext.errors import UsageError
+from trl_ext.slateq.config import (
+    EVAL_ENV_OPTIONS,
+    LOG_OPTIONS,
+    NETWORK_OPTIONS,
+    ONLINE_OPTIONS,
+    TEXT_OPTIONS,
+    SlateQConfig,
+)
+from trl_ext.slateq.environments import Users
+from trl_ext.slateq.logs import SlateLogs
+from trl_ext.slateq.observations import Observation, select_rows
+from trl_ext.slateq.ranker import VOCABULARY_FILE, Ranker, read_vocabularies
+from trl_ext.slateq.ranker_config import RankerConfig
+from trl_ext.training.options import changed_options
+
+_SHAPE = (
+    *("feature_sizes", "vocabulary_sizes", "text_inputs", "hidden_size", "head_layers", "num_positions", "lora"),
+    *("reward_scale", "user_gain", "null_value", "choice_model", "learns_choice", "freeze_backbone", "pooling"),
+)
+
+
+def _refuse(args: SlateQConfig, names: Iterable[str], situation: str) -> None:
+    for name in sorted(changed_options(args).intersection(names)):
+        if getattr(args, name) is not False or name in ("freeze_backbone", "position_bias"):
+            raise UsageError(f"{name} has no effect {situation}. Leave it out.")
+
+
+def check_arguments(
+    args: SlateQConfig, model: Any, env: Any, eval_env: Any, logs: Any, choice_fn: Any, tokenizer: Any, lora: Any
+) -> None:
+    if not isinstance(args, SlateQConfig):
+        raise UsageError(f"args is a {type(args).__name__}. Pass a SlateQConfig.")
+    if (env is None) == (logs is None):
+        raise UsageError("Pass either env, to learn from an environment, or train_dataset, to learn from logs.")
+    if env is None:
+        _refuse(args, ONLINE_OPTIONS, "on logs")
+    else:
+        _refuse(args, LOG_OPTIONS, "in an environment")
+        if args.max_steps < 1:
+            raise UsageError("An environment has no epochs. Set max_steps.")
+        if eval_env is env and not callable(env):
+            raise UsageError("eval_env is env itself, and evaluating would end its sessions. Pass a second one.")
+    if env is None and eval_env is None:
+        _refuse(args, EVAL_ENV_OPTIONS, "without an environment")
+    if isinstance(model, Ranker):
+        if any(given is not None for given in (choice_fn, tokenizer, lora)):
+            raise UsageError("A Ranker brings its own choice_fn, processing_class and peft_config. Leave them out.")
+        differing = [name for name in NETWORK_OPTIONS if getattr(model.config, name, None) != getattr(args, name)]
+        _refuse(args, differing, "on a Ranker that is already built")
+        model.config.slate_optimizer = args.slate_optimizer
+    elif model is None and (lora is not None or tokenizer is not None):
+        raise UsageError("peft_config and processing_class need a text model. Pass one as the model.")
+    if lora is not None:
+        _refuse(args, ["freeze_backbone"], "with a LoRA adapter")
+
+
+def check_data(
+    args: SlateQConfig,
+    ranker: Ranker,
+    sample: Observation,
+    all_logs: Iterable[SlateLogs | None],
+    all_users: Iterable[Users | None],
+) -> None:
+    if ranker.text is None:
+        _refuse(args, TEXT_OPTIONS, "without a text model")
+    if ranker.trains_backbone:
+        _refuse(args, ["text_cache_size"], "while the text model is trained")
+    else:
+        _refuse(args, ["backbone_learning_rate", "activation_checkpointing"], "unless a text model is trained")
+    ranker.score(select_rows(sample, slice(2)))  # tries the inputs and the user's choice_fn
+    for logs in filter(None, all_logs):
+        ranker.check_inputs(logs.observation)
+        logs.require_candidates(args.slate_size or 1)
+    for users in filter(None, all_users):
+        if args.slate_size not in (None, users.slate_size):
+            raise UsageError(
+                f"slate_size={args.slate_size}, and the environment takes slates of {users.slate_size}. Leave it out."
+            )
+        users.reset(args.seed)
+        ranker.check_inputs(users.observation)
+
+
+def check_launch(accelerator: Accelerator) -> None:
+    plugin = accelerator.state.deepspeed_plugin
+    if accelerator.distributed_type == DistributedType.FSDP or (plugin and plugin.zero_stage == 3):
+        raise UsageError("SlateQ's target network needs whole weights. Use DDP or ZeRO-1 or 2, not FSDP or ZeRO-3.")
+    if plugin and accelerator.mixed_precision != "no":
+        raise UsageError("DeepSpeed would keep the q-values in half precision. Turn off bf16 and fp16, or use DDP.")
+
+
+def check_best_metric(wanted: str, measured: Collection[str]) -> None:
+    if wanted.removeprefix("eval_") not in measured:
+        raise UsageError(f'"{wanted}" is not measured. Set metric_for_best_model to one of: {", ".join(measured)}.')
+
+
+def check_same_network(ranker: Ranker, checkpoint: Path) -> None:
+    saved = RankerConfig.from_pretrained(checkpoint)
+    for name in _SHAPE:
+        if getattr(saved, name) != getattr(ranker.config, name):
+            raise UsageError(
+                f"{checkpoint} has {name}={getattr(saved, name)}, and this run {getattr(ranker.config, name)}. "
+                "Resume with the same data, seed and options."
+            )
+    if read_vocabularies(checkpoint / VOCABULARY_FILE) != ranker.vocabularies:
+        raise UsageError(f"{checkpoint} was trained on other ids. Resume with the same logs.")

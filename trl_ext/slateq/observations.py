@@ -1,0 +1,118 @@
+"""What a ranker sees of a batch of users and their candidates: one array for each key that the data has.
+
+| key | shape | holds |
+|---|---|---|
+| `user_features` | (batch, features) | float32 |
+| `user_id`, `query` | (batch,) | strings |
+| `item_features` | (batch, candidates, features) | float32 |
+| `item_ids`, `item_texts` | (batch, candidates) | strings |
+| `item_mask` | (batch, candidates) | False for padding |
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from trl_ext.errors import UsageError, did_you_mean, name_rows
+
+Observation = dict[str, np.ndarray]
+
+USER_KEYS = ("user_features", "user_id", "query")
+ITEM_KEYS = ("item_features", "item_ids", "item_texts")
+FEATURE_KEYS = ("user_features", "item_features")
+TEXT_KEYS = ("query", "item_texts")
+KEYS = (*USER_KEYS, *ITEM_KEYS, "item_mask")
+
+
+def to_observation(given: Mapping[str, Any]) -> Observation:
+    """Check and convert tensors, arrays or lists. Rows with fewer candidates are padded and masked."""
+    for key in given.keys() - KEYS:
+        raise UsageError(f'"{key}" is not an input.{did_you_mean(str(key), KEYS)} The inputs are: {", ".join(KEYS)}.')
+    observation, counts = {}, []
+    for key, value in given.items():
+        if key in ITEM_KEYS:
+            observation[key], lengths = _pad_rows(key, value)
+            counts.append(lengths)
+        elif key in USER_KEYS:
+            observation[key] = _convert(key, value, leading_axes=1)
+    if not counts:
+        raise UsageError(f"Nothing describes the candidates. Give one of: {', '.join(ITEM_KEYS)}.")
+    if len({len(array) for array in observation.values()}) > 1:
+        sizes = ", ".join(f"{key} has {len(array)}" for key, array in observation.items())
+        raise UsageError(f"The inputs differ in their number of rows ({sizes}). Give one user for each row.")
+    _refuse_rows((np.stack(counts) != counts[0]).any(0), "the item inputs differ in their number of candidates")
+    mask = np.arange(counts[0].max()) < counts[0][:, None]
+    if given.get("item_mask") is not None:
+        own_mask = np.asarray(_from_torch(given["item_mask"]), dtype=bool)
+        if own_mask.shape != mask.shape:
+            raise UsageError(f"The mask has shape {own_mask.shape}. Pass it as (batch, candidates): {mask.shape}.")
+        mask &= own_mask
+    if "item_features" in observation and not mask.all():
+        observation["item_features"] = np.where(mask[..., None], observation["item_features"], np.float32(0))
+    for key in observation.keys() & FEATURE_KEYS:
+        finite = np.isfinite(observation[key]).reshape(len(mask), -1).all(1)
+        _refuse_rows(~finite, f"{key} holds NaN or infinity. Fill in the missing numbers")
+    return observation | {"item_mask": mask}
+
+
+def select_rows(observation: Observation, rows: np.ndarray | slice) -> Observation:
+    return {key: array[rows] for key, array in observation.items()}
+
+
+def select_items(observation: Observation, slate: np.ndarray) -> Observation:
+    """Keep only the candidates that `slate` `(batch, slate_size)` points at; -1 is an empty position."""
+    rows = np.arange(len(slate))[:, None]
+    selected = {key: array[rows, slate] if key in ITEM_KEYS else array for key, array in observation.items()}
+    return selected | {"item_mask": slate >= 0}
+
+
+def _refuse_rows(faulty: np.ndarray, fault: str) -> None:
+    if faulty.any():
+        raise UsageError(f"In {name_rows(np.flatnonzero(faulty).tolist())}, {fault}.")
+
+
+def _from_torch(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return (value.float() if value.is_floating_point() else value).numpy(force=True)
+
+
+def _convert(key: str, value: Any, leading_axes: int) -> np.ndarray:
+    is_features = key in FEATURE_KEYS
+    value = _from_torch(value)
+    try:
+        with np.errstate(over="ignore"):  # too large for float32 becomes infinity, which is refused with its row
+            array = np.asarray(value, dtype=np.float32 if is_features else object)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{key} must hold numbers, equally many for each ({error}).") from error
+    if array.ndim != leading_axes + is_features:
+        axes = ["batch", *["candidates"] * (key in ITEM_KEYS), *["features"] * is_features]
+        raise UsageError(
+            f"{key} has too {'many' if array.ndim > leading_axes else 'few'} axes. Pass ({', '.join(axes)})."
+        )
+    if is_features or (kinds := set(map(type, array.flat))) <= {str}:
+        return array
+    if not all(issubclass(kind, str | int | np.integer) for kind in kinds):
+        raise UsageError(f"{key} holds {', '.join(sorted(kind.__name__ for kind in kinds))}. Pass strings or integers.")
+    return np.frompyfunc(str, 1, 1)(array)
+
+
+def _pad_rows(key: str, value: Any) -> tuple[np.ndarray, np.ndarray]:
+    value = _from_torch(value)
+    if not isinstance(value, Sequence | np.ndarray) or not len(value):
+        raise UsageError(f"{key} has no rows. Pass the candidates of at least one user.")
+    if isinstance(value, np.ndarray) and (value.dtype != object or value.ndim > 1):
+        array = _convert(key, value, leading_axes=2)
+        lengths = np.full(len(array), array.shape[1])
+        _refuse_rows(lengths == 0, "there is no candidate")
+        return array, lengths
+    _refuse_rows(np.array([isinstance(row, str) or not hasattr(row, "__len__") for row in value]), f"{key} is no list")
+    lengths = np.array([len(row) for row in value])
+    _refuse_rows(lengths == 0, "there is no candidate")
+    rows = [_convert(key, row, leading_axes=1) for row in value]
+    _refuse_rows(np.array([row.shape[1:] != rows[0].shape[1:] for row in rows]), f"{key} has another width than row 0")
+    padded = np.full((len(rows), lengths.max(), *rows[0].shape[1:]), 0 if key in FEATURE_KEYS else "", rows[0].dtype)
+    padded[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
+    return padded, lengths

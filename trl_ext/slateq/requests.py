@@ -1,0 +1,31 @@
+"""The arguments of `Ranker.rank`, matched to the inputs that a ranker was trained with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trl_ext.errors import UsageError
+from trl_ext.slateq.observations import ITEM_KEYS, USER_KEYS, Observation, to_observation
+from trl_ext.slateq.ranker_config import RankerConfig
+
+
+def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any) -> Observation:
+    if isinstance(user, str):  # one query and its candidates
+        user = [user]
+        if isinstance(candidates, list | tuple) and all(isinstance(item, str | int) for item in candidates):
+            candidates = [candidates]
+    named = _name_inputs(config, user, USER_KEYS) | _name_inputs(config, candidates, ITEM_KEYS)
+    return to_observation(named if mask is None else named | {"item_mask": mask})
+
+
+def _name_inputs(config: RankerConfig, value: Any, side: tuple[str, ...]) -> dict[str, Any]:
+    """A bare value is the one input that its side cannot do without."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    keys = [key for key in config.inputs if key in side]
+    if value is None or not keys:
+        return {}
+    needed = [key for key in keys if key not in config.vocabulary_sizes] or keys
+    if len(needed) > 1:
+        example = ", ".join(f'"{key}": …' for key in needed)
+        raise UsageError(f"This ranker reads {' and '.join(needed)}. Pass them by name: {{{example}}}.")
+    return {needed[0]: value}

@@ -1,0 +1,228 @@
+"""SlateQ (Ie et al. 2019) on Trainer's loop, from an environment or from logs."""
+
+import logging
+import pickle
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast_object_list
+from peft import LoraConfig
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
+from trl.trainer.base_trainer import _BaseTrainer
+
+from trl_ext.errors import UsageError, check_format_version
+from trl_ext.slateq import checks
+from trl_ext.slateq.baselines import Baselines
+from trl_ext.slateq.building import build_ranker, sample_logs, sample_users
+from trl_ext.slateq.cells import Table
+from trl_ext.slateq.choice import ChoiceFunction
+from trl_ext.slateq.config import SlateQConfig
+from trl_ext.slateq.environments import Environment, Users
+from trl_ext.slateq.evaluation import evaluate_on_logs, evaluate_policy
+from trl_ext.slateq.learner import Learner
+from trl_ext.slateq.logs import SlateLogs, read_logs
+from trl_ext.slateq.ranker import Ranker
+from trl_ext.slateq.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
+from trl_ext.training.run import RunTrainer
+
+logger = logging.getLogger(__name__)
+
+_STATE_VERSION = 1
+
+
+class SlateQTrainer(RunTrainer, _BaseTrainer):
+    """Trains a `Ranker` in `env`, or on the logs in `train_dataset`.
+
+    Args:
+        model: None for a network on features and ids; a text model or its id; or a `Ranker` to train further.
+        env, eval_env: a Gymnasium vector environment, a single one, or a function that makes single ones. Evaluation
+            resets its users, so `eval_env` must be another object; a function in `env` serves for both.
+        train_dataset, eval_dataset: logs, as a path, a `datasets.Dataset` or the result of `read_logs`.
+        choice_fn: the user's own choice model, in place of a learned one. It gets an observation, and returns the
+            scores of the candidates `(batch, candidates)` and of no click `(batch,)`.
+        peft_config: a `LoraConfig` for the text model.
+    """
+
+    _tag_names = ["trl", "slateq"]  # noqa: RUF012
+    _name = "SlateQ"
+    loss_is_scaled_for_ga = False
+
+    def __init__(
+        self,
+        model: str | PreTrainedModel | None = None,
+        args: SlateQConfig | None = None,
+        *,
+        env: Environment | None = None,
+        eval_env: Environment | None = None,
+        train_dataset: Table | SlateLogs | None = None,
+        eval_dataset: Table | SlateLogs | None = None,
+        choice_fn: ChoiceFunction | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        peft_config: LoraConfig | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+    ) -> None:
+        args = args or SlateQConfig()
+        checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
+        logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
+        eval_env = env if eval_env is None and callable(env) else eval_env
+        self._users = None if env is None else Users(env, args.num_envs)
+        self._eval_users = None if eval_env is None else Users(eval_env, args.num_envs)
+        self._baselines = None if logs is None else Baselines(logs)
+        if logs is not None:
+            sample = sample_logs(logs, args)
+        else:
+            assert self._users is not None
+            sample = sample_users(self._users, args)
+        if not isinstance(model, Ranker):
+            model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
+        checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
+        if args.n_gpu > 1:
+            logger.warning("Training on one GPU. To use all %d, start the run with `accelerate launch`.", args.n_gpu)
+            args._n_gpu = 1
+        self._ranker: Ranker = model
+        self._eval_logs = eval_logs
+        super().__init__(
+            model,
+            args,
+            train_dataset=logs,
+            eval_dataset=self._eval_users if eval_logs is None else eval_logs,
+            callbacks=callbacks,
+            optimizers=optimizers,
+        )
+        checks.check_launch(self.accelerator)
+        if args.metric_for_best_model is not None:
+            checks.check_best_metric(args.metric_for_best_model, self.measure())
+        self._source = self._new_source()
+
+    def _new_source(self) -> Source:
+        return LogSource(self.args, self.train_dataset) if self._users is None else OnlineSource(self.args, self._users)
+
+    # Batches
+
+    def get_train_dataloader(self) -> DataLoader[int]:
+        """Only the numbers of an epoch's batches: a loader reads ahead, and a batch depends on the latest weights."""
+        if self.state.global_step:  # an earlier call of `train` has used the source
+            self._source = self._new_source()
+        return DataLoader(range(self._source.batches_per_epoch), generator=torch.Generator())  # type: ignore[arg-type]
+
+    def num_examples(self, dataloader: DataLoader[int]) -> int:
+        return len(dataloader) * self.args.per_device_train_batch_size * self.args.world_size
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Tensor], num_batches: int, device: Any
+    ) -> tuple[list[Any], None]:
+        step, source = self.state.global_step, self._source
+        progress = step / self.state.max_steps
+        epoch = step // -(-source.batches_per_epoch // self.args.gradient_accumulation_steps)
+        source.advance(self._ranker, progress, self._means.add)
+        return [{"batch": source.batch(epoch, int(next(epoch_iterator)), progress)} for _ in range(num_batches)], None
+
+    # Learning
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.optimizer is None:
+            args, ranker = self.args, self._ranker
+            backbone_rate = args.backbone_learning_rate
+            if backbone_rate is None:
+                backbone_rate = 2e-4 if ranker.config.lora else 2e-5
+            decayed, groups = set(self.get_decay_parameter_names(ranker)), {}
+            for name, parameter in ranker.named_parameters():
+                if parameter.requires_grad:
+                    rate = backbone_rate if name.startswith("text.") else args.learning_rate
+                    decay = args.weight_decay + args.q_weight_decay * name.startswith("q_head.")
+                    groups.setdefault((rate, decay * (name in decayed)), []).append(parameter)
+            optimizer_class, settings = self.get_optimizer_cls_and_kwargs(args, ranker)
+            self.optimizer: torch.optim.Optimizer = optimizer_class(
+                [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
+                **settings,
+            )
+        return self.optimizer
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._learner = Learner(self._ranker, self.args, 0 if self.train_dataset is None else len(self.train_dataset))
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        batch = inputs["batch"]
+        self._learner.catch_up(self.state.global_step)
+        lesson = self._learner.study(model, batch)
+        self._learn_on_batch(lesson.for_callbacks)
+        loss = self._require_finite(self._learner.loss(lesson))
+        self._source.sampler.update(batch.rows, lesson.errors.numpy(force=True))
+        for name, (total, count) in lesson.sums().items():
+            self._means.add(name, total, count)
+        return loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and isinstance(self._source, OnlineSource):
+            self._means.add("slates_shown", self._source.slates_shown * self.args.world_size)
+        super().log(logs, start_time)
+
+    # Evaluating
+
+    def measure(self, eval_dataset: Table | SlateLogs | None = None) -> dict[str, float]:
+        """Metrics on the held-out logs, and the mean return of fresh users in `eval_env`, whichever were given."""
+        args, ranker, users = self.args, self._ranker, self._eval_users
+        logs = self._eval_logs if eval_dataset is None else _as_logs(eval_dataset)
+        if logs is None and users is None:
+            raise UsageError("There is nothing to evaluate on. Pass eval_dataset or eval_env to SlateQTrainer.")
+        metrics: dict[str, float] = {}
+        if self.accelerator.is_main_process:  # so each row counts once
+            with torch.random.fork_rng(devices=[]):  # a user's environment may draw from torch
+                if logs is not None:
+                    metrics |= evaluate_on_logs(ranker, logs, self._baselines, args.per_device_eval_batch_size)
+                if users is not None:
+                    policy = partial(best_slates, ranker, slate_size=users.slate_size)
+                    metrics |= evaluate_policy(users, policy, args.eval_episodes, stream_seed(args.seed, "evaluation"))
+        return dict(broadcast_object_list([metrics])[0])
+
+    def evaluate(
+        self, eval_dataset: Table | SlateLogs | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """`measure`, with the result logged and sent to the callbacks."""
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.measure(eval_dataset).items()}
+        self.log(dict(metrics))
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError("A ranker chooses slates and predicts no labels. Call trainer.model.rank(...).")
+
+    # Resuming
+
+    def _save_run_state(self, folder: Path) -> None:
+        if not self.args.save_only_model:
+            state = {"format_version": _STATE_VERSION, "source": self._source.state_dict()}
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / f"slateq_state_{self.args.process_index}.pkl").open("wb") as file:
+                pickle.dump(state | {"learner": self._learner.state_dict()}, file, pickle.HIGHEST_PROTOCOL)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        checks.check_same_network(self._ranker, Path(resume_from_checkpoint))
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
+        path = folder / f"slateq_state_{self.args.process_index if same_world_size else 0}.pkl"
+        if not path.exists():
+            raise UsageError(
+                f"{folder} has no {path.name}: it was saved with save_only_model, and cannot be resumed. "
+                "Pass Ranker.from_pretrained(folder) as the model of a new run."
+            )
+        with path.open("rb") as file:
+            state = pickle.load(file)  # noqa: S301 - the run's own resume state
+        check_format_version(state.get("format_version"), _STATE_VERSION, path)
+        self._learner.load_state_dict(state["learner"])
+        if same_world_size:
+            self._source.load_state_dict(state["source"])
+        else:
+            logger.warning("The number of ranks has changed, so the replay buffer and its priorities start again.")
+
+
+def _as_logs(dataset: Table | SlateLogs | None) -> SlateLogs | None:
+    return dataset if dataset is None or isinstance(dataset, SlateLogs) else read_logs(dataset)

@@ -17,7 +17,7 @@ ENVIRONMENT = os.environ | {
 
 def command(script, *flags, config=None, ranks=2):
     """`python script flags`, or the same under `accelerate launch` with `accelerate_configs/<config>.yaml`."""
-    launcher = []
+    launcher = ["-P"]  # the script's folder is no place to import from
     if config:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -40,5 +40,5 @@ def run(script, *flags, config=None, ranks=2, succeeds=True, env=None, cwd=None)
         text=True,
         timeout=600,
     )
-    assert (result.returncode == 0) == succeeds, result.stdout[-6000:]
+    assert (result.returncode == 0) == succeeds, result.stdout.split("failed (exitcode")[0][-5000:]
     return result.stdout

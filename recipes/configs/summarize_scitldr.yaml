@@ -11,12 +11,14 @@ max_completion_length: 48
 per_device_train_batch_size: 8
 generation_batch_size: 32
 num_generations: 4
-max_steps: 400
+max_steps: 240
 learning_rate: 3.0e-4
+critic_learning_rate: 1.0e-4
 top_k: 50
 
 use_kl_in_reward: true
-kl_coef: 0.001
+kl_coef: 0.003
 missing_eos_penalty: 0.1
 
 eval_temperature: 0  # greedy
+eval_steps: 120

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
 
 from tests import tiny
 from trl_ext.callbacks import LearnCallback
@@ -37,6 +39,19 @@ def signals_the_second_rank(completions, trainer_state, **_):
     return [0.0] * len(completions)
 
 
+def allow_fsdp_on_cpus():
+    """accelerate offers FSDP on accelerators alone. PyTorch's FSDP2 itself runs on CPUs over gloo."""
+    create_state = AcceleratorState.__init__
+
+    def create_fsdp_state(self, *args, fsdp_plugin=None, **kwargs):
+        create_state(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+
+    AcceleratorState.__init__ = create_fsdp_state
+
+
 def run(name, kind, folder, lora=False, rewards=None, uneven=False, **options):
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
     functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
@@ -60,6 +75,7 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, **options):
 
 
 if __name__ == "__main__":
+    allow_fsdp_on_cpus()
     path = Path(sys.argv[1])
     for job_name, job in json.loads(path.read_text()).items():
         print("job:", job_name, flush=True)

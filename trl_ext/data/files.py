@@ -19,6 +19,7 @@ from trl_ext.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+ROW_COLUMN = "__row__"
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 10
 _MAX_CELL_CHARACTERS = 2**27
@@ -51,7 +52,13 @@ def read_table(path: str | Path, expected_columns: Collection[str] = ()) -> Data
 def require_column(dataset: Dataset, column: str, source: object, way_out: str) -> None:
     """Refuse a table that lacks `column`; `way_out` is a sentence such as "Pass --summary_column."."""
     if column not in dataset.column_names:
-        raise UsageError(f'{source} has no column "{column}" (it has: {", ".join(dataset.column_names)}). {way_out}')
+        names = ", ".join(name for name in dataset.column_names if name != ROW_COLUMN)
+        raise UsageError(f'{source} has no column "{column}" (it has: {names}). {way_out}')
+
+
+def with_row_numbers(dataset: Dataset) -> Dataset:
+    """Rows that remember their place, so that a message can name one after shuffling and dropping."""
+    return dataset if ROW_COLUMN in dataset.column_names else dataset.add_column(ROW_COLUMN, [*range(len(dataset))])
 
 
 def _read(path: Path, expected_columns: Collection[str]) -> Dataset:

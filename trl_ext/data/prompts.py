@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from trl_ext.data.files import require_column
 from trl_ext.errors import UsageError, name_rows
 
 logger = logging.getLogger(__name__)
@@ -63,9 +64,7 @@ class PromptEncoder:
 
     def check(self, dataset: Dataset, name: str) -> Dataset:
         """Refuse, count or drop the rows whose prompt is too long. Rows count from 0, as `dataset[row]` does."""
-        columns = [column for column in dataset.column_names if not column.startswith("__")]
-        if "prompt" not in columns:
-            raise UsageError(f'{name} has no column "prompt" (it has: {", ".join(columns)}). Add one.')
+        require_column(dataset, "prompt", name, "Add one, of texts or chats.")
         lengths: list[int] = []
         for batch in dataset.select_columns("prompt").iter(_CHECK_BATCH):
             self._check_form(batch["prompt"], name, len(lengths))

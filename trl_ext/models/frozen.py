@@ -8,6 +8,7 @@ from pathlib import Path
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from trl.trainer.utils import use_adapter
 
 from trl_ext.errors import UsageError
@@ -86,11 +87,15 @@ class FrozenPolicy:
 
     def follow(self, share: float = 1.0) -> None:
         """Move `share` of the way to the policy's present weights."""
-        for key, own_key in self._own_keys.items():
-            own, target = self.model.get_parameter(own_key), read_weight(self._policy.get_parameter(key))
+        for key, own in self._parameters().items():
+            target = read_weight(self._policy.get_parameter(key))
             write_weight(own, target if share == 1 else read_weight(own).lerp(target.to(own.dtype), share))
 
     def _parameters(self) -> dict[str, Tensor]:
+        """By the names that they have in the policy."""
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # after a forward pass it may show a gathered copy, and writes to that are lost
         return {key: self.model.get_parameter(own_key) for key, own_key in self._own_keys.items()}
 
     def save(self, folder: Path, should_write: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from peft import PeftConfig, PeftModel
@@ -21,7 +21,7 @@ from trl.trainer.utils import create_model_from_path
 
 from trl_ext.errors import UsageError
 
-Policy = PreTrainedModel | PeftModel
+Policy: TypeAlias = PreTrainedModel | PeftModel
 
 
 @contextmanager

@@ -5,13 +5,13 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel
 
+from trl_ext.data.files import ROW_COLUMN, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.managers import ROW_COLUMN, Manager, overlong_penalty
+from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.reward_model import RewardModel
-from trl_ext.training.text import with_row_numbers
 
 
 def check_arguments(args: Any, tools_or_environment: Any, rollout_func: Any) -> None:

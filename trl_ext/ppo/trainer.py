@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor, nn
@@ -177,7 +178,8 @@ class PPOTrainer(UpdateTrainer):
         self._step, self._has_drifted = state["micro_step"], state["has_drifted"]
         path = self._rollout_file(folder)
         # Between rollouts the list is empty, and not None, which would make TRL guess the step.
-        self._buffered_inputs = torch.load(path, self.accelerator.device, weights_only=True) if path.exists() else []
+        stored = torch.load(path, "cpu", weights_only=True) if path.exists() else []
+        self._buffered_inputs = send_to_device(stored, self.accelerator.device)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, model)

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from trl.trainer.utils import start_event_loop_in_daemon
 
+from trl_ext.data.files import ROW_COLUMN
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError, UsageError, name_rows
 from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
@@ -25,7 +26,6 @@ from trl_ext.rewards.texts import Completion, RewardFunction, completion_text, s
 logger = logging.getLogger(__name__)
 
 MANAGERS = ("naive", "prime", "dapo", "batch")
-ROW_COLUMN = "__row__"
 _NOT_COLUMNS = ("prompt", "prompts", "completion", "completions", "completion_ids", "sentences", ROW_COLUMN)
 
 
@@ -159,7 +159,7 @@ class ManagedReward:
         if columns.get("trainer_state"):
             columns["trainer_state"] = replace(columns["trainer_state"], log_history=[])
         calls = [(inputs.prompts[row], inputs.answers[row], select_rows(columns, [row], count)) for row in range(count)]
-        results = [(each, [], {}) if isinstance(each, BaseException) else each for each in pool.map(calls)]
+        results: list[Any] = [(each, [], {}) if isinstance(each, BaseException) else each for each in pool.map(calls)]
         for metric in (metric for _, metrics, _ in results for metric in metrics):
             log_metric(*metric)
         for name in {name for _, _, extras in results for name in extras}:

@@ -43,7 +43,7 @@ class RewardLoader:
             raise UsageError(f'The reward "{kind}" needs a model. Write {kind}:MODEL.')
         if kind == "judge":
             rubric = [self.rubric] if self.rubric else []
-            return JudgeInstructor(rest, *rubric, max_length=self.max_length, dtype=self.dtype)  # type: ignore[arg-type]
+            return JudgeInstructor(rest, *rubric, max_length=self.max_length, dtype=self.dtype)
         if kind == "classifier":
             return ClassifierInstructor(*_model_and_label(rest), max_length=self.max_length, dtype=self.dtype)
         model, label = _model_and_label(name)

@@ -163,10 +163,10 @@ class JudgeInstructor(ModelInstructor):
         loader = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_pretrained
         self._judge = _NextTokenModel(model, loader, tokenizer, max_length, batch_size, **init_kwargs)
         yes, no = self._first_tokens("yes"), self._first_tokens("no")
-        yes, no = sorted(yes - no), sorted(no - yes)
+        yes, no = yes - no, no - yes
         if not yes or not no:
             raise UsageError(f'The tokenizer of {self._judge.name} cannot tell "yes" from "no". Pass another judge.')
-        self._judge.token_ids, self._num_yes = yes + no, len(yes)
+        self._judge.token_ids, self._num_yes = sorted(yes) + sorted(no), len(yes)
         self.document_column, self._rubric, self._with_document = document_column, rubric, with_document
 
     def _first_tokens(self, word: str) -> set[int]:

@@ -9,12 +9,11 @@ from typing import Any
 from datasets import Dataset, DatasetDict, load_dataset
 from datasets.exceptions import DatasetsError
 
-from trl_ext.data.files import read_table, require_column
+from trl_ext.data.files import read_table, require_column, with_row_numbers
 from trl_ext.data.sample import review_openings, workshop_notes
 from trl_ext.errors import UsageError, name_rows
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.options import check_options, option
-from trl_ext.training.text import with_row_numbers
 
 logger = logging.getLogger(__name__)
 

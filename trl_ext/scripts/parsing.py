@@ -1,13 +1,15 @@
 """Flags and YAML into dataclasses. A flag beats the file, and the file beats the recipe's defaults."""
 
 import argparse
+import functools
 import itertools
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_type_hints
 
 import yaml
 from trl import TrlParser
@@ -44,12 +46,19 @@ def parse_options(
     `adapt_defaults` gets the options chosen so far and returns further defaults, such as those that depend on the
     model. With `run_name`, `output_dir` defaults to the first unused `runs/<run_name>-N`.
     """
+    hints = {name: hint for each in classes for name, hint in get_type_hints(each).items()}
+    optional = {name for name, hint in hints.items() if type(None) in get_args(hint)}
     parser = _Parser(classes, description=description, allow_abbrev=False, usage="%(prog)s [--config FILE] [options]")
     parser.add_argument("--config", help="A YAML file of these options.")
     parser.set_defaults(**defaults)
     actions = {action.dest: action for action in reversed(parser._actions)}
+    for action in actions.values():
+        if action.dest in optional and action.type in (int, float):
+            action.type = _or_none(action.type)
     flags = _read_flags(parser, sys.argv[1:] if argv is None else argv, actions)
     from_file = _read_config(Path(flags.pop("config")), actions) if "config" in flags else {}
+    if empty := [name for name, value in from_file.items() if value is None and name not in optional]:
+        raise UsageError(f"In the --config file, {empty[0]} has no value. Give it one, or remove the line.")
     chosen = _merge(defaults, from_file, flags)
     if adapt_defaults:
         chosen = _merge(defaults, adapt_defaults(chosen), from_file, flags)
@@ -68,11 +77,22 @@ def run_script(main: Callable[[], object]) -> None:
     logger = logging.getLogger("trl_ext")
     logger.addHandler(handler)
     logger.propagate = False
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
         main()
     except (UsageError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
+
+
+def _or_none(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """So that a flag can unset a number that a file or a recipe sets."""
+
+    @functools.wraps(convert, assigned=("__name__",), updated=())
+    def convert_or_none(text: str) -> Any:
+        return None if text.lower() in ("none", "null") else convert(text)
+
+    return convert_or_none
 
 
 def _read_flags(parser: _Parser, argv: Sequence[str], actions: dict[str, argparse.Action]) -> Options:
@@ -87,11 +107,15 @@ def _read_flags(parser: _Parser, argv: Sequence[str], actions: dict[str, argpars
 
 def _read_config(path: Path, actions: dict[str, argparse.Action]) -> Options:
     try:
-        options = yaml.safe_load(path.read_bytes())
+        text = path.read_bytes()
+        options, layout = yaml.safe_load(text), yaml.compose(text)
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"--config {path} cannot be read: {error}") from error
-    if not isinstance(options, dict):
+    if not isinstance(options, dict) or layout is None:
         raise UsageError(f"--config {path} must hold lines of `option: value`.")
+    names = [key.value for key, _ in layout.value]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f'{path} sets "{twice[0]}" twice. Keep one of the lines.')
     check_format_version(options.pop("format_version", 1), _CONFIG_VERSION, path)
     os.environ.update({name: str(value) for name, value in (options.pop("env", None) or {}).items()})
     for name in options:
@@ -106,8 +130,6 @@ def _convert(value: Any, action: argparse.Action, path: Path) -> Any:
         return value
     if value is False and action.dest.endswith("_strategy"):
         return "no"
-    if action.type not in (int, float, str) and not isinstance(value, str) and action.nargs != "?":
-        return value
     try:
         if action.nargs == "+":
             return [action.type(str(item)) for item in (value if isinstance(value, list) else [value])]

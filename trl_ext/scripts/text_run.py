@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 RUN_DEFAULTS: Options = {
     "model_name_or_path": "google-t5/t5-small",
     "per_device_train_batch_size": 8,
-    "per_device_eval_batch_size": 64,
+    "per_device_eval_batch_size": 32,
     "eval_strategy": "steps",
     "eval_steps": 0.25,
     "save_steps": 0.25,

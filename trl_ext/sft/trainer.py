@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, set_seed
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from trl_ext.data.files import with_row_numbers
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.options import option
-from trl_ext.training.text import TextTrainer, build_prompt_encoder, load_model_and_tokenizer, with_row_numbers
+from trl_ext.training.text import TextTrainer, build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.training.text_options import TextOptions
 
 _NOT_LEARNED = -100

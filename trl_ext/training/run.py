@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ class RunTrainer(Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if not self.is_fsdp_enabled and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+            raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
         self._means = RunningMeans()
         self._wandb_id: str | None = None
         self._save_on_signal = SaveOnSignal(self.accelerator)

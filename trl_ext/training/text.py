@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from trl.distributed import DistributedBackend
 from trl.models import unwrap_model_for_generation
 
+from trl_ext.data.files import with_row_numbers
 from trl_ext.data.prompts import PromptEncoder, split_template
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
@@ -23,7 +24,7 @@ from trl_ext.evaluation.examiner import Examination, Examiner
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer, max_positions
 from trl_ext.models.sampling import Samples, beam_search, sample
-from trl_ext.rewards.managers import ROW_COLUMN, RewardInputs
+from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer, as_completion
 from trl_ext.training.ranks import on_any_rank
 from trl_ext.training.run import RunTrainer
@@ -69,11 +70,6 @@ def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenize
         limit = min(limit or room, room)
     frame = split_template(args.prompt_template)
     return PromptEncoder(tokenizer, limit, args.truncation, frame, args.system_prompt, args.chat_template_kwargs or {})
-
-
-def with_row_numbers(dataset: Dataset) -> Dataset:
-    """Rows that remember their place, so that a message can name one after shuffling and dropping."""
-    return dataset if ROW_COLUMN in dataset.column_names else dataset.add_column(ROW_COLUMN, np.arange(len(dataset)))
 
 
 class TextTrainer(RunTrainer):

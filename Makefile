@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install run test test-quick test-matrix lint
+
+install: .venv/.installed
+
+# torch goes in first, since DeepSpeed's build looks for it.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[deepspeed,dev]'
+	touch $@
+
+run: install
+	$(BIN)/accelerate launch --config_file accelerate_configs/single_gpu.yaml recipes/summarize_ppo.py $(ARGS)
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not matrix'
+
+test-matrix: install
+	$(BIN)/pytest -m matrix
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

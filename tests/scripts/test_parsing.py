@@ -1,0 +1,72 @@
+import pytest
+
+from tests import processes
+from trl_ext import PPOConfig
+from trl_ext.scripts.data_options import SummaryData
+from trl_ext.scripts.model_options import ModelOptions
+from trl_ext.scripts.parsing import parse_options
+
+
+def parse(tmp_path, yaml, *flags, defaults=None, **options):
+    (tmp_path / "config.yaml").write_text(yaml)
+    return parse_options([PPOConfig], defaults or {}, ["--config", str(tmp_path / "config.yaml"), *flags], **options)[0]
+
+
+def test_a_flag_beats_the_file_and_the_file_the_defaults(tmp_path):
+    config = parse(
+        tmp_path, "gamma: 0.2\nlam: 0.2", "--lam", "0.3", defaults={"vf_coef": 0.7, "gamma": 0.1, "lam": 0.1}
+    )
+    assert (config.vf_coef, config.gamma, config.lam) == (0.7, 0.2, 0.3)
+
+
+def test_yaml_values_mean_what_they_would_as_flags(tmp_path):
+    yaml = "learning_rate: 1e-5\nsave_strategy: no\nreward_weights: [1, 1e-1]\nbf16: no\nrun_name: 2024\nreport_to: []"
+    config = parse(tmp_path, yaml)
+    assert (config.learning_rate, config.save_strategy, config.reward_weights) == (1e-5, "no", [1, 0.1])
+    assert (config.bf16, config.run_name, config.report_to) == (False, "2024", [])
+
+
+def test_another_way_to_say_a_thing_replaces_the_weaker_one(tmp_path):
+    config = parse(
+        tmp_path, "generation_batch_size: 64\nmax_steps: 9", "--steps_per_generation", "2", "--num_train_epochs", "1"
+    )
+    assert (config.generation_batch_size, config.max_steps) == (16, -1)
+
+
+def test_a_flag_can_unset_an_optional_value(tmp_path):
+    config = parse(tmp_path, "missing_eos_penalty: 1\nmax_prompt_length: 9", "--missing_eos_penalty", "none")
+    assert (config.missing_eos_penalty, config.max_prompt_length) == (None, 9)
+
+
+@pytest.mark.parametrize(
+    ("yaml", "message"),
+    [
+        ("kl_cof: 1", 'Did you mean "kl_coef"'),
+        ("max_steps: many", "'many' is not a valid value for max_steps"),
+        ("max_steps:", "max_steps has no value"),
+        ("gamma: 0.5\ngamma: 0.6", 'sets "gamma" twice'),
+        ("- a list", "must hold lines"),
+        ("a: [", "cannot be read"),
+        ("format_version: 2", "Upgrade trl_ext"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, yaml, message):
+    with pytest.raises(ValueError, match=message):
+        parse(tmp_path, yaml)
+
+
+def test_the_default_folder_is_a_new_one_unless_resuming(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "job-1").mkdir(parents=True)
+    assert parse(tmp_path, "seed: 1", run_name="job").output_dir == "runs/job-2"
+    assert parse(tmp_path, "seed: 1", "--resume_from_checkpoint", run_name="job").output_dir == "runs/job-1"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "rollouts"), [("summarize_scitldr", 60), ("summarize_cnn_dailymail", 100)])
+def test_shipped_configs_parse_without_a_warning(name, rollouts):
+    path = processes.ROOT / "recipes" / "configs" / f"{name}.yaml"
+    *_, config = parse_options(
+        [SummaryData, ModelOptions, PPOConfig], {"eval_strategy": "steps"}, ["--config", str(path)]
+    )
+    assert config.max_steps == rollouts * config.steps_per_generation * config.num_iterations

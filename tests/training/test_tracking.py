@@ -1,0 +1,92 @@
+import json
+import struct
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests import tiny
+from trl_ext.callbacks import LearnCallback
+from trl_ext.rewards import RougeInstructor
+
+BLOCK, HEADER = 32768, 7
+
+
+class CountRows(LearnCallback):
+    def on_learn_on_batch(self, args, state, control, *, model, batch, result, **kwargs):
+        result["rows"] = len(batch["advantages"])
+
+
+def history(path):
+    """What an offline run logged. Its file is a LevelDB log of protocol buffers."""
+    data, position, message, rows = path.read_bytes(), HEADER, b"", []
+    while position + HEADER <= len(data):
+        if BLOCK - position % BLOCK < HEADER:
+            position += BLOCK - position % BLOCK
+            continue
+        _, length, part = struct.unpack_from("<IHB", data, position)
+        message += data[position + HEADER : position + HEADER + length]
+        position += HEADER + length
+        if part in (1, 4):  # a whole record, or the last part of one
+            items, message = Record.FromString(message).history.item, b""
+            rows.append({item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items})
+    return rows
+
+
+@pytest.fixture(autouse=True)
+def fresh_wandb(monkeypatch, tmp_path):
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+def test_an_offline_run_holds_the_metrics_a_custom_metric_and_the_sentence_table(tmp_path):
+    given = tiny.scripted("cat sat. a ran. </s>", "b </s>") | {"eval_dataset": tiny.prompts(2)}
+    options = {"report_to": "wandb", "use_kl_in_reward": True, "eval_strategy": "steps", "eval_steps": 2}
+    tiny.trained(tmp_path, rewards=RougeInstructor(), given=given, callbacks=[CountRows()], **options)
+    wandb.finish()
+    (run,) = (tmp_path / "wandb").glob("offline-run-*")
+    rows = history(next(run.glob("*.wandb")))
+    last = [row for row in rows if "train/reward" in row][-1]
+    assert last["train/rewards/RougeInstructor/mean"] == pytest.approx(0.375)
+    assert (last["train/custom_metrics/rows"], last["train/completions/mean_length"]) == (8, 3.5)
+    for name in ("kl_coef", "entropy", "value_loss", "tokens_per_second"):
+        assert last[f"train/{name}"] > 0
+    assert last.keys() >= {"train/kl", "train/clip_ratio/region_mean", "train/explained_variance"}
+    assert any("eval/reward" in row for row in rows)
+    table = json.loads((run / "files" / last["sentence_scores.path"]).read_text())
+    scored = [dict(zip(table["columns"], row, strict=True)) for row in table["data"][:2]]
+    assert [(row["sentence"], row["score"]) for row in scored] == [
+        ("cat sat. ", pytest.approx(2 / 3)),
+        ("a ran.", pytest.approx(0.75 - 2 / 3)),
+    ]
+
+
+def test_without_a_login_the_run_goes_offline_says_how_to_sync_and_resumes_under_its_id(tmp_path, monkeypatch, caplog):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    start = wandb.init
+
+    def offline_only(**settings):
+        assert settings["mode"] == "offline"
+        return start(**settings)
+
+    monkeypatch.setattr(wandb, "init", offline_only)
+    tiny.trained(tmp_path, report_to="wandb", save_strategy="steps", max_steps=1)
+    first = wandb.run.id
+    wandb.finish()
+    assert f"wandb sync {tmp_path}/wandb/offline-run-" in caplog.text
+    tiny.trained(tmp_path, report_to="wandb", resume_from_checkpoint="true")
+    assert wandb.run.id == first
+
+
+def test_a_custom_metric_that_is_no_number_is_named(tmp_path):
+    class Tensors(LearnCallback):
+        def on_learn_on_batch(self, args, state, control, *, model, batch, result, **kwargs):
+            result["all"] = batch["advantages"]
+
+    with pytest.raises(ValueError, match=r'result\["all"\]. Give one number'):
+        tiny.trained(tmp_path, callbacks=[Tensors()])

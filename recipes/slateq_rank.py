@@ -8,32 +8,29 @@ from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.slate_options import SlateData, SlateModel
 from trl_ext.scripts.slate_run import train_and_report
 
-DEFAULTS = {
-    "eval_strategy": "steps",
-    "eval_steps": 0.25,
-    "save_steps": 0.25,
-    "save_total_limit": 2,
-    "logging_steps": 0.02,
-    "report_to": "wandb",
-}
+DEFAULTS = {"save_steps": 0.25, "save_total_limit": 2, "logging_steps": 0.02, "report_to": "wandb"}
+LOG_DEFAULTS = {"num_train_epochs": 10, "q_weight_decay": 10.0, "eval_strategy": "steps", "eval_steps": 0.1}
 # An item's worth shows only in when sessions end, once in about a hundred slates: it takes many users to see it.
 SIMULATOR_DEFAULTS = {
     "slate_size": 3,
-    "max_steps": 3000,
+    "max_steps": 4000,
     "num_envs": 1024,
     "per_device_train_batch_size": 1024,
     "hidden_size": 32,
-    "weight_decay": 3.0,
-    "eval_episodes": 2000,
+    "weight_decay": 0.0,
+    "q_weight_decay": 10.0,
+    "eval_episodes": 4000,
 }
-LOG_DEFAULTS = {"num_train_epochs": 10}
+# Its sessions always end, so nothing needs a discount. Its budgets are hidden, so one step shows too little of them.
+FUTURE_DEFAULTS = {"gamma": 1.0, "n_step": 3}
 
 
 def defaults_for_data(options: Options) -> Options:
     if options.get("train_file"):
         return LOG_DEFAULTS
-    # The simulator's sessions always end, and the return that is reported has no discount.
-    return SIMULATOR_DEFAULTS | ({} if options.get("target") == "myopic" else {"gamma": 1.0})
+    future = {} if options.get("target") == "myopic" else FUTURE_DEFAULTS
+    exploration = {} if options.get("exploration") == "softmax" else {"exploration_fraction": 0.15}
+    return SIMULATOR_DEFAULTS | future | exploration
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 from datasets import Dataset
 
 from trl_ext.data.files import read_table
@@ -98,7 +99,7 @@ def _one_or_more_ids(cell: Any) -> list[str]:
 
 
 def _features(cell: Any) -> np.ndarray:
-    numbers = _as_list(cell)
+    numbers = cell if isinstance(cell, np.ndarray) else _as_list(cell)
     try:
         with np.errstate(over="ignore"):
             array = np.array(numbers, np.float32)
@@ -134,6 +135,18 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "click": _flag,
     "slate_propensity": _probability,
 }
+
+
+def _cells(column: pa.Array, name: str) -> list[Any]:
+    """Features of one width skip the making of a Python float for each number, which takes most of a log's time."""
+    if name.endswith("_features") and pa.types.is_list(column.type) and not column.null_count:
+        inner = column.flatten()
+        if pa.types.is_list(inner.type) and not inner.null_count and len(inner.value_lengths().unique()) == 1:
+            numbers = inner.flatten()
+            if pa.types.is_floating(numbers.type) or pa.types.is_integer(numbers.type):
+                items = numbers.to_numpy(zero_copy_only=False).reshape(len(inner), len(numbers) // len(inner))
+                return np.split(items, np.cumsum(column.value_lengths().to_numpy())[:-1])
+    return column.to_pylist()
 
 
 class Rows:
@@ -172,10 +185,11 @@ class Rows:
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         """Each row's number and its cells that are not empty."""
-        table = self._table.select_columns(list(set(self._own_names.values()))).with_format(None)
+        table = self._table.select_columns(list(set(self._own_names.values()))).with_format("arrow")
         number = -1
         for block in table.iter(1024):
-            for cells in zip(*(block[own] for own in self._own_names.values()), strict=True):
+            columns = (_cells(block[own].combine_chunks(), name) for name, own in self._own_names.items())
+            for cells in zip(*columns, strict=True):
                 number += 1
                 yield number, self._read(number, cells)
 

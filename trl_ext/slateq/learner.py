@@ -65,7 +65,7 @@ class Learner:
         self._ranker, self._args = ranker, args
         self.target = TargetNetwork(ranker) if args.discount else None
         self._step = 0
-        # A Gaussian prior on each id's weights, spread over the rows.
+        # A Gaussian prior, spread over the rows, that allows an id's whole embedding the variance of its one bias.
         self._id_penalty = args.id_penalty / logged_rows if logged_rows else 0.0
         heads = (head for head in ranker.children() if isinstance(head, Head))
         self._id_tables = [part for head in heads for part in head.modules() if isinstance(part, nn.Embedding)]
@@ -89,7 +89,8 @@ class Learner:
     def loss(self, lesson: Lesson) -> Tensor:
         losses = lesson.row_losses
         rows = losses["td_loss"] + self._args.choice_loss_coef * losses["choice_loss"] + losses.get("support_loss", 0)
-        prior = sum(table.weight.square().sum() for table in self._id_tables) if self._id_penalty else 0
+        tables = self._id_tables if self._id_penalty else []
+        prior = sum(table.embedding_dim * table.weight.square().sum() for table in tables)
         return (rows * lesson.for_callbacks["importance"]).mean() + self._id_penalty * prior / 2
 
     def _tensor(self, array: np.ndarray) -> Tensor:

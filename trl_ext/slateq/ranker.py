@@ -101,7 +101,8 @@ class Ranker(PreTrainedModel):
                 supported = is_supported(shown_logits, mask, self.config.support_threshold)
         if self.config.null_value == "zero":
             null_q = null_q * 0
-        position_bias = q_values.new_zeros(1) if self.position_bias is None else self.position_bias
+        # A copy, since DDP takes a parameter that is returned as it is for unused.
+        position_bias = q_values.new_zeros(1) if self.position_bias is None else self.position_bias.clone()
         return Scores(q_values, null_q, log_weights, null_log_weight, position_bias, mask, supported, shown_logits)
 
     def _read(self, observation: Observation) -> dict[str, Tensor | Texts]:

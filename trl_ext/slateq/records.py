@@ -57,13 +57,11 @@ def read_inputs(rows: Rows, row: Row, ids: list[str] | None, catalogue: Catalogu
             inputs[plural] = [catalogue[name][singular] for name in ids]
         if ids is not None and len(inputs.get(plural, ids)) != len(ids):
             raise CellError(f'"{plural}" has {len(inputs[plural])} entries for {len(ids)} candidates. Give one each')
-    if "item_features" in inputs:
-        if (
-            len({np.shape(features) for features in inputs["item_features"]}) > 1
-            or np.ndim(inputs["item_features"]) != 2
-        ):
+    if (features := inputs.get("item_features")) is not None:
+        is_ragged = isinstance(features, list) and len({each.shape for each in features}) > 1
+        if is_ragged or np.ndim(features) != 2:
             raise CellError('"item_features" must give each candidate a list of numbers, all of one length')
-        inputs["item_features"] = np.asarray(inputs["item_features"])
+        inputs["item_features"] = np.asarray(features)
     return inputs
 
 

@@ -144,9 +144,11 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
             )
         return self.optimizer
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if resume_from_checkpoint and self.is_deepspeed_enabled:  # which loads without `_load_from_checkpoint`
+            checks.check_same_network(self._ranker, Path(resume_from_checkpoint))
         self._learner = Learner(self._ranker, self.args, 0 if self.train_dataset is None else len(self.train_dataset))
-        return super()._prepare_for_training(*args, **kwargs)
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         batch = inputs["batch"]

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed as deepspeed_integration
+from trl.models import prepare_fsdp
 
 
 def is_partitioned(module: nn.Module) -> bool:
@@ -38,6 +40,28 @@ def unpartitioned_loading() -> Iterator[None]:
         yield
     finally:
         deepspeed_integration._hf_deepspeed_config_weak_ref = config
+
+
+def shard_by_layer(model: nn.Module, accelerator: Accelerator) -> nn.Module:
+    """Apply FSDP2 to each block of a frozen model, and then to the rest."""
+    blocks = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in blocks:
+            prepare_fsdp(module, accelerator)
+    return prepare_fsdp(model, accelerator)
+
+
+@contextmanager
+def embeddings_hidden(model: nn.Module) -> Iterator[None]:
+    """While accelerate applies FSDP2, so that it leaves the embeddings in the root group.
+
+    It would shard an encoder-decoder's shared embeddings apart from their ties in both halves, which FSDP2 refuses.
+    """
+    vars(model).update(get_input_embeddings=lambda: None, get_output_embeddings=lambda: None)
+    try:
+        yield
+    finally:
+        del model.get_input_embeddings, model.get_output_embeddings
 
 
 def read_weight(parameter: Tensor) -> Tensor:

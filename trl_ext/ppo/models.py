@@ -10,14 +10,14 @@ from accelerate import Accelerator
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from trl.models import prepare_deepspeed, prepare_fsdp
+from trl.models import prepare_deepspeed
 
 from trl_ext.errors import UsageError
 from trl_ext.models.critic import Critic, build_critic
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
 from trl_ext.models.scoring import Batch, Scores, score
-from trl_ext.models.weights import is_partitioned, read_weight
+from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.nlpo import TopPMask
 
@@ -86,7 +86,7 @@ class PPOModels:
             share_frozen=not is_deepspeed and not is_fsdp,
         )
         if is_deepspeed or is_fsdp:
-            frozen.prepare(lambda model: (prepare_deepspeed if is_deepspeed else prepare_fsdp)(model, accelerator))
+            frozen.prepare(lambda model: (prepare_deepspeed if is_deepspeed else shard_by_layer)(model, accelerator))
         return frozen
 
     def _attach(self, critic: Critic, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -35,6 +35,8 @@ class RunTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if not self.is_fsdp_enabled and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
+        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
+            raise UsageError("FSDP version 1 is not supported. Set fsdp_version: 2, as in fsdp2.yaml.")
         self._means = RunningMeans()
         self._wandb_id: str | None = None
         self._save_on_signal = SaveOnSignal(self.accelerator)
@@ -165,6 +167,11 @@ class RunTrainer(Trainer):
         folder = Path(resume_from_checkpoint)
         saved, now = checkpoints.read_manifest(folder), self._placement()
         same_world_size = saved["world_size"] == now["world_size"]
+        if "fsdp" in (saved["sharding"], now["sharding"]) and saved["sharding"] != now["sharding"]:
+            raise UsageError(
+                f"{folder} and this run differ in their use of FSDP. Resume as it was launched, or start a new run "
+                "with that folder as the model."
+            )
         if saved["sharding"] == now["sharding"] and (same_world_size or not self.is_deepspeed_enabled):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         else:

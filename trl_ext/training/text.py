@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from trl_ext.evaluation.examiner import Examination, Examiner
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer, max_positions
 from trl_ext.models.sampling import Samples, beam_search, sample
+from trl_ext.models.weights import embeddings_hidden
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer, as_completion
 from trl_ext.training.ranks import on_any_rank
@@ -105,6 +106,11 @@ class TextTrainer(RunTrainer):
             raise UsageError(f"{name} must be a datasets.Dataset with rows in it; a stream cannot be paired by row.")
         self.examiner.check(dataset, name)
         return self._prompt_encoder.check(with_row_numbers(dataset), name)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        needs_one_group = self.is_fsdp_enabled and self.model.config.is_encoder_decoder
+        with embeddings_hidden(self.model) if needs_one_group else nullcontext():
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     # Writing
 

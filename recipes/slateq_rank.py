@@ -21,14 +21,14 @@ SIMULATOR_DEFAULTS = {
     "q_weight_decay": 10.0,
     "eval_episodes": 4000,
 }
-# Its sessions always end, so nothing needs a discount. Its budgets are hidden, so one step shows too little of them.
+# Without a time limit its sessions end, and need no discount. One step shows too little of their hidden budgets.
 FUTURE_DEFAULTS = {"gamma": 1.0, "n_step": 3}
 
 
 def defaults_for_data(options: Options) -> Options:
     if options.get("train_file"):
         return LOG_DEFAULTS
-    future = {} if options.get("target") == "myopic" else FUTURE_DEFAULTS
+    future = {} if options.get("target") == "myopic" or options.get("time_limit") else FUTURE_DEFAULTS
     exploration = {} if options.get("exploration") == "softmax" else {"exploration_fraction": 0.15}
     return SIMULATOR_DEFAULTS | future | exploration
 

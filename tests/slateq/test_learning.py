@@ -24,9 +24,10 @@ def scores_of(trainer, **inputs):
             1 + 0.9 * 2,
         ),
         ({"gamma": 0.9, "target": "sarsa", "replay": "prioritized", "priority_beta": 1.0}, 1 + 0.9 * 4 / 3),
+        ({"gamma": 0.9, "n_step": 2}, 1 + 0.9 * 4 / 3),
         ({"target": "myopic"}, 1),
     ],
-    ids=["q_learning", "hard target and huber", "sarsa by priority", "myopic"],
+    ids=["q_learning", "hard target and huber", "sarsa by priority", "two logged steps", "myopic"],
 )
 def test_each_target_learns_its_own_values(tmp_path, settings, keeper):
     trainer = train(tmp_path, train_dataset=bait_logs(), per_device_train_batch_size=112, **ON_LOGS, **settings)
@@ -71,7 +72,7 @@ def test_a_time_limit_is_not_an_ending_and_no_click_has_a_value(tmp_path, null_v
 
 
 def test_a_logged_session_that_was_cut_short_teaches_no_ending(tmp_path):
-    rows = [{"session_id": 1, "slate": ["a"], "clicks": [1], "truncated": step == 1} for step in range(2)] * 1
+    rows = [{"session_id": 1, "slate": ["a"], "clicks": [1], "truncated": step == 1} for step in range(2)]
     trainer = train(
         tmp_path, train_dataset=rows, gamma=0.5, choice_fn=lambda seen: (seen["item_mask"] * 30.0, 0), **ON_LOGS
     )

@@ -159,6 +159,20 @@ def test_a_bad_impression_is_refused_with_its_row(tmp_path, change, message):
         read_logs(write(rows, tmp_path / "logs.csv"))
 
 
+def test_stray_spaces_make_no_new_id_or_query(tmp_path):
+    path = tmp_path / "logs.csv"
+    path.write_text(
+        "session_id; query; item_id; position; click\n1; red\xa0shoes; a; 1; 0\n1 ;red shoes ;b;2;TRUE", "utf-8"
+    )
+    logs = read_logs(path)
+    assert (logs.observation["query"].tolist(), logs.observation["item_ids"].tolist()) == (["red shoes"], [["a", "b"]])
+
+
+def test_a_column_of_the_other_layout_is_not_passed_over():
+    with pytest.raises(UsageError, match='"slate_propensity" belongs to the other layout'):
+        read({"slate": [1], "clicks": [1], "slate_propensity": 0.5})
+
+
 def test_a_missing_column_is_named_beside_those_that_exist():
     with pytest.raises(UsageError, match=r'no column "clicks" or "clicked" or "rewards" \(it has: slate, taps\)'):
         read({"slate": [1], "taps": [1]})

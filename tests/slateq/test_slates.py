@@ -74,6 +74,11 @@ def test_greedy_adds_the_item_that_raises_the_value_most():
     assert best_slate(*arguments, "top_k")[0].tolist() == [[0, 1]]
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_equal_items_keep_their_order(method):
+    assert best_slate(torch.ones(1, 10), torch.ones(1, 10), 10, ONE, ZERO, method)[0].tolist() == [list(range(10))]
+
+
 def test_an_item_so_heavy_that_the_value_rounds_to_its_q_is_still_dropped():
     slate, value = best_slate(torch.tensor([[1e30, 1, 1]]), torch.tensor([[1.0, 5, 0.9]]), 2, ONE, ZERO)
     assert slate.tolist() == [[1, 2]]

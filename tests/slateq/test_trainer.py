@@ -8,7 +8,17 @@ import torch
 from peft import LoraConfig
 from transformers import TrainerCallback
 
-from tests.slateq.helpers import Batches, assert_same_weights, bait_logs, kiosk, make_trainer, simulator, train
+from tests.slateq.helpers import (
+    Batches,
+    assert_same_weights,
+    bait_logs,
+    kiosk,
+    make_trainer,
+    pet_logs,
+    simulator,
+    text_model,
+    train,
+)
 from trl_ext.errors import UsageError
 from trl_ext.slateq import Ranker, SlateQConfig
 
@@ -126,6 +136,21 @@ def test_epsilon_is_the_share_of_random_slates(tmp_path, epsilon, kinds):
     assert len(np.unique(trainer._source.steps.slate[768:], axis=0)) == kinds
 
 
+def test_each_part_has_its_own_learning_rate_and_decay(tmp_path):
+    settings = {"freeze_backbone": False, "backbone_learning_rate": 1e-4, "weight_decay": 0.5, "q_weight_decay": 2.0}
+    trainer = make_trainer(tmp_path, train_dataset=pet_logs(), **text_model(), **settings)
+    groups = trainer.create_optimizer().param_groups
+    of = {id(weight): (group["lr"], group["weight_decay"]) for group in groups for weight in group["params"]}
+    names = [
+        "q_head.pair_term",
+        "q_head.item_bias.item_texts",
+        "choice_head.pair_term",
+        "text.model.embeddings.word_embeddings",
+    ]
+    found = [of[id(trainer.model.get_submodule(name).weight)] for name in names]
+    assert found == [(3e-3, 2.5), (3e-3, 0), (3e-3, 0.5), (1e-4, 0.5)]
+
+
 def test_a_run_that_diverges_stops_with_a_message(tmp_path):
     with pytest.raises(FloatingPointError, match="not finite"):
         train(tmp_path, train_dataset=bait_logs(), learning_rate=1e30, optim="sgd", max_grad_norm=0)
@@ -152,6 +177,7 @@ def test_a_run_that_diverges_stops_with_a_message(tmp_path):
         ({"env": kiosk, "metric_for_best_model": "loss", "eval_episodes": 2}, "one of: mean_return"),
         ({"env": simulator(wordings="train")}, "Pass a text model"),
         ({"train_dataset": bait_logs(), "epsilon_end": 0.3}, "epsilon_end has no effect on logs"),
+        ({"train_dataset": [{"slate": [1], "clicks": [0]}], "support_threshold": 0.5}, "every candidate was shown"),
         ({"train_dataset": bait_logs(), "slate_size": 3}, "row 0 .* larger than its 2 candidates"),
         ({"train_dataset": bait_logs(), "eval_dataset": [{"slate": [1], "clicks": [0]}]}, "trained with user_features"),
     ],

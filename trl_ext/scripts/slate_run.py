@@ -45,16 +45,16 @@ def train_and_report(trainer: SlateQTrainer, eval_env: InterestEvolution | None,
     after = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
     if trainer.is_world_process_zero():
         results: dict[str, Any] = {"before": before, "after": after}
-        if eval_env is None:
-            _print_logs(before, after)
-        else:
-            results["baselines"] = simulator_baselines(
-                eval_env, args.eval_episodes, stream_seed(args.seed, "evaluation")
-            )
-            _print_returns(results["baselines"] | {"untrained": before, "SlateQ": after}, args.eval_episodes)
+        if eval_env is not None:
+            seed = stream_seed(args.seed, "evaluation")
+            results["baselines"] = simulator_baselines(eval_env, args.eval_episodes, seed)
         write_report(args, options, results | {"steps": trainer.state.global_step, "train_seconds": seconds})
         plot_curves(trainer.state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
         wandb.finish()
+        if eval_env is None:
+            _print_logs(before, after)
+        else:
+            _print_returns(results["baselines"] | {"untrained": before, "SlateQ": after}, args.eval_episodes)
         logger.info("The ranker, report.json and curves.png are in %s", args.output_dir)
     trainer.accelerator.end_training()
 

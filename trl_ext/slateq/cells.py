@@ -75,7 +75,8 @@ def _text(cell: Any) -> str:
 
 
 def _id(cell: Any) -> str:
-    return _text(cell).strip()
+    """Spaces that a spreadsheet adds must not make two ids, or two queries, of one."""
+    return _text(cell).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def _as_list(cell: Any) -> list[Any]:
@@ -115,7 +116,7 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "step": _whole,
     "truncated": _flag,
     "user_id": _id,
-    "query": _text,
+    "query": _id,
     "user_features": _features,
     "item_features": _features,
     "reward": _number,

@@ -72,6 +72,12 @@ def check_data(
 ) -> None:
     if ranker.text is None:
         _refuse(args, TEXT_OPTIONS, "without a text model")
+    if not ranker.vocabularies:
+        _refuse(args, ["min_id_count", "id_penalty"], "while no ids are embedded (see use_ids)")
+    if ranker.shown_head is None and args.support_threshold:
+        _refuse(args, ["support_threshold"], "on logs in which every candidate was shown")
+    if ranker.choice_head is None:
+        _refuse(args, ["choice_loss_coef"], "with a choice_fn")
     if ranker.trains_backbone:
         _refuse(args, ["text_cache_size"], "while the text model is trained")
     else:

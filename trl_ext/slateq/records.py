@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from trl_ext.errors import UsageError
 from trl_ext.slateq.cells import CellError, Row, Rows
 from trl_ext.slateq.observations import ITEM_KEYS, USER_KEYS
 
 # The plural column of a slate's row, and the singular one of an impression's or of a catalogue's.
 _ITEM_COLUMNS = {"item_features": "item_features", "item_texts": "item_text"}
-_OF_THE_SLATE = ("session_id", "step", "truncated", *USER_KEYS, "slate_propensity")
+_SHARED_BY_A_SLATE = ("session_id", "step", "truncated", *USER_KEYS, "slate_propensity")
+_OF_IMPRESSIONS = ("item_id", "item_text", "position", "click", "slate_propensity")
+_OF_SLATE_ROWS = ("candidates", "item_texts", "clicks", "clicked", "rewards", "item_propensities")
 Catalogue = dict[str, Row]
 
 
@@ -80,6 +83,12 @@ def drop_repeats(inputs: dict[str, Any]) -> list[int]:
 
 def read_records(rows: Rows, catalogue: Catalogue | None) -> Iterator[Record]:
     rows.require_any("slate", "item_id")
+    layout, foreign = ("slate", _OF_IMPRESSIONS) if "slate" in rows else ("impression", _OF_SLATE_ROWS)
+    for name in (name for name in foreign if name in rows):
+        raise UsageError(
+            f'{rows.source} has a row for each {layout}, and "{name}" belongs to the other layout. '
+            "Rename or remove the column; docs/slateq.md lists both."
+        )
     if "slate" in rows:
         rows.require_any("clicks", "clicked", "rewards")
     for number, row in rows if "slate" in rows else _join_impressions(rows):
@@ -170,7 +179,7 @@ def _join(rows: Rows, group: list[tuple[int, Row]]) -> Row:
     joined: Row = {}
     by_position: dict[int, Row] = {}
     for number, row in group:
-        for name in row.keys() & _OF_THE_SLATE:
+        for name in row.keys() & _SHARED_BY_A_SLATE:
             first: Any = joined.setdefault(name, row[name])
             if not np.array_equal(first, row[name]):
                 raise rows.refuse(number, f'"{name}" differs within one slate. Give each slate its own "step"')

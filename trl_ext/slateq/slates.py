@@ -70,7 +70,8 @@ class _Problem:
         return (self._q - level[:, None]).mul_(self._weights).masked_fill_(self._padding, -torch.inf)
 
     def top_k(self) -> Tensor:
-        return self._gains(torch.zeros_like(self._null_q)).topk(self._seen.shape[1]).indices
+        gains = self._gains(torch.zeros_like(self._null_q))
+        return _in_order(gains.topk(self._seen.shape[1]).indices, gains)
 
     def greedy(self) -> Tensor:
         taken, chosen = self._padding.clone(), []
@@ -98,8 +99,14 @@ class _Problem:
             value = self.value(rival)
             rises = value > level
             if not rises.any():
-                return chosen.gather(1, gains.gather(1, chosen).argsort(dim=1, descending=True, stable=True))
+                return _in_order(chosen, gains)
             chosen, level = rival.where(rises[:, None], chosen), value.where(rises, level)
+
+
+def _in_order(chosen: Tensor, gains: Tensor) -> Tensor:
+    """Highest gain first. Equal items, such as unseen ids, keep the order that they came in."""
+    chosen = chosen.sort(dim=1).values
+    return chosen.gather(1, gains.gather(1, chosen).argsort(dim=1, descending=True, stable=True))
 
 
 def _check_shapes(

@@ -6,7 +6,7 @@ accelerate launch recipes/summarize_ppo.py --config recipes/configs/summarize_sc
 
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.scripts.data_options import SummaryData
-from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions, is_encoder_decoder
+from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions, is_encoder_decoder, trains_adapter
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
 
@@ -26,7 +26,7 @@ DEFAULTS = {
 def defaults_for_model(options: Options) -> Options:
     if is_encoder_decoder(options):
         return summary_template(options) | {"freeze_encoder": True, "learning_rate": 3e-4}
-    return summary_template(options) | {"learning_rate": 1e-4 if options.get("use_peft") else 1e-5}
+    return summary_template(options) | {"learning_rate": 1e-4 if trains_adapter(options) else 1e-5}
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,17 @@ class UsageError(ValueError):
 
 class RewardError(UsageError):
     """A reward function failed, or returned something that is no reward."""
+
+
+@contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Around a call in which TRL, transformers or PEFT check the user's options."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except ValueError as error:
+        raise UsageError(str(error)) from error
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -11,14 +11,15 @@ max_completion_length: 48
 per_device_train_batch_size: 8
 generation_batch_size: 32
 num_generations: 4
-max_steps: 240
+# Abstracts differ far more in their scores than samples do, and a critic cannot see the reference. A group can.
+adv_estimator: sentence_rloo
+max_steps: 160
 learning_rate: 3.0e-4
-critic_learning_rate: 1.0e-4
 top_k: 50
 
 use_kl_in_reward: true
-kl_coef: 0.003
+kl_coef: 0.001
 missing_eos_penalty: 0.1
 
 eval_temperature: 0  # greedy
-eval_steps: 120
+eval_steps: 80

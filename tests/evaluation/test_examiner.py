@@ -1,9 +1,11 @@
 import json
+import random
 
 import numpy as np
 import pytest
 import sacrebleu
 import scipy.stats
+import torch
 from datasets import Dataset
 
 from tests import tiny
@@ -81,7 +83,10 @@ def test_evaluation_scores_each_row_once_with_its_own_settings(tmp_path, kind):
 
 
 def test_evaluating_does_not_change_the_training_result(tmp_path):
-    options = {"max_steps": 4, "steps_per_generation": 2, "use_kl_loss": True}
+    def noisy(completions, **_):
+        return [random.random() + np.random.rand() + torch.rand(()).item() for _ in completions]
+
+    options = {"rewards": noisy, "max_steps": 4, "steps_per_generation": 2, "use_kl_loss": True}
     plain = tiny.trained(tmp_path, **options)
     evaluating = {"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True, "eval_temperature": 1.0}
     evaluated = tiny.trained(tmp_path, given={"eval_dataset": tiny.prompts(5)}, **options, **evaluating)

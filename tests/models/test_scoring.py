@@ -48,3 +48,10 @@ def test_a_critic_from_a_reward_model_starts_at_its_scores(kind, tmp_path):
         batch, text = batch_of(["cat sat. </s>"], ["cat sat. </s>"]), "cat sat. </s>"
     expected = reward_model(torch.tensor([tiny.ids(text)])).logits.item()
     assert score(model, model, batch, 1.0, critic=critic).values[0, -1].item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_value_head_in_bf16_still_tells_close_values_apart():
+    head = build_critic(tiny.model(), "", None, False).head
+    torch.nn.init.normal_(head.weight, std=1e-4)
+    torch.nn.init.ones_(head.bias)
+    assert len(head.bfloat16()(torch.randn(20, 32).bfloat16()).unique()) == 20

@@ -112,6 +112,12 @@ def test_option_changes_the_result(tmp_path, option):
         ({"data": Dataset.from_dict({"prompt": ["a", None]})}, "prompt of row 1 is None"),
         ({"data": Dataset.from_dict({"prompt": ["a", ""]})}, "row 1 has no tokens"),
         ({"max_prompt_length": 1, "truncation": "left", "prompt_template": "a b {prompt}"}, "leave no room"),
+        ({"data": tiny.prompts(5).to_iterable_dataset()}, "5 rows, and one rollout needs 8"),
+        ({"min_p": 2}, "min_p from 0 to 1"),
+        ({"epsilon": -1}, "0 or more"),
+        ({"generation_kwargs": "{bad"}, "generation_kwargs='{bad' is not valid JSON"),
+        ({"policy": tiny.model("t5").half()}, "overflows in fp16"),
+        ({"use_kl_loss": True, "given": {"peft_config": tiny.lora(bias="all")}}, 'Set bias="none"'),
         ({"reward_weights": [1, 2]}, "2 entries for 1 rewards"),
         ({"rewards": []}, "There is no reward"),
         ({"given": {"tools": [len]}}, "does not support `tools`"),
@@ -169,6 +175,8 @@ def test_a_config_can_be_replaced_saved_and_loaded(tmp_path):
     config.save(tmp_path)
     assert PPOConfig.load(tmp_path).to_dict() == config.to_dict()
     assert PPOConfig.load(tmp_path).eval_generation_kwargs == {"min_new_tokens": 2}
+    PPOConfig(overwrite_output_dir=True).save(tmp_path / "other")
+    assert not PPOConfig.load(tmp_path / "other").overwrite_output_dir
     assert "hub_token" not in (tmp_path / "training_config.json").read_text()
 
 

@@ -1,5 +1,8 @@
 import multiprocessing
 import os
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -140,3 +143,35 @@ def test_two_rouge_instructors_log_under_two_names(tmp_path):
 def test_a_manager_that_does_not_fit_the_rewards_is_refused(tmp_path, manager, reward, message):
     with pytest.raises(ValueError, match=message):
         tiny.trainer(tmp_path, rewards=reward, reward_manager=manager)
+
+
+def test_a_sigterm_that_reaches_a_worker_is_not_the_rows_failure(run, tmp_path):
+    def interrupted_once(solution_str, extra_info, **_):
+        if extra_info["index"] == 2 and not (tmp_path / "signalled").exists():
+            (tmp_path / "signalled").touch()
+            signal.raise_signal(signal.SIGTERM)
+        return 1.0
+
+    assert totals_by_row(run(interrupted_once, reward_manager="prime", reward_on_error=-5.0)) == [1, 1, 1, 1]
+    assert (tmp_path / "signalled").exists()
+
+
+def test_evaluation_reports_failures_and_side_values(tmp_path):
+    def picky(solution_str, extra_info):
+        return {"score": 1.0, "accuracy": 1 / extra_info["index"]}
+
+    rows = tiny.prompts(8).add_column("extra_info", [{"index": row % 2 * 4} for row in range(8)])
+    metrics = tiny.trainer(tmp_path, rewards=picky, data=rows, reward_on_error=0.0).evaluate(rows)
+    assert (metrics["eval_rewards/picky/failures"], metrics["eval_rewards/picky/accuracy"]) == (0.5, 0.25)
+
+
+@pytest.mark.slow
+def test_no_worker_outlives_a_killed_run():
+    script = (
+        "import os, signal, time; from trl_ext.rewards.pool import WorkerPool\n"
+        "pool = WorkerPool(lambda: os.getpid(), 1, 60); print(*pool.map([()]), flush=True)\n"
+        "os.kill(os.getpid(), signal.SIGKILL)"
+    )
+    # This returns once all who hold the pipe, the worker among them, have gone.
+    killed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert killed.returncode == -signal.SIGKILL and int(killed.stdout.split()[-1]) != os.getpid()

@@ -29,7 +29,7 @@ def paid(pieces, prompt=()):
     answer = Answer(TOKENIZER, [VOCABULARY[piece] for piece in prompt], [VOCABULARY[piece] for piece in pieces])
     sentences = split_sentences(answer.text)
     scores = [(-2.0) ** index for index in range(len(sentences))]
-    book = Gradebook({"test": Grading([Grade(sum(scores), sentences, scores)], 0, {})}, [1.0])
+    book = Gradebook({"test": Grading([Grade(sum(scores), sentences, scores)], [{}])}, [1.0])
     rewards, _ = book.on_tokens([answer], [list(range(len(pieces)))], len(pieces), sentence_credit=True)
     return {index: reward for index, reward in enumerate(rewards[0].tolist()) if reward}, answer.text
 

@@ -7,6 +7,7 @@ from datasets import Dataset
 
 from tests import processes, tiny
 from tests.scripts.recipes import QUICK, call, inputs, report
+from trl_ext.errors import UsageError
 
 PPO, SFT, RLHF = (f"recipes/{name}.py" for name in ("summarize_ppo", "summarize_sft", "rlhf_ppo"))
 EXAMPLE = processes.ROOT / "examples" / "custom_instructor.py"
@@ -74,8 +75,8 @@ def test_rlhf_takes_verl_rows_a_scorer_in_a_file_and_a_reward_model(tmp_path):
 
 def test_a_data_set_is_loaded_by_name_with_its_validation_split(tmp_path):
     for split, rows in (("train", 12), ("validation", 3)):
-        tiny.prompts(rows).to_parquet(tmp_path / "hub" / f"{split}.parquet")
-    data = ["--dataset_name", tmp_path / "hub", "--document_column", "prompt"]
+        tiny.prompts(rows).rename_column("summary", "completion").to_parquet(tmp_path / "hub" / f"{split}.parquet")
+    data = ["--dataset_name", tmp_path / "hub", "--document_column", "prompt", "--summary_column", "completion"]
     call(PPO, *inputs(tmp_path)[:2], *QUICK, *data, "--output_dir", tmp_path / "run")
     assert len((tmp_path / "run" / "predictions" / "eval-step-0.jsonl").read_text().splitlines()) == 3
 
@@ -119,12 +120,14 @@ def test_resuming_by_flag_keeps_before_and_ends_as_the_whole_run_did(tmp_path):
         (["--lora_r", 4], "does nothing without --use_peft"),
         (["--reward_funcs", "rogue1"], 'Did you mean "rouge1"'),
         (["--reward_funcs", f"{EXAMPLE}:nothing"], 'defines no "nothing"'),
+        (["--use_peft", "--lora_target_modules", "nothing"], "not found in the base model"),
+        (["--report_to", "tensorbord"], "tensorbord is not supported"),
         (["--dataset_name", "both"], "Pass one of them"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_mistake_stops_the_run_before_anything_is_written(tmp_path, flags, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(UsageError, match=message):
         call(PPO, *inputs(tmp_path), *QUICK, *flags, "--output_dir", tmp_path / "run")
     assert not list((tmp_path / "run").glob("*"))
 
@@ -147,7 +150,7 @@ def test_the_command_prints_a_mistake_without_a_traceback(tmp_path):
 def test_summarize_runs_on_two_ranks_from_the_shipped_files(tmp_path, config):
     output = tmp_path / "run"
     shipped = ["--config", processes.ROOT / "recipes" / "configs" / "summarize_scitldr.yaml"]
-    best = ["--eval_steps", 1, "--save_steps", 1, "--load_best_model_at_end", "--report_to", "wandb"]
+    best = ["--eval_steps", 1, "--load_best_model_at_end", "--report_to", "wandb", "--adv_estimator", "gae"]
     processes.run(PPO, *shipped, *inputs(tmp_path), *QUICK, *best, "--output_dir", output, config=config)
     assert report(output)["world_size"] == 2
     assert len(list((output / "wandb").glob("offline-run-*"))) == 1

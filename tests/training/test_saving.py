@@ -188,3 +188,48 @@ def test_resuming_nothing_is_an_error_unless_auto(tmp_path):
     with pytest.raises(ValueError, match="holds no whole checkpoint"):
         tiny.trained(tmp_path, resume_from_checkpoint="true")
     assert tiny.trained(tmp_path, resume_from_checkpoint="auto").state.global_step == 2
+
+
+def test_a_fresh_run_spares_the_users_files_and_its_own_first_evaluation(tmp_path):
+    (tmp_path / "predictions").mkdir()
+    (tmp_path / "predictions" / "mine.csv").write_text("mine")
+    given = {"eval_dataset": tiny.prompts(2)}
+    for overwrite, kept in ((False, "eval-step-0.jsonl"), (True, "eval-step-0-2.jsonl")):
+        run = tiny.trainer(tmp_path, given=given, overwrite_output_dir=overwrite)
+        run.evaluate()
+        run.train()
+        assert {path.name for path in (tmp_path / "predictions").iterdir()} == {"mine.csv", kept}
+
+
+def test_overwriting_never_deletes_the_model_that_the_run_starts_from(tmp_path):
+    with pytest.raises(ValueError, match="which this run starts from"):
+        tiny.trained(tmp_path, tiny.saved(tmp_path, tiny.model()), overwrite_output_dir=True)
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_changed_learning_rates_apply_on_resume_and_are_listed(tmp_path, caplog):
+    options = {"lr_scheduler_type": "linear", "max_steps": 4, "critic_learning_rate": 0.5}
+    with_checkpoints(tmp_path / "first", **options)
+    options |= {"learning_rate": 1e-4, "critic_learning_rate": 0.0, "weight_decay": 0.25}
+    resumed = tiny.trained(tmp_path, resume_from_checkpoint=str(tmp_path / "first" / "checkpoint-2"), **options)
+    assert tiny.logged(resumed, "learning_rate") == pytest.approx([1e-2, 0.75e-2, 0.5e-4, 0.25e-4])
+    assert resumed.optimizer.param_groups[0]["weight_decay"] == 0.25
+    saved_critic = load_file(tmp_path / "first" / "checkpoint-2" / "critic.safetensors")
+    assert not tiny.changed(saved_critic, tiny.weights(resumed.model.critic))
+    assert "learning_rate from 0.01 to 0.0001" in caplog.text
+
+
+def test_resuming_on_other_data_is_refused_or_reports_no_gain(tmp_path):
+    options = {"eval_on_start": True, "resume_from_checkpoint": "auto"}
+    with_checkpoints(tmp_path, given={"eval_dataset": tiny.prompts(3)}, **options)
+    options |= {"max_steps": 3, "data": tiny.prompts(17), "given": {"eval_dataset": tiny.prompts(4).select([1, 2, 3])}}
+    with pytest.raises(ValueError, match="trained on other rows"):
+        tiny.trained(tmp_path, **options)
+    assert tiny.trained(tmp_path, ignore_data_skip=True, **options).comparison().keys() == {"after"}
+
+
+def test_resuming_an_earlier_checkpoint_in_place_sets_the_later_ones_aside(tmp_path):
+    with_checkpoints(tmp_path, max_steps=3)
+    with_checkpoints(tmp_path, resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert [folder.name for folder in checkpoints.list_checkpoints(tmp_path)] == ["checkpoint-1", "checkpoint-2"]
+    assert len(checkpoints.list_checkpoints(tmp_path / "superseded-1")) == 2

@@ -39,6 +39,7 @@ def fresh_wandb(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
     wandb.teardown()
     yield
+    wandb.finish()
     wandb.teardown()
 
 

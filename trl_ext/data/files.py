@@ -3,6 +3,7 @@
 import codecs
 import csv
 import gzip
+import hashlib
 import io
 import json
 import logging
@@ -54,6 +55,14 @@ def require_column(dataset: Dataset, column: str, source: object, way_out: str) 
     if column not in dataset.column_names:
         names = ", ".join(name for name in dataset.column_names if name != ROW_COLUMN)
         raise UsageError(f'{source} has no column "{column}" (it has: {names}). {way_out}')
+
+
+def fingerprint(dataset: Any) -> str | None:
+    """Tells one set of prompts from another, by their number and an even sample of them. None for a stream."""
+    if not isinstance(dataset, Dataset):
+        return None
+    sample = dataset[:: max(len(dataset) // 1000, 1)]["prompt"]
+    return hashlib.sha256(json.dumps([len(dataset), sample], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def with_row_numbers(dataset: Dataset) -> Dataset:

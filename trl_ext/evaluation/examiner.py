@@ -28,6 +28,8 @@ class Examination:
     """The measurements of one model on one data set."""
 
     step: int
+    data: str | None
+    """A fingerprint of the rows; only examinations of the same ones can be paired."""
     measurements: dict[str, Measurement]
 
     @property
@@ -35,11 +37,11 @@ class Examination:
         return {name: each.value for name, each in self.measurements.items() if each.value is not None}
 
     def gains_since(self, before: "Examination") -> dict[str, dict[str, float | None]]:
-        """Each metric's gain with its paired interval; nothing if the two saw different numbers of rows."""
+        """Each metric's gain with its paired interval."""
         return {
-            name: paired_gain(earlier, after)
+            name: paired_gain(before.measurements[name], after)
             for name, after in self.measurements.items()
-            if (earlier := before.measurements.get(name)) and len(earlier.pseudo_values) == len(after.pseudo_values)
+            if name in before.measurements
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -47,7 +49,9 @@ class Examination:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["step"], {name: Measurement(**each) for name, each in stored["measurements"].items()})
+        return cls(
+            stored["step"], stored["data"], {name: Measurement(**each) for name, each in stored["measurements"].items()}
+        )
 
 
 class Examiner:
@@ -113,14 +117,15 @@ class Examiner:
         scores["sentences"] = len(split_sentences(text.strip()))
         return {"row": row, "prediction": text, "references": references, "scores": scores}
 
-    def summarize(self, records: Sequence[dict[str, Any]], step: int) -> Examination:
+    def summarize(self, records: Sequence[dict[str, Any]], step: int, data: str | None = None) -> Examination:
         """Aggregate the records of all ranks."""
         texts = [record["prediction"] for record in records]
-        measured = {name: mean_of([record["scores"][name] for record in records]) for name in records[0]["scores"]}
+        names = dict.fromkeys(name for record in records for name in record["scores"])
+        measured = {name: mean_of([record["scores"].get(name) for record in records]) for name in names}
         if self.reference_column:
             measured["bleu"] = corpus_bleu(texts, [record["references"] for record in records])
         measured |= {f"distinct_{n}": distinct_ngrams(texts, n) for n in _NGRAM_ORDERS}
-        return Examination(step, {name: measured[name] for name in self._built_in if name in measured} | measured)
+        return Examination(step, data, {name: measured[name] for name in self._built_in if name in measured} | measured)
 
     def lead_baseline(self, dataset: Dataset, sentences: int | None = None) -> dict[str, float]:
         """The scores of each document's first sentences; by default as many as the median reference has."""

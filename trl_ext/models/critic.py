@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
+from torch.nn.functional import layer_norm, linear
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedModel
 
 from trl_ext.errors import UsageError, check_format_version
@@ -35,7 +35,9 @@ class _ValueHead(nn.Linear):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(layer_norm(input, input.shape[-1:]))
+        # In bf16 a value near 1 moves in steps of 0.008, which is more than many sentences earn.
+        with torch.autocast(input.device.type, enabled=False):
+            return linear(layer_norm(input.float(), input.shape[-1:]), self.weight.float(), self.bias.float())
 
 
 class Critic(nn.Module):
@@ -56,9 +58,7 @@ class Critic(nn.Module):
             valid = batch["completion_mask"].bool()
             inputs = teacher_forced_inputs(self.backbone, batch, use_encoder_states=False)
             states = self.backbone(**inputs).last_hidden_state[:, -valid.shape[1] :][valid]
-        # In bf16 a value near 1 moves in steps of 0.008, which is more than many sentences earn.
-        with torch.autocast(states.device.type, enabled=False):
-            return self.head(states.to(next(self.head.parameters()).dtype))[:, 0].float()
+        return self.head(states)[:, 0].float()
 
     @property
     def kind(self) -> str:
@@ -130,7 +130,8 @@ def _rebuild(saved: dict[str, str], trust_remote_code: bool) -> Critic:
 
 def _around(model: PreTrainedModel, is_reward_model: bool) -> Critic:
     if not is_reward_model:
-        return Critic(_ValueHead(model.config.hidden_size), model)
+        width = getattr(model.config, "word_embed_proj_dim", model.config.hidden_size)  # OPT projects its last states
+        return Critic(_ValueHead(width), model)
     head = getattr(model, "score", None) or getattr(model, "classification_head", None)
     if head is None or model.config.num_labels != 1:
         raise UsageError(
@@ -141,7 +142,8 @@ def _around(model: PreTrainedModel, is_reward_model: bool) -> Critic:
 
 
 def _check_fits(backbone: PreTrainedModel, policy: Policy, name: str) -> None:
-    reads_ahead = not any(getattr(module, "is_causal", False) for module in backbone.modules())
+    is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
+    reads_ahead = not is_causal and backbone.config.model_type != policy.config.model_type
     if backbone.config.is_encoder_decoder != policy.config.is_encoder_decoder or reads_ahead:
         kind = "an encoder-decoder" if policy.config.is_encoder_decoder else "a causal"
         raise UsageError(f'The critic "{name}" is not {kind} model like the policy. Pass one, or use the value head.')

@@ -48,6 +48,10 @@ class FrozenPolicy:
         config = copy.copy(self._policy.peft_config[active])
         if hasattr(config, "init_lora_weights"):
             config.init_lora_weights = True  # PiSSA and its kin would rewrite the base weights a second time
+        if getattr(config, "bias", "none") != "none":
+            raise UsageError(
+                'This adapter trains the base model\'s biases, so the starting policy would be lost. Set bias="none".'
+            )
         with self._keeping_trainable():
             self._policy.add_adapter(self._name, config)
         for key in self._trained:

@@ -98,7 +98,7 @@ class PPOConfig(TextOptions, GRPOConfig):
     nlpo_refresh_rollouts: int = option(25, "Rollouts between refreshes of NLPO's copy.", low=1)
 
     num_logged_samples: int = option(
-        4, "Completions whose sentence scores go to W&B and samples.jsonl at a log.", low=0
+        4, "Completions whose sentence scores go to W&B and sentence_scores.jsonl at a log.", low=0
     )
 
     def __post_init__(self) -> None:

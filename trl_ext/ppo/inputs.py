@@ -43,6 +43,8 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig) -> Reward
         for each, tokenizer in zip(given, tokenizers, strict=True)
     ]
     weights = args.reward_weights
+    if weights is not None and len(weights) != len(functions):
+        raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")
     if args.reward_manager == "dapo":
         limit = args.max_completion_length
         buffer_length = args.overlong_buffer_length or max(limit // 5, 1)
@@ -59,15 +61,18 @@ def check_train_dataset(dataset: Any, encoder: PromptEncoder, args: PPOConfig) -
         raise UsageError(f'train_dataset is {type(dataset).__name__}. Pass a datasets.Dataset with a "prompt" column.')
     if {"image", "images"} & set(dataset.column_names or ()):
         raise UsageError("train_dataset has images, and PPOTrainer reads text alone. Remove that column.")
+    prompts = args.generation_batch_size // args.num_generations
     if isinstance(dataset, IterableDataset):
         if args.truncation == "drop":
             raise UsageError('truncation="drop" needs a Dataset, not a stream. Filter the stream, or cut its prompts.')
-        return dataset.map(lambda _, row: {ROW_COLUMN: row}, with_indices=True)
-    dataset = encoder.check(with_row_numbers(dataset), "train_dataset")
-    prompts = args.generation_batch_size // args.num_generations
-    if len(dataset) < prompts:
+        dataset = dataset.map(lambda _, row: {ROW_COLUMN: row}, with_indices=True)
+        count = len(encoder.check(Dataset.from_list(list(dataset.take(prompts))), "train_dataset"))
+    else:
+        dataset = encoder.check(with_row_numbers(dataset), "train_dataset")
+        count = len(dataset)
+    if count < prompts:
         raise UsageError(
-            f"train_dataset has {len(dataset)} rows, and one rollout needs {prompts} prompts "
+            f"train_dataset has {count} rows, and one rollout needs {prompts} prompts "
             f"({args.generation_batch_size} completions / {args.num_generations} num_generations). "
             "Add rows, lower the batch size, or raise num_generations."
         )

@@ -31,9 +31,9 @@ class Throughput(TrainerCallback):
 
 
 def log_samples(args: TrainingArguments, step: int, samples: list[dict[str, Any]]) -> None:
-    """Append to `samples.jsonl`, and send W&B a table with a row for each sentence."""
+    """Append to `sentence_scores.jsonl`, and send W&B a table with a row for each sentence."""
     samples = [{"step": step, **sample, "prompt": sample["prompt"][:_PROMPT_CHARACTERS]} for sample in samples]
-    with (Path(args.output_dir) / "samples.jsonl").open("a", encoding="utf-8") as file:
+    with (Path(args.output_dir) / "sentence_scores.jsonl").open("a", encoding="utf-8") as file:
         for sample in samples:
             file.write(json.dumps(sample | {"format_version": _SAMPLES_VERSION}, ensure_ascii=False) + "\n")
     whole_text = {"instructor": None, "sentence": None, "score": None}

@@ -22,7 +22,6 @@ from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.nlpo import TopPMask
 
 CRITIC_PREFIX = "critic."
-_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 
 
 def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None) -> None:
@@ -35,8 +34,6 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None)
         raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
     if args.use_vllm and config.is_encoder_decoder:
         raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
-    if args.fp16 and config.model_type in _OVERFLOW_IN_FP16:
-        raise UsageError(f"{name} overflows in fp16. Use bf16, or float32.")
     if getattr(adapter, "is_prompt_learning", False):
         raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
 

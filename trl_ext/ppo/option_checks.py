@@ -98,6 +98,14 @@ def check_combinations(config: "PPOConfig") -> None:
             "Training samples its completions. Set temperature above 0, and top_p above 0 and at most 1.",
         ),
         (
+            not 0 <= (config.min_p or 0) <= 1 or not config.repetition_penalty > 0 or (config.top_k or 0) < 0,
+            "Set min_p from 0 to 1, repetition_penalty above 0, and top_k to 0 or more.",
+        ),
+        (
+            min(config.epsilon, config.epsilon_high or 0) < 0,
+            "epsilon and epsilon_high are distances from a ratio of 1. Set them to 0 or more.",
+        ),
+        (
             config.max_steps == 0 or (config.max_steps < 0 and config.num_train_epochs <= 0),
             "The run would take no step. Set max_steps or num_train_epochs above 0.",
         ),

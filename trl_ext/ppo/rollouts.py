@@ -107,10 +107,10 @@ class RolloutTrainer(TextTrainer, GRPOTrainer):
         )
         gradebook = self._draft.gradebook = self._rewards.grade(outputs)
         for name, grading in gradebook.gradings.items():
-            if self.args.reward_on_error is not None:
-                self._means.add(f"rewards/{name}/failures", grading.failures, 1 / self.args.world_size)
-            for key, values in grading.side_values.items():
-                self._means.add(f"rewards/{name}/{key}", sum(values), len(values))
+            for key, value in (item for side in grading.side_values for item in side.items()):
+                # Failures are counted for a rollout, and other values averaged over rows.
+                count = 1 / self.args.generation_batch_size if key == "failures" else 1
+                self._means.add(f"rewards/{name}/{key}", value, count)
         self._samples = [
             {"row": outputs.rows[row], "prompt": prompt_text(prompts[row]), "completion": outputs.answers[row]}
             | {"reward": gradebook.totals()[row].item(), "sentences": gradebook.sentence_rows(row)}
@@ -124,6 +124,8 @@ class RolloutTrainer(TextTrainer, GRPOTrainer):
             record["scores"]["reward"] = None if total.isnan() else total.item()
             if len(gradebook.gradings) > 1:
                 record["scores"] |= {f"rewards/{name}": g.grades[row].total for name, g in gradebook.gradings.items()}
+            for name, grading in gradebook.gradings.items():
+                record["scores"] |= {f"rewards/{name}/{key}": value for key, value in grading.side_values[row].items()}
             record["sentences"] = gradebook.sentence_rows(row)
         return records
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from trl_ext.data.stored import read_json, write_json
+from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy
@@ -80,7 +81,8 @@ class PPOTrainer(UpdateTrainer):
         base = without_adapter_wrapper(policy)
         own_forward = {"forward": vars(base)["forward"]} if "forward" in vars(base) else {}
         # We have applied these, or will: TRL would warn of the first, and refuse the others.
-        with overridden(args, model_init_kwargs=None, reward_weights=self._rewards.weights, sync_ref_model=False):
+        ours = {"model_init_kwargs": None, "reward_weights": self._rewards.weights, "sync_ref_model": False}
+        with overridden(args, **ours), as_usage_error():
             super().__init__(
                 model=policy,
                 reward_funcs=[reward.function for reward in self._rewards.rewards],
@@ -96,6 +98,7 @@ class PPOTrainer(UpdateTrainer):
         del base.forward  # TRL's fused head, which serves causal models alone
         vars(base).update(own_forward)
 
+        self._loaded_from += [loaded_from, args.critic_model_name_or_path]
         self.reward_func_names = self._rewards.names
         self.examiner = examiner or Examiner()
         self._stop_ids = [token for token in self.eos_token_ids if token is not None]

@@ -72,8 +72,6 @@ class Gradebook:
 
 class RewardSet:
     def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, manager: Manager) -> None:
-        if weights is not None and len(weights) != len(functions):
-            raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")
         if strays := [function for function in functions if not callable(function)]:
             raise UsageError(f"{strays[0]!r} is no reward. Pass a function, an instructor, a reward model or its id.")
         self.weights = [1.0] * len(functions) if weights is None else [float(weight) for weight in weights]

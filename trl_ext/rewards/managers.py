@@ -5,7 +5,7 @@ import inspect
 import logging
 import math
 import os
-from collections import defaultdict
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -26,7 +26,7 @@ from trl_ext.rewards.texts import Completion, RewardFunction, completion_text, s
 logger = logging.getLogger(__name__)
 
 MANAGERS = ("naive", "prime", "dapo", "batch")
-_NOT_COLUMNS = ("prompt", "prompts", "completion", "completions", "completion_ids", "sentences", ROW_COLUMN)
+_RESERVED = ("prompts", "completions", "completion_ids", "sentences")  # arguments of rewards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,13 @@ class RewardInputs:
         cls, rows: Sequence[dict[str, Any]], completions: list[Completion], answers: list[str], **extra: Any
     ) -> Self:
         """From data rows, and `extra` arguments such as `completion_ids` and `trainer_state`."""
-        columns = {name: [row.get(name) for row in rows] for name in rows[0] if name not in _NOT_COLUMNS}
+        if clashes := [name for name in _RESERVED if name in rows[0]]:
+            warnings.warn(
+                f'The column "{clashes[0]}" does not reach the rewards, which have an argument of that name.',
+                stacklevel=1,
+            )
+        names = [name for name in rows[0] if name not in (*_RESERVED, "prompt", ROW_COLUMN)]
+        columns = {name: [row.get(name) for row in rows] for name in names}
         discard = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
         numbers = [row.get(ROW_COLUMN, index) for index, row in enumerate(rows)]
         return cls([row["prompt"] for row in rows], completions, answers, numbers, columns | discard | extra)
@@ -64,9 +70,8 @@ class RewardInputs:
 @dataclass(frozen=True)
 class Grading:
     grades: list[Grade]
-    failures: int
-    side_values: dict[str, list[float]]
-    """The numbers that a scorer returned beside "score", from the rows that gave them."""
+    side_values: list[dict[str, float]]
+    """For each row, the numbers that a scorer returned beside "score"; and where failing is allowed, "failures"."""
 
 
 class ManagedReward:
@@ -77,6 +82,8 @@ class ManagedReward:
         parameters = _parameter_names(function)
         self.is_batch_scorer = "solution_strs" in parameters
         self.is_row_scorer = "solution_str" in parameters
+        is_scorer = self.is_batch_scorer or self.is_row_scorer
+        self._takes_ground_truth = is_scorer and bool({"ground_truth", "ground_truths"} & parameters)
         if self.is_batch_scorer and manager.name != "batch":
             raise UsageError(f'{name} takes solution_strs, a whole batch. Set reward_manager="batch".')
         self._pool = None
@@ -94,21 +101,30 @@ class ManagedReward:
             self._pool.close()
 
     def grade(self, inputs: RewardInputs) -> Grading:
-        grades, failures, side_values = [], [], defaultdict(list)
+        grades, failures, side_values = [], [], []
+        if self._takes_ground_truth and not {"reward_model", "ground_truth"} & inputs.columns.keys():
+            warnings.warn(
+                f'{self.name} gets None as its ground truth: the data has no column "ground_truth" or "reward_model".',
+                stacklevel=1,
+            )
         for row, outcome in zip(inputs.rows, self._outcomes(inputs), strict=True):
+            side = {}
             if isinstance(outcome, dict) and "score" in outcome:
-                for key, value in outcome.items():
-                    if key != "score" and isinstance(value, Real):
-                        side_values[key].append(float(value))
+                side = {
+                    key: float(value) for key, value in outcome.items() if key != "score" and isinstance(value, Real)
+                }
                 outcome = outcome["score"]
             grade = outcome if isinstance(outcome, BaseException) else _attempt(_as_grade, outcome)
+            if self._manager.default is not None:
+                side["failures"] = float(isinstance(grade, BaseException))
+            side_values.append(side)
             if isinstance(grade, BaseException):
                 failures.append((row, grade))
                 grade = Grade(self._manager.default)
             grades.append(grade)
         if failures:
             self._report(failures)
-        return Grading(grades, len(failures), dict(side_values))
+        return Grading(grades, side_values)
 
     def _report(self, failures: list[tuple[int, BaseException]]) -> None:
         rows, error = name_rows(list(dict.fromkeys(row for row, _ in failures))), failures[0][1]

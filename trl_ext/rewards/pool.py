@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,16 @@ class WorkerPool:
 
     def map(self, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Each call's result, or the exception that ended it."""
+        futures = self._schedule(calls)
+        # A scheduler's SIGTERM reaches every process of a job. That is no fault of the row, which gets another try.
+        ended = [row for row, future in enumerate(futures) if _was_terminated(future.exception())]
+        if ended:
+            self.close()
+            for row, future in zip(ended, self._schedule([calls[row] for row in ended]), strict=True):
+                futures[row] = future
+        return [self._outcome(future) for future in futures]
+
+    def _schedule(self, calls: Sequence[tuple[Any, ...]]) -> list[Future[Any]]:
         if self._pool is None:
             # Forked workers need no import of torch, and take closures and functions loaded from a file.
             method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
@@ -33,8 +44,7 @@ class WorkerPool:
                 initargs=(self._function, os.getpid()),
                 context=multiprocessing.get_context(method),
             )
-        futures = [self._pool.schedule(_call, arguments, timeout=self._timeout) for arguments in calls]
-        return [self._outcome(future) for future in futures]
+        return [self._pool.schedule(_call, arguments, timeout=self._timeout) for arguments in calls]
 
     def _outcome(self, future: Future[Any]) -> Any:
         error = future.exception()
@@ -49,6 +59,10 @@ class WorkerPool:
             self._pool.stop()
             self._pool.join()
             self._pool = None
+
+
+def _was_terminated(error: BaseException | None) -> bool:
+    return isinstance(error, ProcessExpired) and abs(error.exitcode) == signal.SIGTERM
 
 
 def _start_worker(function: Callable[..., Any], parent: int) -> None:

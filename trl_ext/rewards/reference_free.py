@@ -34,10 +34,10 @@ class ModelInstructor(Instructor):
         """How good each sentence is, from 0 to 1, for the document beside it."""
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        if self.document_column is None:
+        if self.document_column in (None, "prompt"):
             documents = [prompt_text(prompt) for prompt in prompts]
         else:
-            documents = get_column(columns, self.document_column, self, "document_column")
+            documents = get_column(columns, str(self.document_column), self, "document_column")
         questions = [
             [
                 (document, sentence.strip()) if split_words(sentence) and not is_repeat else None

@@ -60,6 +60,11 @@ def is_encoder_decoder(options: dict[str, Any]) -> bool:
     return bool(load_config(options["model_name_or_path"], **hub_options).is_encoder_decoder)
 
 
+def trains_adapter(options: dict[str, Any]) -> bool:
+    name = options["model_name_or_path"]
+    return bool(options.get("use_peft")) or base_model_name(name) != name
+
+
 @dataclass
 class RewardOptions:
     """Rewards."""

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, get_args, get_type_hints
 import yaml
 from trl import TrlParser
 
-from trl_ext.errors import UsageError, check_format_version, did_you_mean
+from trl_ext.errors import UsageError, as_usage_error, check_format_version, did_you_mean
 
 Options = dict[str, Any]
 
@@ -64,10 +64,10 @@ def parse_options(
         chosen = _merge(defaults, adapt_defaults(chosen), from_file, flags)
     if run_name and not chosen.get("output_dir"):
         chosen["output_dir"] = _default_output_dir(run_name, chosen.get("resume_from_checkpoint"))
-    try:
+    if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in from_file | flags:
+        chosen["save_steps"] = chosen["eval_steps"]  # the best can be kept only if each evaluation is saved
+    with as_usage_error():
         return tuple(parser.parse_dict(chosen))
-    except ValueError as error:  # the checks of TRL's and transformers' own options
-        raise UsageError(str(error)) from error
 
 
 def run_script(main: Callable[[], object]) -> None:

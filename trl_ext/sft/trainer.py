@@ -10,7 +10,7 @@ from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, set_se
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from trl_ext.data.files import with_row_numbers
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
 from trl_ext.rewards.rouge import as_references
@@ -63,7 +63,8 @@ class WarmStartTrainer(TextTrainer):
         end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if is_chat else None
         self._stop_ids = [token for token in (end_of_turn, tokenizer.eos_token_id) if token is not None]
         if peft_config:
-            policy = get_peft_model(policy, peft_config)
+            with as_usage_error():
+                policy = get_peft_model(policy, peft_config)
         upcast_trainable_fp16(policy)
         self._pad = DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=_NOT_LEARNED)
         args.remove_unused_columns = False
@@ -75,6 +76,7 @@ class WarmStartTrainer(TextTrainer):
             eval_dataset=eval_dataset,
             processing_class=tokenizer,
         )
+        self._loaded_from.append(model if isinstance(model, str) else None)
         self._check_evaluation()
 
     def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:

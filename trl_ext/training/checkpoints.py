@@ -3,10 +3,12 @@
 A save first writes a manifest with no file list, and last replaces it with one that lists every file and its size.
 """
 
+import itertools
 import logging
 import os
 import re
 import shutil
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,13 @@ logger = logging.getLogger(__name__)
 MANIFEST_FILE = "checkpoint.json"
 _MANIFEST_VERSION = 1
 _RESULTS = ("report.json", "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
-_BY_PRODUCTS = ("adapter_config.json", "critic.safetensors", "curves.png", "samples.jsonl", "predictions")
+_BY_PRODUCTS = (
+    "adapter_config.json",
+    "critic.safetensors",
+    "curves.png",
+    "sentence_scores.jsonl",
+    "predictions/*-step-*.jsonl",
+)
 
 
 def begin(folder: Path) -> None:
@@ -100,9 +108,33 @@ def refuse_used_folder(output_dir: Path) -> None:
         )
 
 
-def clear_run(output_dir: Path) -> None:
+def refuse_deleting_inputs(output_dir: Path, inputs: Iterable[str | None]) -> None:
+    doomed = [output_dir.resolve(), *(folder.resolve() for folder in list_checkpoints(output_dir))]
+    for name in filter(None, inputs):
+        if Path(name).resolve() in doomed:
+            raise UsageError(
+                f"overwrite_output_dir would delete {name}, which this run starts from. Pass another --output_dir."
+            )
+
+
+def clear_run(output_dir: Path, keep: Collection[Path]) -> None:
     """Delete what an earlier run wrote, and nothing else."""
-    _delete([*list_checkpoints(output_dir), *_matches(output_dir, _RESULTS + _BY_PRODUCTS)])
+    found = [*list_checkpoints(output_dir), *_matches(output_dir, _RESULTS + _BY_PRODUCTS)]
+    _delete([path for path in found if path not in keep])
+
+
+def set_later_ones_aside(checkpoint: Path) -> None:
+    """A run that goes on from an earlier checkpoint must neither overwrite the later ones nor be mixed up with them."""
+    run = checkpoint.parent
+    folders = list_checkpoints(run)
+    after = folders[folders.index(checkpoint) + 1 :] if checkpoint in folders else []
+    later = [folder for folder in after if not is_unfinished(folder)]
+    if later:
+        aside = next(path for number in itertools.count(1) if not (path := run / f"superseded-{number}").exists())
+        aside.mkdir()
+        for folder in later:
+            folder.rename(aside / folder.name)
+        logger.warning("The checkpoints after %s were moved to %s.", checkpoint.name, aside)
 
 
 def _delete(paths: list[Path]) -> None:

@@ -1,5 +1,6 @@
 """Declaring and checking options, and the ones that every trainer has."""
 
+import json
 import math
 import os
 from collections.abc import Collection, Iterator
@@ -9,13 +10,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from transformers.integrations import get_reporting_integration_callbacks
 from trl.trainer.base_config import _BaseConfig
 
 from trl_ext.data.stored import read_json, write_json
-from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.errors import UsageError, as_usage_error, did_you_mean
 
 CONFIG_FILE = "training_config.json"
 _CONFIG_VERSION = 1
+_FITTED_TO_HARDWARE = (
+    *("use_cpu", "bf16", "ddp_backend", "dataloader_pin_memory", "activation_checkpointing", "gradient_checkpointing"),
+)
 
 
 @dataclass(frozen=True)
@@ -121,8 +126,22 @@ class RunOptions(_BaseConfig):
 
     def __post_init__(self) -> None:
         check_options(self)
+        self._check_json_options()
+        self._as_given = {name: getattr(self, name) for name in _FITTED_TO_HARDWARE}
         self._fit_to_hardware()
         super().__post_init__()
+        with as_usage_error():
+            get_reporting_integration_callbacks(self.report_to)
+
+    def _check_json_options(self) -> None:
+        for name in self._VALID_DICT_FIELDS:
+            if isinstance(text := getattr(self, name), str) and text.startswith("{"):
+                try:
+                    json.loads(text)
+                except ValueError as error:
+                    raise UsageError(
+                        f"{name}={text!r} is not valid JSON ({error}). Put its keys in double quotes."
+                    ) from error
 
     def _fit_to_hardware(self) -> None:
         on_cpu = self.use_cpu or not torch.accelerator.is_available()
@@ -133,8 +152,10 @@ class RunOptions(_BaseConfig):
             self.dataloader_pin_memory = False
         elif on_cpu:
             self.use_cpu: bool = True
+        launcher_choice = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if self.bf16 is False and not self.fp16 and launcher_choice == "bf16":
+            raise UsageError("bf16 is false, and accelerate's config asks for bf16. Launch with --mixed_precision no.")
         if self.bf16 is None:
-            launcher_choice = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
             if self.fp16 or launcher_choice != "no":
                 self.bf16 = not self.fp16 and launcher_choice == "bf16"
             else:
@@ -146,10 +167,19 @@ class RunOptions(_BaseConfig):
         """The options as plain values, without secrets. They build an equal config."""
         return {name: value for name, value in self.to_dict().items() if name != "hub_token"}
 
+    def portable_options(self) -> dict[str, Any]:
+        """As `stored_options`, without what was chosen for this machine or asked of this launch alone."""
+        return self.stored_options() | self._as_given | {"overwrite_output_dir": False, "resume_from_checkpoint": None}
+
     def save(self, folder: str | Path) -> None:
-        write_json(Path(folder) / CONFIG_FILE, {"options": self.stored_options()}, _CONFIG_VERSION)
+        write_json(Path(folder) / CONFIG_FILE, {"options": self.portable_options()}, _CONFIG_VERSION)
 
     @classmethod
     def load(cls, folder: str | Path, **overrides: Any) -> Self:
         """The config stored with a checkpoint or a saved model."""
-        return cls(**read_json(Path(folder) / CONFIG_FILE, _CONFIG_VERSION)["options"] | overrides)
+        return cls(**read_options(Path(folder)) | overrides)
+
+
+def read_options(folder: Path) -> dict[str, Any]:
+    options: dict[str, Any] = read_json(folder / CONFIG_FILE, _CONFIG_VERSION)["options"]
+    return options

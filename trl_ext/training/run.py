@@ -1,5 +1,6 @@
 """The base of every trainer here: a run that can be stopped at any moment without losing work."""
 
+import json
 import logging
 import math
 import os
@@ -17,11 +18,14 @@ from trl_ext.errors import UsageError
 from trl_ext.models.weights import gathered
 from trl_ext.training import checkpoints
 from trl_ext.training.interrupts import SaveOnSignal
-from trl_ext.training.options import overridden
+from trl_ext.training.options import CONFIG_FILE, overridden, read_options
 from trl_ext.training.ranks import RunningMeans, on_any_rank
 from trl_ext.training.tracking import start_wandb
 
 logger = logging.getLogger(__name__)
+
+_SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")
+_OF_THE_LAUNCH = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "local_rank", "disable_tqdm")
 
 
 class RunTrainer(Trainer):
@@ -37,6 +41,10 @@ class RunTrainer(Trainer):
             raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
             raise UsageError("FSDP version 1 is not supported. Set fsdp_version: 2, as in fsdp2.yaml.")
+        self._loaded_from: list[str | None] = [getattr(self.model, "name_or_path", None)]
+        self._written: set[Path] = set()
+        """Results that this trainer wrote before training, which clearing an earlier run must spare."""
+        self._optimizer_settings: list[dict[str, Any]] = []
         self._means = RunningMeans()
         self._wandb_id: str | None = None
         self._save_on_signal = SaveOnSignal(self.accelerator)
@@ -47,18 +55,28 @@ class RunTrainer(Trainer):
         output_dir = Path(self.args.output_dir)
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         checkpoint = checkpoints.resolve_resume(request, output_dir)
-        goes_on_in_place = checkpoint is not None and output_dir.resolve() in checkpoint.resolve().parents
-        if not goes_on_in_place and not self.args.overwrite_output_dir:
-            checkpoints.refuse_used_folder(output_dir)
-        self.accelerator.wait_for_everyone()  # every rank has looked before one writes
-        if self.args.should_save:
-            if not goes_on_in_place:
-                checkpoints.clear_run(output_dir)
-            self.args.save(output_dir)
+        if checkpoint:
+            self._check_resumable(checkpoint)
+        self._claim(output_dir, checkpoint)
         run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
         self._wandb_id = start_wandb(self.args, run_id)
         with self._save_on_signal.listening():
             return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+
+    def _claim(self, output_dir: Path, checkpoint: Path | None) -> None:
+        """Make the output folder this run's, or refuse it."""
+        in_place = checkpoint if checkpoint and checkpoint.resolve().parent == output_dir.resolve() else None
+        if not in_place and self.args.overwrite_output_dir:
+            checkpoints.refuse_deleting_inputs(output_dir, self._loaded_from)
+        elif not in_place:
+            checkpoints.refuse_used_folder(output_dir)
+        self.accelerator.wait_for_everyone()  # every rank has looked before one writes
+        if self.args.should_save:
+            if in_place:
+                checkpoints.set_later_ones_aside(in_place)
+            elif self.args.overwrite_output_dir or (output_dir / CONFIG_FILE).exists():
+                checkpoints.clear_run(output_dir, keep=self._written)
+            self.args.save(output_dir)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Trainer would take one step too many when it resumes from a run's last checkpoint.
@@ -157,6 +175,42 @@ class RunTrainer(Trainer):
         sharding = f"zero{plugin.zero_stage}" if plugin else "fsdp" if self.is_fsdp_enabled else None
         return {"world_size": self.args.world_size, "sharding": sharding}
 
+    def _check_resumable(self, checkpoint: Path) -> None:
+        """Say how this run differs from the one that saved, and refuse what cannot go on."""
+        then, now = read_options(checkpoint), json.loads(json.dumps(self.args.portable_options(), default=str))
+        changed = [name for name in then.keys() & now.keys() if then[name] != now[name] and name not in _OF_THE_LAUNCH]
+        if "optim" in changed:
+            raise UsageError(f'{checkpoint} holds the state of optim="{then["optim"]}". Resume with that optimizer.')
+        if changed:
+            changes = ", ".join(f"{name} from {then[name]} to {now[name]}" for name in sorted(changed))
+            logger.warning("Resuming with changed options: %s.", changes)
+        if then["save_only_model"]:
+            logger.warning("%s has no optimizer state (save_only_model): it and the schedule start again.", checkpoint)
+        sharding = checkpoints.read_manifest(checkpoint)["sharding"]
+        if (sharding == "fsdp") != self.is_fsdp_enabled:
+            raise UsageError(
+                f"{checkpoint} and this run differ in their use of FSDP. Resume as it was launched, or start a new run "
+                "with that folder as the model."
+            )
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        groups = (optimizer or self.optimizer).param_groups
+        self._optimizer_settings = [{key: group[key] for key in _SETTINGS if key in group} for group in groups]
+        return scheduler
+
+    def _restore_optimizer_settings(self) -> None:
+        """Loading an optimizer's state brings back its old settings, which would silently beat this run's options."""
+        for index, (group, settings) in enumerate(
+            zip(self.optimizer.param_groups, self._optimizer_settings, strict=False)
+        ):
+            old_rate = group.get("initial_lr")
+            group.update(settings)
+            if group.get("initial_lr") != old_rate and hasattr(self.lr_scheduler, "base_lrs"):
+                self.lr_scheduler.base_lrs[index] = group["initial_lr"]
+                group["lr"] = group["initial_lr"] * (group["lr"] / old_rate if old_rate else 1)
+                self.lr_scheduler._last_lr[index] = group["lr"]
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         with gathered(self.model.parameters(), write=True):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
@@ -167,15 +221,11 @@ class RunTrainer(Trainer):
         folder = Path(resume_from_checkpoint)
         saved, now = checkpoints.read_manifest(folder), self._placement()
         same_world_size = saved["world_size"] == now["world_size"]
-        if "fsdp" in (saved["sharding"], now["sharding"]) and saved["sharding"] != now["sharding"]:
-            raise UsageError(
-                f"{folder} and this run differ in their use of FSDP. Resume as it was launched, or start a new run "
-                "with that folder as the model."
-            )
         if saved["sharding"] == now["sharding"] and (same_world_size or not self.is_deepspeed_enabled):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         else:
             prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
+        self._restore_optimizer_settings()
         self._load_run_state(folder, same_world_size)
         return prepared
 

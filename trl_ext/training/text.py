@@ -1,6 +1,9 @@
 """The base of the trainers that write text: completing prompts, and evaluating through the Examiner."""
 
+import itertools
 import json
+import logging
+import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from trl.distributed import DistributedBackend
 from trl.models import unwrap_model_for_generation
 
-from trl_ext.data.files import with_row_numbers
+from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder, split_template
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
@@ -24,14 +27,17 @@ from trl_ext.evaluation.examiner import Examination, Examiner
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer, max_positions
 from trl_ext.models.sampling import Samples, beam_search, sample
-from trl_ext.models.weights import embeddings_hidden
+from trl_ext.models.weights import embeddings_hidden, is_partitioned
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer, as_completion
 from trl_ext.training.ranks import on_any_rank
 from trl_ext.training.run import RunTrainer
 
+logger = logging.getLogger(__name__)
+
 _BEFORE_FILE = "before.json"
 _BEFORE_VERSION = _PREDICTIONS_VERSION = 1
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 _EVALUATION_STREAM = 2**32 - 1
 
 
@@ -51,6 +57,10 @@ def load_model_and_tokenizer(
         raise UsageError("model_init_kwargs and quantization_config apply to a model id, and this model is loaded.")
     else:
         name, policy = model.config.name_or_path, model
+    if (
+        args.mixed_precision == "fp16" or policy.dtype == torch.float16
+    ) and policy.config.model_type in _OVERFLOW_IN_FP16:
+        raise UsageError(f"{type(policy).__name__} overflows in fp16. Use bf16, or float32.")
     if tokenizer is None:
         tokenizer = load_tokenizer(name, revision=init_kwargs.get("revision"), trust_remote_code=args.trust_remote_code)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -71,6 +81,15 @@ def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenize
         limit = min(limit or room, room)
     frame = split_template(args.prompt_template)
     return PromptEncoder(tokenizer, limit, args.truncation, frame, args.system_prompt, args.chat_template_kwargs or {})
+
+
+@contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
 
 
 class TextTrainer(RunTrainer):
@@ -118,6 +137,8 @@ class TextTrainer(RunTrainer):
     def _writing(self) -> Iterator[Policy]:
         """The policy with whole weights, in evaluation mode and in the run's precision."""
         was_training = self.model.training
+        if not (self.is_in_train or self.state.global_step or self.is_model_parallel or is_partitioned(self.model)):
+            self._move_model_to_device(self.model, self.args.device)  # DeepSpeed and FSDP do so only in `train`
         with (
             unwrap_model_for_generation(
                 self.model_wrapped,
@@ -153,7 +174,8 @@ class TextTrainer(RunTrainer):
         return sample(model, prompt_ids, decoding, torch.from_numpy(uniforms).to(device), on_any_rank=in_step, **how)
 
     def _decoding(self, constraints: dict[str, Any] | None, **settings: Any) -> Decoding:
-        stops = (constraints or {}).get("eos_token_id", self._stop_ids)
+        stops = (constraints or {}).get("eos_token_id")
+        stops = self._stop_ids if stops is None else stops
         return Decoding(
             stop_ids=[stops] if isinstance(stops, int) else list(stops),
             pad_id=self.processing_class.pad_token_id,
@@ -193,7 +215,7 @@ class TextTrainer(RunTrainer):
             parts = [self.evaluate(each, None, f"{metric_key_prefix}_{key}") for key, each in dataset.items()]
             return {name: value for part in parts for name, value in part.items()}
         start, was_training = time.perf_counter(), self.model.training
-        with torch.random.fork_rng(devices=[]):  # a user's metric may draw random numbers
+        with random_state_kept(self.args.device):  # a user's reward or metric may draw random numbers
             examination = self._examine(dataset, metric_key_prefix)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in examination.metrics.items()}
         metrics[f"{metric_key_prefix}_runtime"] = time.perf_counter() - start
@@ -233,7 +255,7 @@ class TextTrainer(RunTrainer):
         gathered = dict(gather_object(list(zip(places, records, strict=True))))
         records = [gathered[place] for place in range(len(dataset))]
         self._write_predictions(records, split)
-        self._latest[split] = self.examiner.summarize(records, self._weights_step)
+        self._latest[split] = self.examiner.summarize(records, self._weights_step, fingerprint(dataset))
         if self.state.global_step == 0:
             self._before[split] = self._latest[split]
         return self._latest[split]
@@ -243,7 +265,12 @@ class TextTrainer(RunTrainer):
 
     def _write_predictions(self, records: list[dict[str, Any]], split: str) -> None:
         if self.args.should_save:
-            path = Path(self.args.output_dir) / "predictions" / f"{split}-step-{self._weights_step}.jsonl"
+            folder, name = Path(self.args.output_dir) / "predictions", f"{split}-step-{self._weights_step}"
+            path, owns_folder = folder / f"{name}.jsonl", self.is_in_train or self.state.global_step > 0
+            copies = (folder / f"{name}-{number}.jsonl" for number in itertools.count(2))
+            while not owns_folder and path.exists() and path not in self._written:  # another run's
+                path = next(copies)
+            self._written.add(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             lines = (json.dumps(r | {"format_version": _PREDICTIONS_VERSION}, ensure_ascii=False) for r in records)
             path.write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -263,14 +290,29 @@ class TextTrainer(RunTrainer):
         if split not in self._latest:
             raise UsageError(f'Nothing was evaluated as "{split}" yet. Call evaluate first.')
         after, before = self._latest[split], self._before.get(split)
-        if before is None:
+        if before is None or before.data != after.data:
+            if before:
+                logger.warning('"%s" has other rows than before training, so there is no gain to report.', split)
             return {"after": after.metrics}
         return {"before": before.metrics, "after": after.metrics, "gain": after.gains_since(before)}
 
     def _save_run_state(self, folder: Path) -> None:
         if self.args.should_save:
             before = {split: examination.to_dict() for split, examination in self._before.items()}
-            write_json(folder / _BEFORE_FILE, {"splits": before}, _BEFORE_VERSION)
+            write_json(
+                folder / _BEFORE_FILE,
+                {"splits": before, "train_data": fingerprint(self.train_dataset)},
+                _BEFORE_VERSION,
+            )
+
+    def _check_resumable(self, checkpoint: Path) -> None:
+        super()._check_resumable(checkpoint)
+        trained_on = read_json(checkpoint / _BEFORE_FILE, _BEFORE_VERSION)["train_data"]
+        if trained_on != fingerprint(self.train_dataset) and not self.args.ignore_data_skip:
+            raise UsageError(
+                f"{checkpoint} was trained on other rows than these. Pass the data options of that run, or set "
+                "ignore_data_skip to go on with the new data from its start."
+            )
 
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
         stored = read_json(folder / _BEFORE_FILE, _BEFORE_VERSION)["splits"]

@@ -22,6 +22,8 @@ FORMS = {
     "semicolons.csv": b'document;summary\n"Caf\xc3\xa9, ""open"";\nlate";007\nnull;NA\n',
     "tabs.tsv": b'document\tsummary\n"Caf\xc3\xa9, ""open"";\nlate"\t007\nnull\tNA\n',
     "titled.csv": ("My export\n\n" + CSV.replace("document,summary", " Document ,SUMMARY") + ",\n\n").encode(),
+    "spaced.csv": CSV.replace("t,s", "t, s").replace(",007", ", 007").replace(",NA", ", NA").encode(),
+    "fenced.csv": f"```csv\n{CSV}```\n".encode(),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
     "plain.jsonl": (JSONL + "\n").encode(),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),

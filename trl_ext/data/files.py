@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 import logging
+import re
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -106,7 +107,8 @@ def _read_text(path: Path) -> str:
         text = raw.decode("cp1252", errors="replace")
     if "\0" in text:
         raise UsageError(f"{path} holds binary data or UTF-16 with no byte-order mark. Save it as UTF-8.")
-    return text
+    fenced = re.fullmatch(r"```\w*(\r?\n.*\n)```\s*", text, re.DOTALL)  # pasted from a chat; line numbers are kept
+    return fenced[1] if fenced else text
 
 
 def _json_rows(text: str, path: Path) -> Iterator[dict[str, Any]]:
@@ -133,7 +135,9 @@ def _json_rows(text: str, path: Path) -> Iterator[dict[str, Any]]:
 def _csv_rows(text: str, path: Path, expected_columns: Collection[str]) -> Iterator[dict[str, Any]]:
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
     delimiter, header_line = _find_header(text, expected_columns)
-    reader = csv.reader(list(io.StringIO(text, newline=""))[header_line:], delimiter=delimiter, strict=True)
+    lines = list(io.StringIO(text, newline=""))[header_line:]
+    is_spaced = bool(lines) and lines[0].count(f"{delimiter} ") == lines[0].count(delimiter) > 0  # as in `a, b, c`
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     try:
         for cells in reader:

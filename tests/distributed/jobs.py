@@ -18,6 +18,12 @@ def launch(folder, config, jobs, ranks=2, succeeds=True):
     )
 
 
+def launch_then_resume(folder, config, jobs):
+    """The jobs that resume get new processes."""
+    for is_resumed in (False, True):
+        launch(folder, config, {name: job for name, job in jobs.items() if name.endswith("-resumed") == is_resumed})
+
+
 def result(folder, name, rank=0):
     return torch.load(folder / f"{name}.{rank}.pt", weights_only=True)
 
@@ -27,10 +33,11 @@ def logged(outcome, metric):
 
 
 def cell_jobs(folder, kind, parts, **options):
-    """A run with a checkpoint inside a rollout, and its resumption."""
+    """A run, and its resumption from inside a rollout of a later epoch, with a new rollout still to come."""
     name = f"{kind}-{parts}"
     job = {"kind": kind, "lora": parts == "lora", "use_kl_in_reward": True, "kl_ctrl": "adaptive", "kl_horizon": 16}
-    job |= {"per_device_train_batch_size": 4, "steps_per_generation": 2, "max_steps": 6, "standardize_rewards": True}
+    job |= {"per_device_train_batch_size": 4, "steps_per_generation": 2, "max_steps": 7, "standardize_rewards": True}
+    job |= {"num_generations": 2}
     job |= {"critic_model_name_or_path": str(folder / kind) if parts == "critic" else None} | options
     resumed = job | {"resume_from_checkpoint": str(folder / name / "checkpoint-5")}
     return {name: job | {"save_strategy": "steps", "save_steps": 5}, f"{name}-resumed": resumed}

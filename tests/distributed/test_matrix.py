@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.distributed.jobs import cell_jobs, check_cell, launch, result
+from tests.distributed.jobs import cell_jobs, check_cell, launch_then_resume, result
 
 pytestmark = pytest.mark.matrix
 
@@ -21,7 +21,9 @@ CELLS = list(itertools.product(["llama", "t5"], ["head", "critic", "lora"]))
 @pytest.fixture(scope="module", params=BACKENDS)
 def launched(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    launch(folder, request.param, {name: job for cell in CELLS for name, job in cell_jobs(folder, *cell).items()})
+    launch_then_resume(
+        folder, request.param, {name: job for cell in CELLS for name, job in cell_jobs(folder, *cell).items()}
+    )
     return folder, BACKENDS[request.param]
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from tests import tiny
-from tests.distributed.jobs import cell_jobs, check_cell, launch, logged, result
+from tests import processes, tiny
+from tests.distributed.jobs import cell_jobs, check_cell, launch, launch_then_resume, logged, result
 from tests.distributed.worker import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:use_kl_in_reward and")]
@@ -46,7 +46,7 @@ def ranks(request, tmp_path_factory):
     jobs["uneven"] = {"kind": "llama", "uneven": True, "ds3_gather_for_generation": False}
     jobs["reward model"] = {"kind": "gpt2", "rewards": [str(folder / "reward")], "max_steps": 1}
     jobs["warm-up"] = {"kind": "gpt2", "critic_warmup": 2, "weight_decay": 0.1}
-    launch(folder, request.param, jobs)
+    launch_then_resume(folder, request.param, jobs)
     return folder
 
 
@@ -75,6 +75,23 @@ def test_custom_metrics_are_means_over_the_ranks_that_report(ranks):
 @pytest.mark.parametrize("cell", [("t5", "lora"), ("bart", "lora"), ("gpt2", "head")], ids="-".join)
 def test_ranks_agree_learn_save_and_resume_exactly(ranks, cell):
     check_cell(ranks, *cell)
+
+
+def test_one_process_resumes_exactly_in_a_new_one(tmp_path):
+    tiny.saved(tmp_path / "t5", tiny.model("t5"))
+    jobs = cell_jobs(tmp_path, "t5", "critic", per_device_train_batch_size=8)
+    run("t5-critic", folder=tmp_path, **jobs.pop("t5-critic"))
+    launch(tmp_path, None, jobs)
+    whole, resumed = result(tmp_path, "t5-critic"), result(tmp_path, "t5-critic-resumed")
+    torch.testing.assert_close(resumed["weights"], whole["weights"], atol=0, rtol=0)
+    torch.testing.assert_close(resumed["batches"], whole["batches"][5:], atol=0, rtol=0)
+
+
+def test_a_killed_run_resumes_to_the_same_weights():
+    output = processes.run(
+        "benchmarks/kill_and_resume.py", "--kills", 2, env={"PYTHONPATH": str(processes.ROOT / "benchmarks")}
+    )
+    assert json.loads(output.splitlines()[-1])["equal"] == 2
 
 
 def test_a_rank_with_no_valid_token_neither_hangs_nor_shifts_the_whitening(ranks):

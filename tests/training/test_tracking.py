@@ -1,6 +1,7 @@
 import json
 import struct
 
+import pandas
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
@@ -91,3 +92,10 @@ def test_a_custom_metric_that_is_no_number_is_named(tmp_path):
 
     with pytest.raises(ValueError, match=r'result\["all"\]. Give one number'):
         tiny.trained(tmp_path, callbacks=[Tensors()])
+
+
+def test_trls_table_of_completions_shows_our_advantages(tmp_path):
+    options = {"log_completions": True, "num_completions_to_print": 1, "adv_estimator": "rloo", "num_generations": 2}
+    tiny.trained(tmp_path, given=tiny.scripted("cat cat </s>", "a </s>"), max_steps=1, **options)
+    table = pandas.read_parquet(tmp_path / "completions" / "completions_00001.parquet")
+    assert table["advantage"].tolist() == [0.5, -0.5] * 4

@@ -19,8 +19,8 @@ from trl_ext.ppo.models import PPOModels
 from trl_ext.rewards.combined import Gradebook, RewardSet
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer
+from trl_ext.training.examined import ExaminedTrainer
 from trl_ext.training.ranks import gather_rows, on_any_rank, own_rows
-from trl_ext.training.text import TextTrainer
 
 
 @dataclass
@@ -36,7 +36,7 @@ class _Draft:
     gradebook: Gradebook = field(default_factory=lambda: Gradebook({}, []))
 
 
-class RolloutTrainer(TextTrainer, GRPOTrainer):
+class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
     """Overrides the steps of TRL's `_generate_and_score_completions`, and adds per-token credit to its result."""
 
     _models: PPOModels

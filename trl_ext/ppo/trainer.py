@@ -25,7 +25,7 @@ from trl_ext.ppo.logs import log_samples
 from trl_ext.ppo.models import CRITIC_PREFIX, PPOModels, check_policy, without_critic
 from trl_ext.ppo.updates import UpdateTrainer
 from trl_ext.training.options import overridden
-from trl_ext.training.text import build_prompt_encoder, load_model_and_tokenizer
+from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template
 from trl_ext.training.options import option
-from trl_ext.training.text import build_prompt_encoder, load_model_and_tokenizer
+from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
 
 @dataclass

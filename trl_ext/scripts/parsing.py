@@ -15,6 +15,7 @@ import yaml
 from trl import TrlParser
 
 from trl_ext.errors import UsageError, as_usage_error, check_format_version, did_you_mean
+from trl_ext.scripts.threads import undo_launchers_thread_limit
 
 Options = dict[str, Any]
 
@@ -79,6 +80,7 @@ def run_script(main: Callable[[], object]) -> None:
     logger.propagate = False
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    undo_launchers_thread_limit()
     try:
         main()
     except (UsageError, FloatingPointError) as error:

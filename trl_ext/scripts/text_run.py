@@ -13,7 +13,7 @@ from trl_ext.scripts.model_options import is_encoder_decoder
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
-from trl_ext.training.text import TextTrainer
+from trl_ext.training.examined import ExaminedTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def summary_template(options: Options) -> Options:
 class _EvaluateFirst(TrainerCallback):
     """Measures "before" once the model is placed and the trackers run. A resumed run has it from its checkpoint."""
 
-    def __init__(self, trainer: TextTrainer, splits: dict[str, Dataset | None]) -> None:
+    def __init__(self, trainer: ExaminedTrainer, splits: dict[str, Dataset | None]) -> None:
         self._trainer, self._splits = trainer, splits
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
@@ -55,7 +55,7 @@ class _EvaluateFirst(TrainerCallback):
                 self._trainer.evaluate(dataset, metric_key_prefix=split)
 
 
-def train_and_report(trainer: TextTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
+def train_and_report(trainer: ExaminedTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
     args = trainer.args
     splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})

@@ -14,8 +14,9 @@ from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
 from trl_ext.rewards.rouge import as_references
+from trl_ext.training.examined import ExaminedTrainer
 from trl_ext.training.options import option
-from trl_ext.training.text import TextTrainer, build_prompt_encoder, load_model_and_tokenizer
+from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.training.text_options import TextOptions
 
 _NOT_LEARNED = -100
@@ -35,7 +36,7 @@ class WarmStartConfig(TextOptions):
         super().__post_init__()
 
 
-class WarmStartTrainer(TextTrainer):
+class WarmStartTrainer(ExaminedTrainer):
     """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.
 
     It learns the first reference of each row, in the column that `examiner` reads.

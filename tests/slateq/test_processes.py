@@ -104,3 +104,13 @@ def test_two_ranks_agree_resume_and_equal_one_process(tmp_path, config):
         assert float((tmp_path / f"likelihood-{rank}.txt").read_text()) == pytest.approx(
             alone.measure()["log_likelihood"]
         )
+
+
+@pytest.mark.slow
+def test_the_rank_command_prints_nothing_but_its_lines(tmp_path):
+    train(tmp_path, train_dataset=bait_logs()).save_model()
+    path = tmp_path / "requests.csv"
+    path.write_text('user_features,candidates\n[0],"[""bait"", ""new""]"\n')
+    command = [sys.executable, "-m", "trl_ext.cli", "rank", "--model_name_or_path", tmp_path, "--input_file", path]
+    printed = subprocess.check_output(command, env=processes.ENVIRONMENT)
+    assert sorted(json.loads(printed)["slate"]) == ["bait", "new"]

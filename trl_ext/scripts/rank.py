@@ -3,21 +3,24 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trl_ext.errors import UsageError
-from trl_ext.scripts.parsing import parse_options, run_script
-from trl_ext.slateq import Ranker
-from trl_ext.slateq.cells import CellError, Row, Rows, parse_columns
-from trl_ext.slateq.logs import check_widths, open_tables
-from trl_ext.slateq.observations import to_observation
-from trl_ext.slateq.records import Catalogue, drop_repeats, read_inputs
-from trl_ext.slateq.slates import METHODS
-from trl_ext.training.options import check_options, option
+# transformers and DeepSpeed print notices as they are imported, which would end up among the JSON lines.
+with redirect_stdout(sys.stderr):
+    from trl_ext.errors import UsageError
+    from trl_ext.scripts.parsing import parse_options, run_script
+    from trl_ext.slateq import Ranker
+    from trl_ext.slateq.cells import CellError, Row, Rows, parse_columns
+    from trl_ext.slateq.logs import check_widths, open_tables
+    from trl_ext.slateq.observations import to_observation
+    from trl_ext.slateq.records import Catalogue, drop_repeats, read_inputs
+    from trl_ext.slateq.slates import METHODS
+    from trl_ext.training.options import check_options, option
 
 _OUTPUT_VERSION = 1
 
@@ -100,7 +103,8 @@ def main() -> None:
     rows, catalogue = open_tables(options.input_file, options.items_file, parse_columns(options.log_columns))
     requests = list(_read_requests(rows, catalogue, options.slate_size))
     check_widths(rows, [(request.number, request.inputs) for request in requests])
-    ranker = Ranker.from_pretrained(options.model_name_or_path)
+    with redirect_stdout(sys.stderr):
+        ranker = Ranker.from_pretrained(options.model_name_or_path)
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
     batches = (requests[start : start + options.batch_size] for start in range(0, len(requests), options.batch_size))

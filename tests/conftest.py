@@ -1,4 +1,7 @@
+import gc
 import os
+
+import pytest
 
 # Set before anything imports these libraries; child processes inherit them.
 os.environ.update(
@@ -15,3 +18,9 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _quick_collections():
+    """Trainer collects garbage at each start. Walking every imported module would take longer than these runs."""
+    gc.freeze()

@@ -150,6 +150,7 @@ def test_a_bad_slate_is_refused_with_its_row(tmp_path, change, message):
         ({"position": 2}, "position 2 is taken twice"),
         ({"query": "other"}, '"query" differs within one slate'),
         ({"reward": "1,5"}, "no number"),
+        ({"reward": None}, '"reward" is empty'),
     ],
 )
 def test_a_bad_impression_is_refused_with_its_row(tmp_path, change, message):
@@ -176,3 +177,15 @@ def test_a_column_of_the_other_layout_is_not_passed_over():
 def test_a_missing_column_is_named_beside_those_that_exist():
     with pytest.raises(UsageError, match=r'no column "clicks" or "clicked" or "rewards" \(it has: slate, taps\)'):
         read({"slate": [1], "taps": [1]})
+
+
+def test_nan_is_an_empty_click_on_an_item_that_was_not_shown():
+    shown, gap = {"session_id": 1, "item_id": 1, "position": 1.0, "click": 1.0}, float("nan")
+    assert read(shown, shown | {"item_id": 2, "position": gap, "click": gap}).slate.tolist() == [[0]]
+    with pytest.raises(UsageError, match='"click" is empty'):
+        read(shown | {"click": gap})
+
+
+def test_rows_that_are_no_dataset_are_refused():
+    with pytest.raises(UsageError, match=r"is a list\. .*Dataset\.from_list"):
+        read_logs(SLATES)

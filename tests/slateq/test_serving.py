@@ -10,6 +10,8 @@ from trl_ext.errors import UsageError
 from trl_ext.scripts import rank
 from trl_ext.slateq import Ranker, best_slate
 from trl_ext.slateq.observations import to_observation
+from trl_ext.slateq.scores import Scores
+from trl_ext.slateq.slates import METHODS
 
 USERS, ITEMS = torch.linspace(-1, 1, 60).view(3, 20), torch.eye(20)[:18].view(3, 6, 20)
 
@@ -84,6 +86,49 @@ def test_unseen_and_rare_ids_share_one_embedding(tmp_path):
     request = to_observation({"user_id": ["new"], "item_ids": [["often", "once 1", "never"]]})
     often, once, never = Ranker.from_pretrained(tmp_path).score(request).log_weights[0]
     assert often > once == never
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_item_that_the_logs_never_show_is_chosen_last(method):
+    scores = Scores(
+        q_values=torch.tensor([[10.0, 9, 50]]),
+        null_q=torch.tensor([8.0]),
+        log_weights=torch.tensor([[0.0, -2, -2]]),
+        null_log_weight=torch.zeros(1),
+        position_bias=torch.zeros(1),
+        mask=torch.tensor([[True, True, True]]),
+        supported=torch.tensor([[True, True, False]]),
+        shown_logits=torch.zeros(1, 3),
+    )
+    assert scores.choose(torch.ones(1, 2, dtype=torch.bool), method).tolist() == [[0, 1]]
+
+
+@pytest.fixture(scope="module")
+def folder_of_ids(tmp_path_factory):
+    """Its logs have stray spaces. Each query has its own favourite item."""
+    rows = [
+        {"query": query, "slate": slate, "clicks": [int(item == liked) for item in slate]}
+        for query, liked in ((" cats ", "a "), ("big\xa0dogs", " b"))
+        for slate in (["a "], [" b"])
+    ]
+    folder = tmp_path_factory.mktemp("ids")
+    train(folder, train_dataset=rows, max_steps=30, id_penalty=0.0, learning_rate=0.05).save_model()
+    return folder
+
+
+def test_ids_and_queries_are_known_as_the_logs_spelled_them(folder_of_ids):
+    slates = Ranker.from_pretrained(folder_of_ids).rank([" cats ", "big\xa0dogs"], [[" b", "a "], ["a ", " b"]], 1)
+    assert slates.tolist() == [[1], [1]]
+
+
+def test_the_command_warns_of_ids_that_the_file_lacks(tmp_path, monkeypatch, capsys, caplog, folder_of_ids):
+    run_rank(monkeypatch, capsys, folder_of_ids, [{"search": "cats", "candidates": ["a", "b"]}], tmp_path / "in.jsonl")
+    assert "reads query, which" in caplog.text
+
+
+def test_a_saved_ranker_is_not_taken_for_a_text_model(tmp_path, folder):
+    with pytest.raises(UsageError, match="holds a ranker, not a text model"):
+        train(tmp_path, model=folder, env=simulator(wordings="train"))
 
 
 def test_a_supplied_choice_model_must_be_supplied_again(tmp_path):

@@ -1,10 +1,12 @@
 import json
 import pickle
 from dataclasses import fields
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from accelerate import DistributedType
 from peft import LoraConfig
 from transformers import TrainerCallback
 
@@ -20,7 +22,8 @@ from tests.slateq.helpers import (
     train,
 )
 from trl_ext.errors import UsageError
-from trl_ext.slateq import Ranker, SlateQConfig
+from trl_ext.slateq import Ranker, SlateQConfig, checks
+from trl_ext.slateq.learner import Learner
 
 RUNS = {
     "online": lambda: {"env": simulator(time_limit=3), "target_update_steps": 3},
@@ -175,6 +178,9 @@ def test_a_run_that_diverges_stops_with_a_message(tmp_path):
             "negative",
         ),
         ({"env": kiosk, "metric_for_best_model": "loss", "eval_episodes": 2}, "one of: mean_return"),
+        ({"env": simulator(), "num_envs": 3}, "num_envs has no effect .* built, for 8 users"),
+        ({"train_dataset": bait_logs(), "slate_size": 1, "target": "sarsa"}, "slate_size has no effect"),
+        ({"train_dataset": bait_logs(), "data_seed": 1, "replay": "prioritized"}, "data_seed has no effect"),
         ({"env": simulator(wordings="train")}, "Pass a text model"),
         ({"train_dataset": bait_logs(), "epsilon_end": 0.3}, "epsilon_end has no effect on logs"),
         ({"train_dataset": [{"slate": [1], "clicks": [0]}], "support_threshold": 0.5}, "every candidate was shown"),
@@ -185,6 +191,28 @@ def test_a_run_that_diverges_stops_with_a_message(tmp_path):
 def test_what_cannot_work_is_refused_before_training(tmp_path, settings, message):
     with pytest.raises(UsageError, match=message):
         make_trainer(tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage", "precision", "message"),
+    [
+        (DistributedType.FSDP, None, "no", "not FSDP or ZeRO-3"),
+        (DistributedType.DEEPSPEED, 3, "no", "not FSDP or ZeRO-3"),
+        (DistributedType.DEEPSPEED, 2, "bf16", "half precision"),
+    ],
+)
+def test_sharded_or_half_precision_weights_are_refused(tmp_path, monkeypatch, kind, stage, precision, message):
+    state = SimpleNamespace(deepspeed_plugin=stage and SimpleNamespace(zero_stage=stage))
+    launch, check = SimpleNamespace(distributed_type=kind, mixed_precision=precision, state=state), checks.check_launch
+    monkeypatch.setattr(checks, "check_launch", lambda _: check(launch))
+    with pytest.raises(UsageError, match=message):
+        make_trainer(tmp_path, env=simulator())
+
+
+def test_the_target_network_is_on_the_training_device_before_deepspeed_moves_the_ranker(tmp_path):
+    args = SimpleNamespace(device=torch.device("meta"), discount=1.0)
+    learner = Learner(make_trainer(tmp_path, env=simulator()).model, args, logged_rows=0)
+    assert {weight.device.type for weight in learner.target.weights.values()} == {"meta"}
 
 
 def test_a_saved_config_loads_equal(tmp_path):

@@ -1,6 +1,7 @@
 """Rank the candidates of each row of a file with a trained slate ranker, and write one line of JSON for each."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
@@ -21,6 +22,8 @@ with redirect_stdout(sys.stderr):
     from trl_ext.slateq.records import Catalogue, drop_repeats, read_inputs
     from trl_ext.slateq.slates import METHODS
     from trl_ext.training.options import check_options, option
+
+logger = logging.getLogger(__name__)
 
 _OUTPUT_VERSION = 1
 
@@ -105,6 +108,13 @@ def main() -> None:
     check_widths(rows, [(request.number, request.inputs) for request in requests])
     with redirect_stdout(sys.stderr):
         ranker = Ranker.from_pretrained(options.model_name_or_path)
+    ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))
+    if absent := sorted(ranker.vocabularies.keys() - requests[0].inputs.keys()):
+        logger.warning(
+            "This ranker reads %s, which %s lacks: every row counts as unseen. See --log_columns.",
+            " and ".join(absent),
+            rows.source,
+        )
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
     batches = (requests[start : start + options.batch_size] for start in range(0, len(requests), options.batch_size))

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import gymnasium as gym
@@ -20,7 +21,7 @@ from trl_ext.slateq.environments import Users, random_slates
 from trl_ext.slateq.heads import Standardizer
 from trl_ext.slateq.logs import SlateLogs
 from trl_ext.slateq.observations import FEATURE_KEYS, ITEM_KEYS, TEXT_KEYS, USER_KEYS, Observation, select_items
-from trl_ext.slateq.ranker import Ranker, number_ids
+from trl_ext.slateq.ranker import VOCABULARY_FILE, Ranker, number_ids
 from trl_ext.slateq.ranker_config import RankerConfig
 from trl_ext.slateq.sources import stream_seed
 from trl_ext.slateq.text import encoder_of
@@ -78,7 +79,7 @@ def _declared_ids(key: str, space: gym.Space | None) -> list[str]:
 
 
 def build_ranker(
-    backbone: str | PreTrainedModel | None,
+    backbone: str | Path | PreTrainedModel | None,
     tokenizer: PreTrainedTokenizerBase | None,
     lora: LoraConfig | None,
     choice_fn: ChoiceFunction | None,
@@ -86,6 +87,13 @@ def build_ranker(
     args: SlateQConfig,
 ) -> Ranker:
     set_seed(args.seed)
+    if isinstance(backbone, Path):
+        backbone = str(backbone)
+    if isinstance(backbone, str) and (Path(backbone) / VOCABULARY_FILE).is_file():
+        raise UsageError(
+            f'"{backbone}" holds a ranker, not a text model. To go on with its run, pass --resume_from_checkpoint; '
+            "to train it on other data, pass Ranker.from_pretrained(folder) to SlateQTrainer."
+        )
     observation, rewards = sample.observation, np.abs(sample.reward[sample.reward != 0])
     feature_sizes = {key: observation[key].shape[-1] for key in FEATURE_KEYS if key in observation}
     text_inputs = [key for key in TEXT_KEYS if key in observation] if backbone is not None else []

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from trl_ext.data.files import read_table
 from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.slateq.observations import tidy_id
 
 Row = dict[str, Any]
 Table: TypeAlias = str | Path | Dataset
@@ -75,8 +76,7 @@ def _text(cell: Any) -> str:
 
 
 def _id(cell: Any) -> str:
-    """Spaces that a spreadsheet adds must not make two ids, or two queries, of one."""
-    return _text(cell).replace("\N{NO-BREAK SPACE}", " ").strip()
+    return tidy_id(_text(cell))
 
 
 def _as_list(cell: Any) -> list[Any]:
@@ -154,6 +154,11 @@ class Rows:
     """The known columns of a file or a dataset, read and checked. `columns` maps our names to the table's own."""
 
     def __init__(self, table: Table, columns: Mapping[str, str] | None = None, optional: Collection[str] = ()) -> None:
+        if not isinstance(table, str | Path | Dataset | IterableDataset):
+            raise UsageError(
+                f"The table is a {type(table).__name__}. Pass a path or one datasets.Dataset, "
+                "such as Dataset.from_list(rows) or Dataset.from_pandas(frame)."
+            )
         columns = dict(columns or {})
         for name in columns.keys() - COLUMNS.keys():
             raise UsageError(f'"{name}" is not a log column.{did_you_mean(name, COLUMNS)} See docs/slateq.md.')
@@ -199,7 +204,7 @@ class Rows:
         for name, cell in zip(self._own_names, cells, strict=True):
             if cell is None or (isinstance(cell, str) and not cell.strip()):
                 continue
-            if isinstance(cell, float) and math.isnan(cell) and name in ("position", "clicked"):
+            if isinstance(cell, float) and math.isnan(cell) and name in ("position", "click", "clicked"):
                 continue  # how pandas writes "not shown" and "no click"
             try:
                 row[name] = COLUMNS[name](cell)

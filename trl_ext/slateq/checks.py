@@ -43,6 +43,10 @@ def check_arguments(
         raise UsageError("Pass either env, to learn from an environment, or train_dataset, to learn from logs.")
     if env is None:
         _refuse(args, ONLINE_OPTIONS, "on logs")
+        if args.target != "q_learning":
+            _refuse(args, ["slate_size"], f"on logs with target={args.target!r}, which chooses no next slate")
+        if args.replay != "uniform":
+            _refuse(args, ["data_seed"], "with prioritized replay, which draws by seed")
     else:
         _refuse(args, LOG_OPTIONS, "in an environment")
         if args.max_steps < 1:
@@ -51,6 +55,10 @@ def check_arguments(
             raise UsageError("eval_env is env itself, and evaluating would end its sessions. Pass a second one.")
     if env is None and eval_env is None:
         _refuse(args, EVAL_ENV_OPTIONS, "without an environment")
+    elif not (callable(env) or callable(eval_env)):
+        count = getattr(eval_env if env is None else env, "num_envs", 1)
+        if args.num_envs != count:
+            _refuse(args, ["num_envs"], f"on an environment that is already built, for {count} users")
     if isinstance(model, Ranker):
         if any(given is not None for given in (choice_fn, tokenizer, lora)):
             raise UsageError("A Ranker brings its own choice_fn, processing_class and peft_config. Leave them out.")

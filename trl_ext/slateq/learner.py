@@ -20,10 +20,11 @@ from trl_ext.slateq.steps import Batch
 class TargetNetwork:
     """A lagging copy of the trained weights that lead to q-values. Frozen weights and the text cache are shared."""
 
-    def __init__(self, ranker: Ranker) -> None:
+    def __init__(self, ranker: Ranker, device: torch.device) -> None:
         self._ranker = ranker
+        # Under DeepSpeed the ranker is still on the CPU here, and moves to `device` only as training starts.
         self.weights = {
-            name: parameter.detach().clone()
+            name: parameter.detach().to(device, copy=True)
             for name, parameter in ranker.named_parameters()
             if parameter.requires_grad and name.startswith(("q_head.", "text."))
         }
@@ -63,7 +64,7 @@ class Learner:
 
     def __init__(self, ranker: Ranker, args: SlateQConfig, logged_rows: int) -> None:
         self._ranker, self._args = ranker, args
-        self.target = TargetNetwork(ranker) if args.discount else None
+        self.target = TargetNetwork(ranker, args.device) if args.discount else None
         self._step = 0
         # A Gaussian prior, spread over the rows, that allows an id's whole embedding the variance of its one bias.
         self._id_penalty = args.id_penalty / logged_rows if logged_rows else 0.0

@@ -39,12 +39,12 @@ def is_supported(shown_logits: Tensor, mask: Tensor, threshold: float) -> Tensor
 
 
 def distrust(
-    weights: Tensor, q_values: Tensor, null_q: Tensor, mask: Tensor, supported: Tensor
+    weights: Tensor, q_values: Tensor, ceiling: Tensor, mask: Tensor, supported: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Weights and q-values `(batch, candidates)` under which an unsupported item is the last to be chosen.
 
-    Nothing is known of it, so it is taken to draw the most clicks and to be worth the least.
+    Nothing is known of it, so it is taken to draw the most clicks and to be worth the least, below `ceiling` too.
     """
     heaviest = weights.masked_fill(~mask, 0.0).amax(-1, keepdim=True)
-    worst = q_values.masked_fill(~(mask & supported), torch.inf).amin(-1).minimum(null_q)[:, None]
+    worst = q_values.masked_fill(~(mask & supported), torch.inf).amin(-1).minimum(ceiling)[:, None]
     return weights.where(supported, heaviest), q_values.where(supported, worst - 1e-3 * (1 + worst.abs()))

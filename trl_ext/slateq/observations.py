@@ -57,6 +57,11 @@ def to_observation(given: Mapping[str, Any]) -> Observation:
     return observation | {"item_mask": mask}
 
 
+def tidy_id(name: str) -> str:
+    """Spaces that a spreadsheet adds must not make two ids, or two queries, of one."""
+    return name.replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
 def select_rows(observation: Observation, rows: np.ndarray | slice) -> Observation:
     return {key: array[rows] for key, array in observation.items()}
 

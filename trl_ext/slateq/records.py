@@ -171,6 +171,8 @@ def _check_impression(rows: Rows, row: Row) -> None:
             _filled(row, name)
     if "position" in row:
         _filled(row, "click" if "click" in rows else "reward")
+        if row.get("click") and "reward" in rows:  # a gap is 0 only where nothing was clicked
+            _filled(row, "reward")
     elif row.get("click") or row.get("reward"):
         raise CellError(f'the click on "{row["item_id"]}" is outside its slate: it has no position. Give it one')
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from trl_ext.errors import UsageError
-from trl_ext.slateq.observations import ITEM_KEYS, USER_KEYS, Observation, to_observation
+from trl_ext.slateq.observations import ITEM_KEYS, USER_KEYS, Observation, tidy_id, to_observation
 from trl_ext.slateq.ranker_config import RankerConfig
 
 
@@ -14,7 +16,10 @@ def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any) ->
         if isinstance(candidates, list | tuple) and all(isinstance(item, str | int) for item in candidates):
             candidates = [candidates]
     named = _name_inputs(config, user, USER_KEYS) | _name_inputs(config, candidates, ITEM_KEYS)
-    return to_observation(named if mask is None else named | {"item_mask": mask})
+    observation = to_observation(named if mask is None else named | {"item_mask": mask})
+    for key in observation.keys() & {"user_id", "query", "item_ids"}:  # as the logs were read
+        observation[key] = np.vectorize(tidy_id, otypes=[object])(observation[key])
+    return observation
 
 
 def _name_inputs(config: RankerConfig, value: Any, side: tuple[str, ...]) -> dict[str, Any]:

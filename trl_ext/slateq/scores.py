@@ -37,7 +37,9 @@ class Scores(NamedTuple):
         weights, null_weight = self._weights()
         q_values, size = self.q_values, filled.shape[1]
         if not self.supported.all():
-            weights, q_values = distrust(weights, q_values, self.null_q, self.mask, self.supported)
+            # Top-k goes by weight * q, in which a heavy item comes last only if its q is negative too.
+            ceiling = self.null_q.clamp(max=0) if method == "top_k" else self.null_q
+            weights, q_values = distrust(weights, q_values, ceiling, self.mask, self.supported)
         seen, mask = self.position_log_weights(size).exp() * filled, self.mask
         if (missing := size - mask.shape[1]) > 0:  # a slate with empty positions can be wider than the candidates
             weights, q_values, mask = (

@@ -54,7 +54,7 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
 
     def __init__(
         self,
-        model: str | PreTrainedModel | None = None,
+        model: str | Path | PreTrainedModel | None = None,
         args: SlateQConfig | None = None,
         *,
         env: Environment | None = None,

@@ -3,6 +3,7 @@ import runpy
 
 import pytest
 
+from tests import processes, tiny
 from tests.processes import ROOT
 from trl_ext.functional.estimators import ESTIMATORS
 
@@ -28,3 +29,13 @@ def test_examples_run(name, tmp_path):
     (tmp_path / "example.py").write_text(example)
     assert runpy.run_path(str(tmp_path / "example.py"))
     ESTIMATORS.pop("above_the_median", None)
+
+
+@pytest.mark.slow
+def test_the_readme_example_trains(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text(
+        example.replace("google-t5/t5-small", tiny.saved(tmp_path / "t5", tiny.model("t5")))
+    )
+    processes.run(tmp_path / "example.py", cwd=tmp_path)
+    assert (tmp_path / "out" / "checkpoint-3" / "critic.safetensors").exists()

@@ -13,7 +13,7 @@ generation_batch_size: 32
 num_generations: 4
 # Abstracts differ far more in their scores than samples do, and a critic cannot see the reference. A group can.
 adv_estimator: sentence_rloo
-max_steps: 160
+max_steps: 400
 learning_rate: 3.0e-4
 top_k: 50
 
@@ -22,4 +22,4 @@ kl_coef: 0.001
 missing_eos_penalty: 0.1
 
 eval_temperature: 0  # greedy
-eval_steps: 80
+eval_steps: 200

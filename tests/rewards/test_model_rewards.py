@@ -72,15 +72,15 @@ def test_classifier_pays_each_sentence_its_share_of_the_mean():
 
 
 def test_entailment_takes_the_best_of_overlapping_windows():
-    model, instructor = nli(window_length=4, max_windows=None, batch_size=2)
-    windows = ["a sat. b ran.", "b ran. c sat.", "c sat. d ran."]
+    model, instructor = nli(max_windows=None, batch_size=2)
+    windows = ["a sat.", "b ran.", "c sat.", "d ran.", "a sat. b ran.", "b ran. c sat.", "c sat. d ran."]
     best = max(logits(model, f"{window} cat ran.").softmax(0)[1].item() for window in windows)
     assert instructor(prompts=["a sat. b ran. c sat. d ran."], completions=["cat ran."]) == [pytest.approx(best)]
 
 
 def test_entailment_finds_the_window_at_the_end_of_a_long_document_without_stops():
-    model, instructor = nli(window_length=4, max_windows=1, document_column="article")
-    score = instructor(prompts=["p"], completions=["dog cat"], article=["a b c d " * 300 + "a cat dog b"])
+    model, instructor = nli(window_sentences=1, max_windows=1, document_column="article")
+    score = instructor(prompts=["p"], completions=["dog cat"], article=["a b c d " * 320 + "a cat dog b"])
     assert score == [pytest.approx(logits(model, "a cat dog b dog cat").softmax(0)[1].item())]
 
 

@@ -63,7 +63,7 @@ def test_the_default_folder_is_a_new_one_unless_resuming(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "rollouts"), [("summarize_scitldr", 40), ("summarize_cnn_dailymail", 100)])
+@pytest.mark.parametrize(("name", "rollouts"), [("summarize_scitldr", 100), ("summarize_cnn_dailymail", 100)])
 def test_shipped_configs_parse_without_a_warning(name, rollouts):
     path = processes.ROOT / "recipes" / "configs" / f"{name}.yaml"
     *_, config = parse_options(

@@ -73,9 +73,9 @@ class ClassifierInstructor(ModelInstructor):
 class EntailmentInstructor(ModelInstructor):
     """Pays the probability that the document supports the sentence, by a natural language inference model.
 
-    The document (`document_column`, or else the prompt) is read in overlapping windows of whole sentences, of about
-    `window_length` tokens, and the best window counts. Only the `max_windows` windows that share the most words with
-    the sentence are read; None reads all.
+    The document (`document_column`, or else the prompt) is read in windows of 1 to `window_sentences` neighbouring
+    sentences, since such models learned from short premises, and the best window counts. Of each size, only the
+    `max_windows` that share the most words with the sentence are read; None reads all.
     """
 
     def __init__(
@@ -84,49 +84,50 @@ class EntailmentInstructor(ModelInstructor):
         *,
         document_column: str | None = None,
         label: str | int = "entailment",
-        window_length: int = 128,
-        max_windows: int | None = 3,
+        window_sentences: int = 2,
+        max_windows: int | None = 2,
         tokenizer: PreTrainedTokenizerBase | None = None,
         batch_size: int = 16,
         **init_kwargs: Any,
     ) -> None:
         self._classifier = Classifier(model, label, tokenizer, None, batch_size, **init_kwargs)
         self.document_column = document_column
-        self._window_length = min(window_length, self._classifier.max_length // 2)
-        self._max_windows = max_windows
-        self._windows = lru_cache(maxsize=256)(self._split_document)
+        if window_sentences < 1 or (max_windows is not None and max_windows < 1):
+            raise UsageError(
+                "EntailmentInstructor must read something. Set window_sentences and max_windows to 1 or more."
+            )
+        self._window_sentences, self._max_windows = window_sentences, max_windows
+        self._longest_piece = max(self._classifier.max_length // (window_sentences + 2), 1)  # leaves the claim room
+        self._windows = lru_cache(maxsize=64)(self._split_document)
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         owners, encodings = [], []
         for index, (document, sentence) in enumerate(zip(documents, sentences, strict=True)):
             words = set(split_words(sentence))
-            ranked = sorted(self._windows(document), key=lambda window: -len(words & window[1]))
-            for window, _ in ranked[: self._max_windows]:
-                owners.append(index)
-                encodings.append(self._classifier.encode(window, sentence))
+            for windows in self._windows(document):
+                ranked = sorted(windows, key=lambda window: (-len(words & window[1]), len(window[0])))
+                for window, _ in ranked[: self._max_windows]:
+                    owners.append(index)
+                    encodings.append(self._classifier.encode(window, sentence))
         best = [0.0] * len(sentences)
         for index, probability in zip(owners, self._classifier.probabilities(encodings), strict=True):
             best[index] = max(best[index], probability)
         return best
 
-    def _split_document(self, document: str) -> list[tuple[str, set[str]]]:
-        """Each window with its words. A window opens with the last sentence of the one before, if both fit."""
-        pieces = [piece for sentence in split_sentences(document) for piece in self._cut_to_window(sentence)] or [""]
-        lengths = self._classifier.count_tokens(pieces)
-        windows, start, end = [], 0, 0
-        while end < len(pieces):
-            overlaps = end - start > 1 and lengths[end - 1] + lengths[end] <= self._window_length
-            start, end = end - overlaps, end + 1
-            while end < len(pieces) and sum(lengths[start : end + 1]) <= self._window_length:
-                end += 1
-            windows.append("".join(pieces[start:end]).strip())
-        return [(window, set(split_words(window))) for window in windows]
+    def _split_document(self, document: str) -> list[list[tuple[str, set[str]]]]:
+        """For each size, every window with its words."""
+        pieces = [piece for sentence in split_sentences(document) for piece in self._cut_if_long(sentence)] or [""]
+        by_size = [
+            ["".join(pieces[start : start + size]).strip() for start in range(len(pieces) - size + 1)]
+            for size in range(1, self._window_sentences + 1)
+        ]
+        return [[(window, set(split_words(window))) for window in windows] for windows in by_size]
 
-    def _cut_to_window(self, sentence: str) -> list[str]:
+    def _cut_if_long(self, sentence: str) -> list[str]:
         """Text without full stops must not hide its end from the model."""
         tokenizer = self._classifier.tokenizer
         spans = tokenizer(sentence, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        cuts = [0, *(start for start, _ in spans["offset_mapping"][self._window_length :: self._window_length])]
+        cuts = [0, *(start for start, _ in spans["offset_mapping"][self._longest_piece :: self._longest_piece])]
         return [sentence[start:end] for start, end in zip(cuts, [*cuts[1:], len(sentence)], strict=True)]
 
 

@@ -55,9 +55,6 @@ class ScoringModel:
     def name(self) -> str:
         return str(self.model.name_or_path).rstrip("/").rpartition("/")[2] or type(self.model).__name__
 
-    def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        return [len(ids) for ids in self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]]
-
     @torch.no_grad()
     def run(self, encodings: Sequence[dict[str, list[int]]]) -> Tensor:
         """One float32 row for each encoding, in order, on the CPU."""

@@ -68,11 +68,12 @@ class Critic(nn.Module):
 
     def save(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         """Write `weights`, this critic's whole tensors by name, with what is needed to build it again."""
-        metadata = {"format_version": str(_CRITIC_VERSION), "kind": self.kind}
+        metadata = {"format_version": _CRITIC_VERSION, "kind": self.kind}
         if self.backbone is not None:
             metadata["config"] = self.backbone.config.to_json_string(use_diff=False)
         tensors = {name: weights[name].detach().cpu().contiguous() for name, _ in self.named_parameters()}
-        save_file(tensors, folder / CRITIC_FILE, metadata)
+        # Under one key: safetensors writes several in random order, and equal critics should be equal files.
+        save_file(tensors, folder / CRITIC_FILE, {"critic": json.dumps(metadata)})
 
     def load(self, folder: Path) -> None:
         if not (folder / CRITIC_FILE).exists():
@@ -106,10 +107,10 @@ def build_critic(policy: Policy, policy_folder: str, name: str | None, trust_rem
     return critic
 
 
-def _read_metadata(folder: Path) -> dict[str, str]:
+def _read_metadata(folder: Path) -> dict[str, Any]:
     with safe_open(folder / CRITIC_FILE, "pt") as file:
-        metadata: dict[str, str] = file.metadata() or {}
-    check_format_version(int(metadata.get("format_version", 0)), _CRITIC_VERSION, folder / CRITIC_FILE)
+        metadata: dict[str, Any] = json.loads((file.metadata() or {}).get("critic", "{}"))
+    check_format_version(metadata.get("format_version"), _CRITIC_VERSION, folder / CRITIC_FILE)
     return metadata
 
 

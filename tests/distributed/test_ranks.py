@@ -121,6 +121,7 @@ def test_the_policy_stands_still_while_the_critic_warms_up(ranks):
 def test_another_world_size_goes_on_from_a_fresh_rollout_and_says_so(ranks, tmp_path, caplog):
     checkpoint = ranks / "t5-lora" / "checkpoint-5"
     job = {"use_kl_in_reward": True, "kl_ctrl": "adaptive", "kl_horizon": 16, "steps_per_generation": 2, "max_steps": 6}
+    job |= {"num_generations": 2}
     job |= {"given": {"peft_config": tiny.lora("t5")}, "resume_from_checkpoint": str(checkpoint), "learning_rate": 1e-2}
     resumed = tiny.trained(tmp_path, str(ranks / "t5"), **job)
     assert "fresh rollout" in caplog.text and "the world size was 2, now 1" in caplog.text

@@ -70,3 +70,11 @@ def test_shipped_configs_parse_without_a_warning(name, rollouts):
         [SummaryData, ModelOptions, PPOConfig], {"eval_strategy": "steps"}, ["--config", str(path)]
     )
     assert config.max_steps == rollouts * config.steps_per_generation * config.num_iterations
+
+
+def test_report_to_takes_several_trackers_or_none(tmp_path):
+    assert parse(tmp_path, "report_to: none").report_to == []
+    assert parse(tmp_path, "report_to: none", "--report_to", "wandb", "tensorboard").report_to == [
+        "wandb",
+        "tensorboard",
+    ]

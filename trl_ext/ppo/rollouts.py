@@ -46,13 +46,21 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._num_rollouts = 0
+        self._sampler: EpochSampler | None = None
         self._draft = _Draft()
         self._samples: list[dict[str, Any]] = []
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> EpochSampler:
         trl = super()._get_train_sampler(dataset)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return EpochSampler(trl.data_source, trl.mini_repeat_count, trl.batch_size, trl.repeat_count, trl.shuffle, seed)
+        sizes = (trl.mini_repeat_count, trl.batch_size, trl.repeat_count)
+        self._sampler = EpochSampler(trl.data_source, *sizes, trl.shuffle, seed)
+        return self._sampler
+
+    def _run_epoch(self, model: Any, epoch: int, **kwargs: Any) -> None:
+        if self._sampler is not None:  # Trainer's own call does not reach it in a resumed epoch on several ranks
+            self._sampler.set_epoch(epoch)
+        super()._run_epoch(model=model, epoch=epoch, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
         return trim(super()._prepare_inputs(generation_batch), self.pad_to_multiple_of)

@@ -28,6 +28,10 @@ _RIVALS = {
 }
 
 
+class _HelpFormatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    """Shows the defaults, and keeps the lines of a recipe's examples."""
+
+
 class _Parser(TrlParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
@@ -49,10 +53,13 @@ def parse_options(
     """
     hints = {name: hint for each in classes for name, hint in get_type_hints(each).items()}
     optional = {name for name, hint in hints.items() if type(None) in get_args(hint)}
-    parser = _Parser(classes, description=description, allow_abbrev=False, usage="%(prog)s [--config FILE] [options]")
+    usage = "%(prog)s [--config FILE] [options]"
+    parser = _Parser(classes, description=description, allow_abbrev=False, usage=usage, formatter_class=_HelpFormatter)
     parser.add_argument("--config", help="A YAML file of these options.")
     parser.set_defaults(**defaults)
     actions = {action.dest: action for action in reversed(parser._actions)}
+    if "report_to" in actions:
+        actions["report_to"].nargs = "+"
     for action in actions.values():
         if action.dest in optional and action.type in (int, float):
             action.type = _or_none(action.type)

@@ -15,7 +15,7 @@ from trl_ext.callbacks import LearnCallback
 def test_first_ratio_is_one_despite_dropout_and_temperature(tmp_path, kind, with_lora):
     given = {"peft_config": tiny.lora(kind, lora_dropout=0.1, init_lora_weights=False)} if with_lora else {}
     options = {"temperature": 0.7, "num_iterations": 2, "use_kl_loss": True, "epsilon": 1e-5}
-    options["per_device_train_batch_size"] = 16  # enough to draw a cat
+    options["rewards"] = lambda completion_ids, **_: [sum(ids) for ids in completion_ids]
     run = tiny.trained(tmp_path, tiny.model(kind, dropout=0.5), given=given, **options)
     before_update, after_update = tiny.logged(run, "clip_ratio/region_mean")
     assert before_update == 0 < after_update

@@ -1,5 +1,5 @@
+import ast
 import csv
-import json
 
 import peft
 import pytest
@@ -164,4 +164,4 @@ def test_summarize_runs_on_two_ranks_from_the_shipped_files(tmp_path, config):
 @pytest.mark.slow
 def test_the_example_runs(tmp_path):
     output = processes.run(EXAMPLE, tiny.saved(tmp_path / "model", tiny.model()), cwd=tmp_path)
-    assert json.loads(output.splitlines()[-1].replace("'", '"')).keys() == {"gain", "low", "high"}
+    assert ast.literal_eval(output.splitlines()[-1]).keys() == {"gain", "low", "high"}

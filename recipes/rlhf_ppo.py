@@ -43,10 +43,10 @@ def main() -> None:
         run_name="ppo",
         adapt_defaults=defaults_for_data,
     )
+    model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
     has_references = data.reference_column in splits.eval.column_names
-    args.model_init_kwargs = model.init_kwargs() | (args.model_init_kwargs or {})
     trainer = PPOTrainer(
         model=model.model_name_or_path,
         reward_funcs=rewards.load(data.reference_column),

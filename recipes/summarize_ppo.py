@@ -37,9 +37,9 @@ def main() -> None:
         run_name="summarize",
         adapt_defaults=defaults_for_model,
     )
+    model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
-    args.model_init_kwargs = model.init_kwargs() | (args.model_init_kwargs or {})
     trainer = PPOTrainer(
         model=model.model_name_or_path,
         reward_funcs=rewards.load(data.summary_column),

@@ -20,9 +20,9 @@ def main() -> None:
         run_name="summarize-sft",
         adapt_defaults=summary_template,
     )
+    model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
-    args.model_init_kwargs = model.init_kwargs() | (args.model_init_kwargs or {})
     trainer = WarmStartTrainer(
         model=model.model_name_or_path,
         args=args,

@@ -15,16 +15,19 @@ ENVIRONMENT = os.environ | {
 }
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def command(script, *flags, config=None, ranks=2):
     """`python script flags`, or the same under `accelerate launch` with `accelerate_configs/<config>.yaml`."""
     launcher = ["-P"]  # the script's folder is no place to import from
     if config:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
         launcher = [
             *("-m", "accelerate.commands.launch", "--config_file", ROOT / "accelerate_configs" / f"{config}.yaml"),
-            *("--num_processes", ranks, "--main_process_ip", "127.0.0.1", "--main_process_port", port),
+            *("--num_processes", ranks, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()),
         ]
     return [str(part) for part in (sys.executable, *launcher, ROOT / script, *flags)]
 

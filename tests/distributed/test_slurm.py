@@ -1,6 +1,5 @@
 """The Slurm script and its config, with stand-ins for Slurm that start two "machines" on this one."""
 
-import socket
 import subprocess
 
 import pytest
@@ -19,9 +18,7 @@ def test_two_machines_train_together(tmp_path):
     for name, script in STAND_INS.items():
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o755)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = processes.free_port()
     slurm = {"SLURM_JOB_NODELIST": "both", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1", "MAIN_PORT": str(port)}
     environment = processes.ENVIRONMENT | slurm | {"PATH": f"{tmp_path}:{processes.ENVIRONMENT['PATH']}"}
     job = ["recipes/summarize_ppo.py", *inputs(tmp_path), *QUICK, "--output_dir", tmp_path / "my run"]

@@ -134,6 +134,10 @@ class PPOConfig(TextOptions, GRPOConfig):
     def uses_reference(self) -> bool:
         return self.use_kl_in_reward or self.use_kl_loss
 
+    @property
+    def _micro_steps_per_rollout(self) -> int:
+        return int((self.steps_per_generation or 0) * self.num_iterations)
+
     def _map_beta(self) -> None:
         """TRL's own KL term is an unclamped k3, which overflows; ours takes its place."""
         if not self.beta:

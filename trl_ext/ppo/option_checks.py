@@ -90,7 +90,7 @@ def check_combinations(config: "PPOConfig") -> None:
     if not config.use_vllm:
         check_constraints(config.generation_kwargs, "generation_kwargs")
     estimator, named = config.estimator, f'adv_estimator="{config.adv_estimator}"'
-    steps_per_rollout = config.steps_per_generation * config.num_iterations / config.gradient_accumulation_steps
+    steps_per_rollout = config._micro_steps_per_rollout / config.gradient_accumulation_steps
     is_adaptive = config.use_kl_in_reward and config.kl_ctrl == "adaptive"
     conflicts = [
         (

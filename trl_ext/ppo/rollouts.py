@@ -121,8 +121,8 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
                 self._means.add(f"rewards/{name}/{key}", value, count)
         self._samples = [
             {"row": outputs.rows[row], "prompt": prompt_text(prompts[row]), "completion": outputs.answers[row]}
-            | {"reward": gradebook.totals()[row].item(), "sentences": gradebook.sentence_rows(row)}
-            for row in range(min(self.args.num_logged_samples, len(prompts)))
+            | {"reward": total, "sentences": gradebook.sentence_rows(row)}
+            for row, total in enumerate(gradebook.totals()[: self.args.num_logged_samples].tolist())
         ]
         return self.accelerator.gather(gradebook.per_function().to(self.accelerator.device))
 
@@ -139,7 +139,7 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
 
     def _model_scores(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         args = self.args
-        is_on_policy = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) == 0
+        is_on_policy = args.gradient_accumulation_steps % args._micro_steps_per_rollout == 0
         if is_on_policy and not (self._models.critic or self._models.reference):
             return {}  # the update computes the same log-probabilities
         size = args.per_device_train_batch_size

@@ -157,7 +157,7 @@ class PPOTrainer(UpdateTrainer):
         super()._save_run_state(folder)
         for copy in self._models.frozen_copies:
             copy.save(folder, self.args.should_save)
-        if self._step % (self.args.steps_per_generation * self.num_iterations):
+        if self._step % self.args._micro_steps_per_rollout:
             torch.save(self._buffered_inputs, self._rollout_file(folder))
         if self.args.should_save:
             progress = {"micro_step": self._step, "rollouts": self._num_rollouts, "has_drifted": self._has_drifted}

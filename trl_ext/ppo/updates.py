@@ -86,7 +86,7 @@ class UpdateTrainer(RolloutTrainer):
             self._has_drifted = total / max(tokens, 1) > (self.args.max_policy_drift or torch.inf)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        starts_rollout = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+        starts_rollout = self._step % self.args._micro_steps_per_rollout == 0
         self._is_skipping = self._has_drifted = self._has_drifted and not starts_rollout
         if self.args.max_policy_drift:
             self._means.add("skipped_updates", self._is_skipping)

@@ -44,11 +44,11 @@ def main() -> None:
         description=__doc__,
         adapt_defaults=summary_template,
     )
+    model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     table, reference_column = data.load(has_chat_template=bool(tokenizer.chat_template))
     reward_set = build_rewards(rewards.load(reference_column or data.summary_column), None, args)
     rows = table.to_list()
-    args.model_init_kwargs = model.init_kwargs() | (args.model_init_kwargs or {})
     outputs = _greedy_outputs(model.model_name_or_path, tokenizer, rows, args)
     references = [as_references(row[reference_column])[0] for row in rows] if reference_column else None
     try:

@@ -36,15 +36,16 @@ class ModelOptions(ModelConfig):
             self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code
         )
 
-    def init_kwargs(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
+    def apply_to(self, args: Any) -> None:
+        """Put these options among the trainer's `model_init_kwargs`; those that are set there already stand."""
         given = {
             "dtype": self.dtype,
             "revision": self.model_revision,
             "attn_implementation": self.attn_implementation,
             "quantization_config": get_quantization_config(self),
         }
-        return {name: value for name, value in given.items() if value is not None}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        args.model_init_kwargs = chosen | (args.model_init_kwargs or {})
 
     def peft_config(self, trust_remote_code: bool) -> PeftConfig | None:
         config = get_peft_config(self)

@@ -69,7 +69,7 @@ def train_and_report(trainer: ExaminedTrainer, test_dataset: Dataset | None, opt
         if not trainer._is_evaluated(split):
             trainer.evaluate(dataset, metric_key_prefix=split)
         results[split] = trainer.comparison(split)
-        if trainer.examiner.reference_column:
+        if trainer.examiner.reference_column and trainer.is_world_process_zero():
             results[split]["lead"] = trainer.examiner.lead_baseline(
                 trainer.eval_dataset if dataset is None else dataset
             )

@@ -11,6 +11,7 @@ from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOpt
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, train_and_report
 
+OPTIONS = (PromptData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
 DEFAULTS = {
     **RUN_DEFAULTS,
     "model_name_or_path": "distilbert/distilgpt2",
@@ -29,7 +30,7 @@ SAMPLE_DEFAULTS = {
 }
 
 
-def defaults_for_data(options: Options) -> Options:
+def adapt_defaults(options: Options) -> Options:
     if not (options.get("train_file") or options.get("dataset_name")):
         return SAMPLE_DEFAULTS
     return {"reward_funcs": []}  # the user's own prompts need the user's own reward
@@ -37,11 +38,11 @@ def defaults_for_data(options: Options) -> Options:
 
 def main() -> None:
     data, model, rewards, metrics, args = parse_options(
-        (PromptData, ModelOptions, RewardOptions, MetricOptions, PPOConfig),
+        OPTIONS,
         DEFAULTS,
         description=__doc__,
         run_name="ppo",
-        adapt_defaults=defaults_for_data,
+        adapt_defaults=adapt_defaults,
     )
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)

@@ -8,6 +8,7 @@ from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.slate_options import SlateData, SlateModel
 from trl_ext.scripts.slate_run import train_and_report
 
+OPTIONS = (SlateData, SlateModel, SlateQConfig)
 DEFAULTS = {"save_steps": 0.25, "save_total_limit": 2, "logging_steps": 0.02, "report_to": "wandb"}
 LOG_DEFAULTS = {"num_train_epochs": 10, "q_weight_decay": 10.0, "eval_strategy": "steps", "eval_steps": 0.1}
 # An item's worth shows only in when sessions end, once in about a hundred slates: it takes many users to see it.
@@ -25,7 +26,7 @@ SIMULATOR_DEFAULTS = {
 FUTURE_DEFAULTS = {"gamma": 1.0, "n_step": 3}
 
 
-def defaults_for_data(options: Options) -> Options:
+def adapt_defaults(options: Options) -> Options:
     if options.get("train_file"):
         return LOG_DEFAULTS
     future = {} if options.get("target") == "myopic" or options.get("time_limit") else FUTURE_DEFAULTS
@@ -35,11 +36,11 @@ def defaults_for_data(options: Options) -> Options:
 
 def main() -> None:
     data, model, args = parse_options(
-        (SlateData, SlateModel, SlateQConfig),
+        OPTIONS,
         DEFAULTS,
         description=__doc__,
         run_name="slateq",
-        adapt_defaults=defaults_for_data,
+        adapt_defaults=adapt_defaults,
     )
     sources = data.sources(args, as_text=model.model_name_or_path is not None)
     trainer = SlateQTrainer(model.model_name_or_path, args, peft_config=model.peft_config(), **sources)

@@ -10,6 +10,7 @@ from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOpt
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
 
+OPTIONS = (SummaryData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
 DEFAULTS = {
     **RUN_DEFAULTS,
     **SUMMARY_DEFAULTS,
@@ -23,7 +24,7 @@ DEFAULTS = {
 }
 
 
-def defaults_for_model(options: Options) -> Options:
+def adapt_defaults(options: Options) -> Options:
     if is_encoder_decoder(options):
         return summary_template(options) | {"freeze_encoder": True, "learning_rate": 3e-4}
     return summary_template(options) | {"learning_rate": 1e-4 if trains_adapter(options) else 1e-5}
@@ -31,11 +32,11 @@ def defaults_for_model(options: Options) -> Options:
 
 def main() -> None:
     data, model, rewards, metrics, args = parse_options(
-        (SummaryData, ModelOptions, RewardOptions, MetricOptions, PPOConfig),
+        OPTIONS,
         DEFAULTS,
         description=__doc__,
         run_name="summarize",
-        adapt_defaults=defaults_for_model,
+        adapt_defaults=adapt_defaults,
     )
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)

@@ -5,20 +5,25 @@ accelerate launch recipes/summarize_sft.py --train_file train.jsonl --output_dir
 
 from trl_ext.scripts.data_options import SummaryData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
-from trl_ext.scripts.parsing import parse_options, run_script
+from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 
+OPTIONS = (SummaryData, ModelOptions, MetricOptions, WarmStartConfig)
 DEFAULTS = {**RUN_DEFAULTS, **SUMMARY_DEFAULTS, "num_train_epochs": 1, "learning_rate": 1e-4}
+
+
+def adapt_defaults(options: Options) -> Options:
+    return summary_template(options)
 
 
 def main() -> None:
     data, model, metrics, args = parse_options(
-        (SummaryData, ModelOptions, MetricOptions, WarmStartConfig),
+        OPTIONS,
         DEFAULTS,
         description=__doc__,
         run_name="summarize-sft",
-        adapt_defaults=summary_template,
+        adapt_defaults=adapt_defaults,
     )
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)

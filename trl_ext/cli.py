@@ -3,9 +3,9 @@
 import argparse
 import runpy
 import sys
-from pathlib import Path
 
 from trl_ext import __version__
+from trl_ext.shipped import RECIPES
 
 # name: (a recipe's file, or a module of trl_ext.scripts; what it does)
 _COMMANDS = {
@@ -13,16 +13,11 @@ _COMMANDS = {
     "summarize-sft": ("summarize_sft.py", "train a summarizer on reference summaries, as a start for PPO"),
     "ppo": ("rlhf_ppo.py", "train on any prompts, with rewards named on the command line"),
     "check": ("check", "probe rewards with degenerate texts before training on them"),
+    "dialogue": ("dialogue_ppo.py", "train a dialogue policy by imitation, and then with multi-turn PPO"),
     "slateq": ("slateq_rank.py", "train a slate ranker on the simulator or on click logs"),
     "rank": ("rank", "rank the candidates in a file with a trained slate ranker"),
+    "webui": ("webui", "set runs up, start them and inspect them in a browser"),
 }
-
-
-def _recipes_folder() -> Path:
-    """Inside the package when installed from a wheel, and beside it in a checkout."""
-    package = Path(__file__).parent
-    shipped = package / "_shipped" / "recipes"
-    return shipped if shipped.is_dir() else package.parent / "recipes"
 
 
 def main() -> None:
@@ -35,7 +30,7 @@ def main() -> None:
     target = _COMMANDS[command][0]
     sys.argv = [f"trl-ext {command}", *sys.argv[2:]]
     if target.endswith(".py"):
-        script = runpy.run_path(str(_recipes_folder() / target))
+        script = runpy.run_path(str(RECIPES / target))
     else:
         script = runpy.run_module(f"trl_ext.scripts.{target}")
     from trl_ext.scripts.parsing import run_script

@@ -29,13 +29,17 @@ def main() -> None:
     command = parser.parse_args(sys.argv[1:2]).command
     target = _COMMANDS[command][0]
     sys.argv = [f"trl-ext {command}", *sys.argv[2:]]
+    if command == "webui":  # it serves its page first, and loads the trainers meanwhile
+        from trl_ext.webui import main as serve
+
+        return serve()
     if target.endswith(".py"):
         script = runpy.run_path(str(RECIPES / target))
     else:
         script = runpy.run_module(f"trl_ext.scripts.{target}")
     from trl_ext.scripts.parsing import run_script
 
-    run_script(script["main"])
+    return run_script(script["main"])
 
 
 if __name__ == "__main__":

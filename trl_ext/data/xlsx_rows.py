@@ -1,0 +1,85 @@
+"""The rows of an Excel workbook, as the text that a CSV of it would hold."""
+
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+from openpyxl import load_workbook
+from openpyxl.utils.escape import unescape
+
+from trl_ext.data.arrow import Row
+from trl_ext.data.headers import SEARCHED_LINES, Line, fold, header_fit, rows_under_header
+from trl_ext.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_MAX_UNPACKED_BYTES = 2**30  # its texts are held in memory while it is read
+
+
+class _FormulaError(str):
+    """What Excel shows for a formula that failed, such as #NAME?."""
+
+
+def xlsx_rows(path: Path, expected: Collection[str]) -> Iterator[Row]:
+    try:
+        with ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
+                raise UsageError(f"{path} unpacks to over 1 GiB, the limit for a workbook. Save it as CSV.")
+        with warnings.catch_warnings(action="ignore"):  # about styles and charts
+            workbook = load_workbook(path, read_only=True, data_only=True)
+        with closing(workbook):
+            yield from _rows(workbook, path, expected)
+    except UsageError:
+        raise
+    except (BadZipFile, KeyError, IndexError, SyntaxError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} cannot be read ({error}). Save it again as .xlsx, with no password.") from error
+
+
+def _rows(workbook: Any, path: Path, expected: Collection[str]) -> Iterator[Row]:
+    sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+    fits = {sheet.title: header_fit(list(islice(_lines(sheet), SEARCHED_LINES)), expected) for sheet in sheets}
+    most = max((fit.expected_names for fit in fits.values()), default=-1)
+    if most < 0:
+        return
+    title, *rivals = (title for title, fit in fits.items() if fit.expected_names == most)
+    if rivals and most:
+        raise UsageError(f'{path}: both the sheets "{title}" and "{rivals[0]}" have the columns. Save each by itself.')
+    if sum(fit.width > 0 for fit in fits.values()) > 1:
+        logger.info('%s has several sheets; reading "%s".', path, title)
+    place, wanted = f'{path}, sheet "{title}", row', set(map(fold, expected))
+    for row in rows_under_header(_lines(workbook[title]), -fits[title].earliness, place, "Give each column a name."):
+        for name, cell in row.cells.items():
+            if isinstance(cell, _FormulaError) and fold(name) in wanted:
+                raise UsageError(f'{place} {row.line}: "{name}" holds the error {cell}. Enter it again as text.')
+        yield row._replace(cells={name: str(cell) for name, cell in row.cells.items()})
+
+
+def _lines(sheet: Any) -> Iterator[Line]:
+    sheet.reset_dimensions()  # some programs state a size that would cut rows off
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        yield Line(number, [_text(cell) for cell in cells])
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if cell.data_type == "e":
+        return _FormulaError(value)
+    if isinstance(value, str):
+        return str(unescape(value)).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        shows_zeros = re.fullmatch("0+", cell.number_format or "")  # 7 is shown as 007
+        return str(int(value)).zfill(len(shows_zeros[0]) if shows_zeros else 0)
+    return str(value)

@@ -1,0 +1,85 @@
+"""Train a dialogue policy: imitate the system's turns in a corpus, then improve with PPO against a simulated user.
+
+trl-ext dialogue --config recipes/configs/dialogue_multiwoz.yaml --data_dir multiwoz
+trl-ext dialogue --model_name_or_path runs/dialogue-1 --eval_only
+
+With no arguments it learns in a small built-in town.
+"""
+
+from trl_ext import PPOConfig, PPOTrainer
+from trl_ext.dialogue.imitation import ImitationOptions
+from trl_ext.dialogue.model import has_act_vocabulary, reply_length
+from trl_ext.models.loading import load_config, load_tokenizer
+from trl_ext.scripts.dialogue_options import DialogueData, DialogueModel, goal_rows
+from trl_ext.scripts.dialogue_run import evaluate_and_report, train_and_report
+from trl_ext.scripts.dialogue_start import starting_policy
+from trl_ext.scripts.parsing import Options, parse_options, run_script
+
+OPTIONS = (DialogueData, DialogueModel, ImitationOptions, PPOConfig)
+DEFAULTS = {
+    "keep_history": False,
+    "max_completion_length": 10,
+    "max_steps": 160,
+    "per_device_train_batch_size": 16,
+    "per_device_eval_batch_size": 256,
+    "steps_per_generation": 4,
+    "logging_steps": 4,
+    "learning_rate": 5e-4,
+    "critic_learning_rate": 3e-3,
+    "use_kl_loss": True,
+    "kl_loss_coef": 0.02,
+    "eval_strategy": "steps",
+    "eval_steps": 0.25,
+    "save_steps": 0.25,
+    "save_total_limit": 2,
+    "report_to": "wandb",
+}
+# A Hub model spells an act in several tokens, and is far larger.
+PRETRAINED_DEFAULTS = {
+    "max_completion_length": 40,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 64,
+    "gradient_accumulation_steps": 8,
+    "steps_per_generation": 32,
+    "learning_rate": 1e-5,
+    "critic_learning_rate": 1e-3,
+    "imitation_learning_rate": 1e-4,
+    "imitation_batch_size": 16,
+}
+
+
+def adapt_defaults(options: Options) -> Options:
+    if not (name := options.get("model_name_or_path")):
+        return {}
+    hub_options = {"revision": options.get("model_revision"), "trust_remote_code": options.get("trust_remote_code")}
+    load_config(name, **hub_options)  # it names a wrong path more plainly than the tokenizer would
+    tokenizer = load_tokenizer(name, **hub_options)
+    trained_length = {"max_completion_length": length} if (length := reply_length(tokenizer)) else {}
+    return ({} if has_act_vocabulary(tokenizer) else PRETRAINED_DEFAULTS) | trained_length
+
+
+def main() -> None:
+    data, model, imitation, args = parse_options(
+        OPTIONS,
+        DEFAULTS,
+        description=__doc__,
+        run_name="dialogue",
+        adapt_defaults=adapt_defaults,
+    )
+    task = data.load(args.max_turns)
+    start = starting_policy(task, model, imitation, args)
+    trainer = PPOTrainer(
+        model=start.model,
+        args=args,
+        train_dataset=goal_rows(task.train, vary=True),
+        eval_dataset=goal_rows(task.held_out),
+        processing_class=start.tokenizer,
+        peft_config=start.peft_config,
+        environment_factory=task.environment,
+    )
+    finish = evaluate_and_report if model.eval_only else train_and_report
+    finish(trainer, task, (data, model, imitation))
+
+
+if __name__ == "__main__":
+    run_script(main)

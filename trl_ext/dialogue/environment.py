@@ -1,0 +1,87 @@
+"""The dialogue task as an environment for `PPOTrainer`."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Any
+
+from trl_ext.dialogue.acts import Act, read_acts
+from trl_ext.dialogue.database import Database
+from trl_ext.dialogue.evaluator import Evaluator
+from trl_ext.dialogue.goals import goal_from_json, vary
+from trl_ext.dialogue.manager import DialogueManager
+from trl_ext.dialogue.tracker import Tracker
+from trl_ext.dialogue.user import AgendaUser, User, UserTurn
+from trl_ext.ppo.environment import Step
+
+TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
+# Rewards are paid in units of one success, which suits a value head.
+_UNIT = SUCCESS_REWARD
+
+
+class DialogueEnvironment:
+    """A row holds a `goal`, as `goal_to_json` writes it, and may ask to `vary` it.
+
+    Success alone is rewarded, and only at the end; everything else costs. So no dialogue gains by going on.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        user: User | None = None,
+        tracker: Tracker | None = None,
+        max_turns: int = 20,
+        waste_cost: float = 2.0,
+    ) -> None:
+        self._database, self._max_turns, self._waste_cost = database, max_turns, waste_cost
+        self._user, self._manager = user or AgendaUser(), DialogueManager(database, tracker)
+
+    def reset(self, seed: int, **row: Any) -> str:
+        random, goal = Random(seed), goal_from_json(row["goal"])
+        self._goal = vary(goal, self._database, random) if row.get("vary") else goal
+        self._evaluator = Evaluator(self._goal, self._database)
+        self._counts: Counter[str] = Counter()
+        self._manager.reset(self._is_full)
+        return self._hear(self._user.start(self._goal, random.getrandbits(32)))
+
+    def _is_full(self, domain: str, details: Mapping[str, str]) -> bool:
+        return any(errand.domain == domain and errand.first_booking == details for errand in self._goal)
+
+    def _hear(self, turn: UserTurn) -> str:
+        self._user_acts = read_acts(turn.acts, self._manager.domain)
+        self._system_acts: list[Act] = []
+        self._prompts = self._manager.hear(self._user_acts)
+        return self._prompts[0].text
+
+    def step(self, text: str) -> Step:
+        heard = [] if self._system_acts else self._user_acts
+        reply = self._manager.say(self._prompts.pop(0), text)
+        self._system_acts += reply.acts
+        unrequested = self._evaluator.count_unrequested()
+        self._evaluator.observe(heard, reply.acts)
+        waste = self._evaluator.count_unrequested() - unrequested + (reply.unparsed + reply.unfilled or not reply.acts)
+        reward = -TURN_COST - self._waste_cost * waste
+        self._counts.update(turns=1, unparsed_acts=reply.unparsed, unfilled_acts=reply.unfilled)
+        details: dict[str, Any] = {"user": heard, "system": reply.acts}
+
+        has_time = self._counts["turns"] < self._max_turns
+        if self._prompts and has_time:  # the user spoke of another domain too
+            return Step(self._prompts[0].text, reward / _UNIT, details=details)
+        turn = self._user.respond(self._system_acts)
+        if has_time and not turn.done:
+            return Step(self._hear(turn), reward / _UNIT, details=details)
+
+        gave_up = turn.gave_up if turn.done else f"the user left after {self._max_turns} turns"
+        verdict = self._evaluator.verdict()
+        reward += -FAILURE_COST if verdict.failures else SUCCESS_REWARD
+        counts = {name: float(self._counts[name]) for name in ("unparsed_acts", "unfilled_acts")}
+        metrics = verdict.metrics | {"completion_rate": float(not gave_up)} | counts
+        return Step("", reward / _UNIT, True, metrics, details | {"gave_up": gave_up, "failures": verdict.failures})
+
+
+def play(environment: DialogueEnvironment, write: Callable[[str], str], seed: int, **row: Any) -> list[Step]:
+    """One dialogue, in which `write` answers each state text."""
+    steps = [environment.step(write(environment.reset(seed, **row)))]
+    while not steps[-1].done:
+        steps.append(environment.step(write(steps[-1].observation)))
+    return steps

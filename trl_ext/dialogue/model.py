@@ -1,0 +1,66 @@
+"""The small model that is trained from scratch, and the mark by which a saved dialogue policy is known."""
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from trl_ext.dialogue.words import ACT_WORDS, STATE_WORDS
+from trl_ext.errors import UsageError, check_format_version
+
+HEAD_SIZE = 16
+
+_SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+_POSITIONS = 256
+_MARK = "dialogue_policy"
+# Of the state text and the act words: a policy can read only the ones that it was trained on.
+_FORMAT_VERSION = 1
+
+
+def small_tokenizer() -> PreTrainedTokenizerBase:
+    vocabulary = {word: index for index, word in enumerate([*_SPECIAL.values(), *ACT_WORDS, *STATE_WORDS])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token=_SPECIAL["unk_token"]))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_input_names=["input_ids", "attention_mask"], **_SPECIAL
+    )
+
+
+def has_act_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return tokenizer.get_vocab().keys() >= set(ACT_WORDS)
+
+
+def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers: int) -> PreTrainedModel:
+    config = GPT2Config(
+        vocab_size=len(tokenizer),
+        n_positions=_POSITIONS,
+        n_embd=hidden_size,
+        n_inner=2 * hidden_size,
+        n_layer=num_layers,
+        n_head=hidden_size // HEAD_SIZE,
+        activation_function="gelu",
+        pad_token_id=tokenizer.pad_token_id,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+    )
+    return AutoModelForCausalLM.from_config(config)
+
+
+def mark(tokenizer: PreTrainedTokenizerBase, max_new_tokens: int) -> None:
+    """The mark rides in `tokenizer_config.json`, which every checkpoint has, an adapter's too."""
+    tokenizer.init_kwargs[_MARK] = {"format_version": _FORMAT_VERSION, "max_new_tokens": max_new_tokens}
+
+
+def reply_length(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The most tokens of a reply; None if the tokenizer is not a dialogue policy's."""
+    if (found := tokenizer.init_kwargs.get(_MARK)) is None:
+        return None
+    if not isinstance(found, dict) or not isinstance(found.get("max_new_tokens"), int):
+        raise UsageError(f'{tokenizer.name_or_path}: "{_MARK}" in tokenizer_config.json is damaged. Restore the file.')
+    check_format_version(found.get("format_version"), _FORMAT_VERSION, tokenizer.name_or_path)
+    return int(found["max_new_tokens"])

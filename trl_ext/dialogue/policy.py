@@ -1,0 +1,77 @@
+"""Serving a dialogue policy."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from trl_ext.data.prompts import PromptEncoder
+from trl_ext.dialogue.acts import Act, read_acts
+from trl_ext.dialogue.baselines import follow_rules
+from trl_ext.dialogue.database import Database
+from trl_ext.dialogue.manager import DialogueManager
+from trl_ext.dialogue.model import reply_length
+from trl_ext.dialogue.ontology import DOMAINS, GENERAL
+from trl_ext.dialogue.tracker import Tracker
+from trl_ext.errors import UsageError
+from trl_ext.models.decoding import Decoding
+from trl_ext.models.loading import load_policy, load_tokenizer
+from trl_ext.models.sampling import sample
+
+
+class DialoguePolicy:
+    """Answers a user's MultiWOZ acts, one dialogue at a time. `write` turns a state text into act words."""
+
+    def __init__(self, write: Callable[[str], str], database: Database, tracker: Tracker | None = None) -> None:
+        self._write, self._manager = write, DialogueManager(database, tracker)
+        self.unparsed_acts = 0
+        """How many words of the model were no acts, since it was loaded."""
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        output_dir: str | Path,
+        data_dir: str | Path | None = None,
+        *,
+        tracker: Tracker | None = None,
+        device: str = "cpu",
+    ) -> Self:
+        """What `trl-ext dialogue` saved, decoding greedily. Without `data_dir`, the database is the built-in town's."""
+        database, name = Database.load(data_dir), str(Path(output_dir).expanduser())
+        tokenizer = load_tokenizer(name)
+        if (length := reply_length(tokenizer)) is None:
+            raise UsageError(f"{name} is not a dialogue policy. Pass a folder that `trl-ext dialogue` wrote.")
+        model, encoder = load_policy(name).to(device).eval(), PromptEncoder(tokenizer)
+        decoding = Decoding(
+            max_new_tokens=length, stop_ids=[tokenizer.eos_token_id], pad_id=tokenizer.pad_token_id, temperature=0.0
+        )
+
+        def write(state_text: str) -> str:
+            written = sample(model, encoder.encode([state_text]), decoding, torch.zeros(1, length, device=device))
+            return str(tokenizer.decode(written.completion_ids[0], skip_special_tokens=True))
+
+        return cls(write, database, tracker)
+
+    @classmethod
+    def from_rules(cls, data_dir: str | Path | None = None, *, tracker: Tracker | None = None) -> Self:
+        """The baseline that needs no model."""
+        return cls(follow_rules, Database.load(data_dir), tracker)
+
+    def reset(self) -> None:
+        """Start a new dialogue."""
+        self._manager.reset()
+
+    def respond(self, user_acts: Iterable[Sequence[Any]]) -> list[list[str]]:
+        """The system's acts, never none. An act is `[intent, domain, slot, value]`."""
+        heard = read_acts(user_acts, self._manager.domain)
+        prompts = self._manager.hear(heard)
+        # Training dialogues end at the user's goodbye, so PPO never teaches a reply to it.
+        if any(act.intent == "bye" for act in heard) and not any(act.domain in DOMAINS for act in heard):
+            return [list(Act("bye", GENERAL))]
+        replies = [self._manager.say(prompt, self._write(prompt.text)) for prompt in prompts]
+        self.unparsed_acts += sum(reply.unparsed for reply in replies)
+        acts = [act for reply in replies for act in reply.acts]
+        courtesies = dict.fromkeys(act for act in acts if act.domain == GENERAL)
+        ordered = [*(act for act in acts if act.domain != GENERAL), *courtesies]
+        return [list(act) for act in ordered or [Act("reqmore", GENERAL)]]

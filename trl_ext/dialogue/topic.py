@@ -1,0 +1,135 @@
+"""One domain of a dialogue, from the system's side: its state as text, and the policy's words as acts.
+
+A topic is built from the user's acts and the database alone, so nothing here can reveal a goal.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from trl_ext.dialogue import words
+from trl_ext.dialogue.acts import Act
+from trl_ext.dialogue.database import Database, Entry
+from trl_ext.dialogue.ontology import BOOKING, DOMAINS, searchable
+from trl_ext.dialogue.values import DONTCARE, UNKNOWN
+from trl_ext.dialogue.words import word
+
+IsFull = Callable[[str, Mapping[str, str]], bool]
+"""Whether a booking in a domain, with these details, must be refused."""
+
+_FEW = 3
+
+
+class Topic:
+    def __init__(self, domain: str, database: Database, is_full: IsFull) -> None:
+        self.domain, self._spec, self._database, self._is_full = domain, DOMAINS[domain], database, is_full
+        self._wishes = searchable(domain) + self._spec.details
+        self._belief: Mapping[str, str] = {}
+        self._matches: tuple[Entry, ...] = ()
+        self._told: set[str] = set()
+        self._asked: set[str] = set()
+        """Requests stay here until they are answered."""
+        self._last_words: list[str] = []
+        self._offered: Entry | None = None
+        self._named: Entry | None = None
+        self._said_once: set[tuple[str, object]] = set()
+        self._attempts: dict[tuple[str, ...], bool] = {}
+        """Each booking that was tried, and whether it went through."""
+
+    def hear(self, user_acts: Sequence[Act], belief: Mapping[str, str]) -> None:
+        self._belief = dict(belief)
+        self._matches = self._database.query(self.domain, belief)
+        self._told = {act.slot for act in user_acts if act.intent == "Inform"}
+        self._asked |= {act.slot for act in user_acts if act.intent == "Request"}
+
+    @property
+    def _entry(self) -> Entry | None:
+        """The entry under discussion: the one offered, for as long as it matches."""
+        return self._offered if self._offered in self._matches else next(iter(self._matches), None)
+
+    @property
+    def _details(self) -> dict[str, str]:
+        return {slot: self._belief[slot] for slot in self._spec.details if self._belief.get(slot, DONTCARE) != DONTCARE}
+
+    @property
+    def _booking(self) -> tuple[str, ...] | None:
+        """What would be booked now, if anything can be."""
+        is_ready = self._details and all(slot in self._belief for slot in self._spec.details)
+        return (self._entry.reference, *self._details.values()) if is_ready and self._entry else None
+
+    def describe(self) -> list[str]:
+        spec, count, booking = self._spec, len(self._matches), self._booking
+        is_named = self._belief.get(spec.key or "", DONTCARE) != DONTCARE
+        needed = (() if is_named else spec.constraints) + spec.details
+        outcome = self._attempts.get(booking) if booking else None
+        statuses = {
+            "offered": self._offered in self._matches,
+            "booking_begun": bool(self._details) and not booking,
+            "booking_ready": bool(booking) and outcome is None,
+            "booking_full": outcome is False,
+            "booked": outcome is True,
+        }
+        return [
+            *(f"did_{each}" for each in self._last_words),
+            *(word("lacks", slot) for slot in needed if slot not in self._belief),
+            words.MATCHES[min(count, 2) + (count > _FEW)],
+            *(status for status in words.STATUSES if statuses[status]),
+            *(word("told", slot) for slot in self._wishes if slot in self._told),
+            *(word("asks", slot) for slot in (*spec.facts, "Ref") if slot in self._asked),
+        ]
+
+    def say(self, act_words: Sequence[str]) -> tuple[list[Act], list[str]]:
+        """The acts that the words stand for, with their values, and the words that could not be filled."""
+        filled = {each: self._fill(each) for each in act_words}
+        self._last_words = [each for each, acts in filled.items() if acts]
+        acts = [act for each in filled.values() for act in each]
+        if (entry := self._entry) and any(act.intent != "NoOffer" and self._is_about_entry(act) for act in acts):
+            acts = self._with_name(acts, entry)
+            self._offered = entry
+        self._asked -= {act.slot for act in acts if act.intent != "Request"}
+        return acts, [each for each in act_words if not filled[each]]
+
+    def _is_about_entry(self, act: Act) -> bool:
+        return act.intent != "Request" or act.domain == BOOKING
+
+    def _with_name(self, acts: list[Act], entry: Entry) -> list[Act]:
+        """Say which entry is meant. Users ask for a train's number, so that is added only to correct an old one."""
+        key = self._spec.key
+        is_said = any(act.slot == key and act.intent != "Request" for act in acts)
+        if key and not is_said and (key != "Id" or self._named not in (None, entry)):
+            acts, is_said = [Act("Inform", self.domain, key, entry.facts[key]), *acts], True
+        if is_said:
+            self._named = entry
+        return acts
+
+    def _fill(self, act_word: str) -> list[Act]:
+        entry, is_train = self._entry, self.domain == "Train"
+        desk = self.domain if is_train else BOOKING
+        if act_word == words.NO_OFFER:
+            return [Act("NoOffer", self.domain)]
+        for slot in self._wishes:
+            # Another value is worth asking for only if the present one leads nowhere.
+            if act_word == word("request", slot) and (slot not in self._belief or not entry or self._is_refused):
+                return [Act("Request", desk if slot in self._spec.details else self.domain, slot, UNKNOWN)]
+        if entry is None:
+            return []
+        if act_word == words.INFORM_CHOICE and self.domain != "Taxi" and self._is_new(act_word, len(self._matches)):
+            return [Act("Inform", self.domain, "Choice", str(len(self._matches)))]
+        if act_word == words.OFFER_BOOK and self._spec.details and self._is_new(act_word, entry.reference):
+            return [Act("OfferBook" if is_train else "Inform", desk)]
+        if act_word == words.BOOK and (booking := self._booking):
+            self._attempts[booking] = not self._is_full(self.domain, self._details)
+            if not self._attempts[booking]:
+                return [Act("NoBook", BOOKING)]
+            confirmed = {"Ref": entry.reference, **({"Id": entry.facts["Id"]} if is_train else {}), **self._details}
+            return [Act("OfferBooked" if is_train else "Book", desk, *pair) for pair in confirmed.items()]
+        facts = entry.facts.items()
+        return [Act("Inform", self.domain, slot, value) for slot, value in facts if act_word == word("inform", slot)]
+
+    @property
+    def _is_refused(self) -> bool:
+        return self._attempts.get(self._booking or ()) is False
+
+    def _is_new(self, act_word: str, subject: object) -> bool:
+        """A count or an offer is said once. Users reply to each, so repeating one could hold a dialogue in a loop."""
+        is_new = (act_word, subject) not in self._said_once
+        self._said_once.add((act_word, subject))
+        return is_new

@@ -1,0 +1,45 @@
+"""State tracking: what the user has asked for so far."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from trl_ext.dialogue.acts import Act
+from trl_ext.dialogue.ontology import DOMAINS, searchable
+from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, fold
+
+Belief = Mapping[str, Mapping[str, str]]
+"""Values by domain and slot, such as `{"Hotel": {"Area": "east", "Stars": "dontcare"}}`."""
+
+
+class Tracker(Protocol):
+    def reset(self) -> None:
+        """Forget the dialogue."""
+
+    def update(self, user_acts: Sequence[Act]) -> Belief:
+        """The belief after one more turn of the user."""
+
+
+class RuleTracker:
+    """The last value counts. "none" takes a value back, and "the same" copies the slot from an earlier domain."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._belief: dict[str, dict[str, str]] = {}
+        self._latest: dict[str, str] = {}
+
+    def update(self, user_acts: Sequence[Act]) -> Belief:
+        for intent, domain, slot, value in user_acts:
+            if intent != "Inform" or domain not in DOMAINS or slot not in searchable(domain) + DOMAINS[domain].details:
+                continue
+            values = self._belief.setdefault(domain, {})
+            if fold(value).startswith("same"):
+                value = self._latest.get(slot, NONE)
+            if value in (NONE, UNKNOWN):
+                values.pop(slot, None)
+                continue
+            values[slot] = value
+            if value != DONTCARE:
+                self._latest[slot] = value
+        return self._belief

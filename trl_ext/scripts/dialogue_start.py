@@ -1,0 +1,106 @@
+"""The dialogue recipe up to PPO: checking the run, and making the policy that PPO starts from."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from accelerate import PartialState
+from peft import PeftConfig
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from trl_ext.dialogue.imitation import ImitationOptions, encode, examples, forget_record, imitate, read_record
+from trl_ext.dialogue.model import mark, reply_length, small_model, small_tokenizer
+from trl_ext.errors import UsageError
+from trl_ext.models.loading import Policy, load_config
+from trl_ext.ppo.config import PPOConfig
+from trl_ext.scripts.dialogue_options import DialogueModel, DialogueTask
+from trl_ext.training import checkpoints
+from trl_ext.training.text_inputs import load_model_and_tokenizer
+
+logger = logging.getLogger(__name__)
+
+IMITATION_FOLDER = "imitation"
+# With these the policy would read, in PPO, what it reads neither in imitation nor in service.
+_CHANGE_THE_PROMPT = ("keep_history", "prompt_template", "system_prompt", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class Start:
+    model: str | Policy
+    tokenizer: PreTrainedTokenizerBase
+    peft_config: PeftConfig | None = None
+
+
+def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
+    if refused := [name for name in _CHANGE_THE_PROMPT if getattr(args, name)]:
+        raise UsageError(f"{refused[0]} does not apply: a dialogue policy reads the state text alone. Leave it out.")
+    if model.eval_only and args.resume_from_checkpoint:
+        raise UsageError("--eval_only resumes nothing. Pass the checkpoint as --model_name_or_path.")
+    start = _before_imitation(model, args)
+    mark(start.tokenizer, args.max_completion_length)
+    output_dir = Path(args.output_dir)
+    folder = output_dir / IMITATION_FOLDER
+    checkpoint = checkpoints.resolve_resume(args.resume_from_checkpoint, output_dir)
+    goes_on = str(args.resume_from_checkpoint).lower() not in ("none", "false")
+    if not checkpoint:
+        _claim(model, args, keep_imitation=not model.imitates or (goes_on and read_record(folder) is not None))
+    if not model.imitates:
+        return start
+    if checkpoint:
+        folder = checkpoint.parent / IMITATION_FOLDER
+        if read_record(folder) is None:
+            raise UsageError(
+                f"{folder} holds no imitation policy to go on from. If that run had --skip_imitation, pass it again."
+            )
+    elif read_record(folder) is None:
+        train, held_out = (
+            encode(list(examples(dialogues, task.manager)), start.tokenizer)
+            for dialogues in (task.train, task.held_out)
+        )
+        policy, _ = load_model_and_tokenizer(start.model, start.tokenizer, None, args)
+        imitate(policy, start.tokenizer, train, held_out, folder, imitation, args, start.peft_config)
+    if not start.peft_config and args.model_init_kwargs:
+        args.model_init_kwargs.pop("revision", None)  # it was the Hub model's
+    return Start(str(folder), start.tokenizer)
+
+
+def _before_imitation(model: DialogueModel, args: PPOConfig) -> Start:
+    if (name := model.model_name_or_path) is None:
+        set_seed(args.seed)
+        tokenizer = small_tokenizer()
+        return Start(small_model(tokenizer, model.hidden_size, model.num_layers), tokenizer)
+    tokenizer = model.tokenizer(args.trust_remote_code)
+    if load_config(name, revision=model.model_revision, trust_remote_code=args.trust_remote_code).is_encoder_decoder:
+        raise UsageError(f"{name} is an encoder-decoder model, which TRL's SFTTrainer cannot train. Pass a causal one.")
+    if tokenizer.eos_token_id is None:
+        raise UsageError(f"The tokenizer of {name} has no EOS token to end a turn with. Pass another model.")
+    if reply_length(tokenizer) is None and not model.imitates:
+        logger.warning("%s has not learned the act words, so expect it to fail every dialogue at first.", name)
+    model.apply_to(args)
+    return Start(name, tokenizer, model.peft_config(args.trust_remote_code))
+
+
+def _claim(model: DialogueModel, args: PPOConfig, keep_imitation: bool) -> None:
+    """Refuse or clear a used folder now. `PPOTrainer` would do so only after imitation has written into it."""
+    output_dir = Path(args.output_dir)
+    imitation = output_dir / IMITATION_FOLDER
+    if not keep_imitation:
+        checkpoints.refuse_deleting_inputs(imitation, [model.model_name_or_path])
+    if args.overwrite_output_dir:
+        checkpoints.refuse_deleting_inputs(output_dir, [model.model_name_or_path])
+    else:
+        checkpoints.refuse_used_folder(output_dir)
+        if not keep_imitation and read_record(imitation):
+            raise UsageError(
+                f"{imitation} already holds a policy. Pass another --output_dir, --resume_from_checkpoint to go on "
+                "with it, or --overwrite_output_dir to delete it."
+            )
+    PartialState().wait_for_everyone()  # every rank has looked before one writes
+    if args.should_save:
+        if args.overwrite_output_dir:
+            checkpoints.clear_run(output_dir, keep=())
+        if not keep_imitation:
+            checkpoints.clear_run(imitation, keep=())
+            forget_record(imitation)
+        args.save(output_dir)  # by this a resume knows the folder, should the run stop during imitation
+    PartialState().wait_for_everyone()

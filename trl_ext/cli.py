@@ -1,45 +1,49 @@
 """The `trl-ext` command. It imports nothing heavy until a command is chosen."""
 
-import argparse
-import runpy
+import os
 import sys
 
 from trl_ext import __version__
-from trl_ext.shipped import RECIPES
-
-# name: (a recipe's file, or a module of trl_ext.scripts; what it does)
-_COMMANDS = {
-    "summarize": ("summarize_ppo.py", "train a summarizer with PPO and a sentence-level instructor"),
-    "summarize-sft": ("summarize_sft.py", "train a summarizer on reference summaries, as a start for PPO"),
-    "ppo": ("rlhf_ppo.py", "train on any prompts, with rewards named on the command line"),
-    "check": ("check", "probe rewards with degenerate texts before training on them"),
-    "dialogue": ("dialogue_ppo.py", "train a dialogue policy by imitation, and then with multi-turn PPO"),
-    "slateq": ("slateq_rank.py", "train a slate ranker on the simulator or on click logs"),
-    "rank": ("rank", "rank the candidates in a file with a trained slate ranker"),
-    "webui": ("webui", "set runs up, start them and inspect them in a browser"),
-}
+from trl_ext.errors import UsageError, did_you_mean, exit_on_mistake, require_extra
+from trl_ext.scripts.commands import COMMANDS, TOOLS, TRAINING, WITH_A_MODEL
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="trl-ext", description="Reinforcement learning recipes on top of TRL.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, summary) in _COMMANDS.items():
-        commands.add_parser(name, help=summary, add_help=False)
-    command = parser.parse_args(sys.argv[1:2]).command
-    target = _COMMANDS[command][0]
-    sys.argv = [f"trl-ext {command}", *sys.argv[2:]]
-    if command == "webui":  # it serves its page first, and loads the trainers meanwhile
-        from trl_ext.webui import main as serve
+    name, *flags = sys.argv[1:] or ["--help"]
+    try:
+        with exit_on_mistake():
+            _run(name, flags)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
 
-        return serve()
-    if target.endswith(".py"):
-        script = runpy.run_path(str(RECIPES / target))
+
+def _run(name: str, flags: list[str]) -> None:
+    if name in ("-h", "--help", "help", "--version"):
+        print(__version__ if name == "--version" else _overview())
+        return
+    if name not in COMMANDS:
+        raise UsageError(f'"{name}" is not a command.{did_you_mean(name, COMMANDS)} See trl-ext --help.')
+    if name == "webui":
+        require_extra("webui", "gradio", "trl-ext webui")
+    sys.argv = [f"trl-ext {name}", *flags]
+    command = COMMANDS[name].load()["main"]
+    if name in TOOLS:  # they start without the trainers, which `parsing` imports
+        command()
     else:
-        script = runpy.run_module(f"trl_ext.scripts.{target}")
-    from trl_ext.scripts.parsing import run_script
+        from trl_ext.scripts.parsing import run_script
 
-    return run_script(script["main"])
+        run_script(command)
+
+
+def _overview() -> str:
+    lines = ["usage: trl-ext COMMAND [options]", "", "Reinforcement learning recipes on top of Hugging Face TRL."]
+    for heading, commands in (("Train", TRAINING), ("Use a model", WITH_A_MODEL), ("Tools", TOOLS)):
+        lines += ["", f"{heading}:", *(f"  {name:<15}{command.summary}" for name, command in commands.items())]
+    return "\n".join(
+        [*lines, "", "`trl-ext COMMAND --help` lists a command's options. `--version` prints the version."]
+    )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class UsageError(ValueError):
@@ -22,6 +24,28 @@ def as_usage_error() -> Iterator[None]:
         raise
     except ValueError as error:
         raise UsageError(str(error)) from error
+
+
+@contextmanager
+def exit_on_mistake() -> Iterator[None]:
+    """Around a whole command: a user's mistake becomes one message and a non-zero exit."""
+    try:
+        yield
+    except (UsageError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        sys.exit(f"error: {error}. Check that path, or pass another.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def require_extra(extra: str, module: str, needed_by: str) -> None:
+    """Refuse to go on without an optional package."""
+    if find_spec(module) is None:
+        raise UsageError(
+            f"{needed_by} needs {module}, which is not installed. Run `pip install {module}`, or install trl_ext with "
+            f"its extra: `pip install '.[{extra}]'` in a checkout."
+        )
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -26,6 +26,55 @@ def test_yaml_values_mean_what_they_would_as_flags(tmp_path):
     assert (config.bf16, config.run_name, config.report_to) == (False, "2024", [])
 
 
+def test_text_stays_as_typed_and_numbers_are_numbers_at_any_depth(tmp_path):
+    yaml = "run_name: 007\nsystem_prompt: no\nmax_steps: 1e3\nlr_scheduler_kwargs: {min_lr: 1e-6}\nsentence_credit: off"
+    config = parse(tmp_path, yaml)
+    assert (config.run_name, config.system_prompt, config.max_steps) == ("007", "no", 1000)
+    assert (config.lr_scheduler_kwargs, config.sentence_credit) == ({"min_lr": 1e-6}, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_from_a_windows_editor(tmp_path, encoding):
+    (tmp_path / "my config.yaml").write_bytes("seed: 3\r\nrun_name: café\r\n".encode(encoding))
+    (config,) = parse_options([PPOConfig], {}, ["--config", str(tmp_path / "my config.yaml")])
+    assert (config.seed, config.run_name) == (3, "café")
+
+
+def test_a_shipped_config_is_found_by_name():
+    classes = [SummaryData, ModelOptions, PPOConfig]
+    *_, config = parse_options(classes, {"eval_strategy": "steps"}, ["--config", "summarize_scitldr"])
+    assert config.num_generations > 1
+    with pytest.raises(ValueError, match='Did you mean "summarize_scitldr"'):
+        parse_options(classes, {}, ["--config", "summarize_scitdlr"])
+
+
+def test_an_option_of_training_is_refused_as_a_flag_and_named_in_a_file(tmp_path, caplog):
+    caplog.set_level("INFO", "trl_ext")
+    assert parse(tmp_path, "gamma: 0.5\nlora_r: 2", training_only={"gamma", "lora_r"}).gamma == 1
+    assert "passed over: gamma, lora_r" in caplog.text
+    with pytest.raises(ValueError, match="--gamma is an option of training"):
+        parse(tmp_path, "seed: 1", "--gamma", "0.5", training_only={"gamma"})
+
+
+def help_text(capsys, *flags):
+    with pytest.raises(SystemExit, match="0"):
+        parse_options([SummaryData, PPOConfig], {"max_steps": 160}, ["--help", *flags])
+    return capsys.readouterr().out
+
+
+def test_help_explains_own_options_and_then_names_the_inherited_ones(capsys):
+    own, inherited = help_text(capsys).split("Inherited from TRL")
+    assert own.index("--document_column") < own.index("--kl_coef  (default: 0.001)")
+    assert "--max_steps  (default: 160)" in own and "by up to 20%." in own
+    assert "--adam_beta1" in inherited and "--adam_beta1" not in own
+    assert "--use_liger_kernel" not in own + inherited  # refused
+
+
+def test_help_explains_the_options_with_a_word(capsys):
+    found = help_text(capsys, "adam")
+    assert "--adam_beta1  (default: 0.9)" in found and "kl_coef" not in found
+
+
 def test_another_way_to_say_a_thing_replaces_the_weaker_one(tmp_path):
     config = parse(
         tmp_path, "generation_batch_size: 64\nmax_steps: 9", "--steps_per_generation", "2", "--num_train_epochs", "1"
@@ -41,7 +90,11 @@ def test_a_flag_can_unset_an_optional_value(tmp_path):
 @pytest.mark.parametrize(
     ("yaml", "message"),
     [
-        ("kl_cof: 1", 'Did you mean "kl_coef"'),
+        ("seed: 1\nkl_cof: 1", 'line 2: .* Did you mean "kl_coef"'),
+        ("gamma: 0,5", "'0,5' is not a valid value for gamma"),
+        ("prompt_template: {document}", "in quotes"),
+        ("env: 3", "env must hold lines"),
+        pytest.param("a: " + "[" * 5000, "cannot be read", id="nested"),
         ("max_steps: many", "'many' is not a valid value for max_steps"),
         ("max_steps:", "max_steps has no value"),
         ("gamma: 0.5\ngamma: 0.6", 'sets "gamma" twice'),

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-from datasets import Dataset, DatasetDict, load_dataset
-from datasets.exceptions import DatasetsError
+from datasets import Dataset
 
-from trl_ext.data.files import read_table, require_column, with_row_numbers
+from trl_ext.data.columns import require_texts, with_prompts
+from trl_ext.data.files import FILE_FORMS, read_table, require_column, with_row_numbers
+from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
-from trl_ext.errors import UsageError, name_rows
+from trl_ext.errors import UsageError
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.options import check_options, option
 
@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 500
 _SPLIT_SEED = 0  # not the run's seed: runs with different seeds are then judged on the same rows
+
+_Source = Callable[[], tuple[Dataset, str]]  # reads a table, and says what a message calls it
+_Prepare = Callable[[Dataset, str], Dataset]  # checks such a table, and gives it a "prompt" column
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Splits:
 class DataOptions:
     """Data. By default a built-in sample is used."""
 
-    train_file: str | None = option(None, "JSONL, JSON, CSV or TSV (each also gzipped), or Parquet.")
+    train_file: str | None = option(None, f"{FILE_FORMS}.")
     eval_file: str | None = option(None, "Validation rows. Without them, a tenth of train is held out (500 at most).")
     test_file: str | None = option(None, "Test rows, evaluated before and after training.")
     dataset_name: str | None = option(None, "A data set on the Hub, instead of train_file.")
@@ -54,48 +57,49 @@ class DataOptions:
         hub_options = (self.dataset_config, self.dataset_eval_split, self.dataset_test_split)
         if not self.dataset_name and (any(hub_options) or self.dataset_train_split != "train"):
             raise UsageError("--dataset_config and the --dataset_*_split options need --dataset_name.")
+        self._check_training_data()
+
+    def _check_training_data(self) -> None:
         if (self.eval_file or self.test_file) and not (self.train_file or self.dataset_name):
             raise UsageError("There is data to evaluate on and none to train on. Pass --train_file or --dataset_name.")
 
-    def _load(
-        self, columns: Collection[str], sample: Callable[[], Dataset], prepare: Callable[[Dataset, str], Dataset]
-    ) -> Splits:
-        """`prepare` checks a table, which it names by its source, and gives it a "prompt" column."""
-        splits = {}
-        for split, (table, source) in self._tables(columns, sample).items():
-            limit = self.max_train_samples if split == "train" else self.max_eval_samples
-            splits[split] = prepare(with_row_numbers(_first(table, limit)), source)
+    def _load(self, columns: Collection[str], sample: Callable[[], Dataset], prepare: _Prepare) -> Splits:
+        splits = self._prepared(self._sources(columns, sample), prepare)
         if "eval" not in splits:
             splits["train"], splits["eval"] = self._hold_out(splits["train"])
         return Splits(**splits)
 
-    def _tables(self, columns: Collection[str], sample: Callable[[], Dataset]) -> dict[str, tuple[Dataset, str]]:
-        """Each split that was given, with the name of its source."""
-        tables = self._from_hub() if self.dataset_name else {}
-        for split, path in (("train", self.train_file), ("eval", self.eval_file), ("test", self.test_file)):
-            if path:
-                tables[split] = read_table(path, columns), path
-        if not tables:
-            logger.info("No data was given, so the built-in sample is used. Pass --train_file for your own.")
-            tables["train"] = sample(), "The built-in sample"
-        return tables
+    def _prepared(self, sources: dict[str, _Source], prepare: _Prepare) -> dict[str, Dataset]:
+        splits = {}
+        for split, read in sources.items():
+            table, source = read()
+            limit = self.max_train_samples if split == "train" else self.max_eval_samples
+            splits[split] = prepare(with_row_numbers(_first(table, limit)), source)
+        return splits
 
-    def _from_hub(self) -> dict[str, tuple[Dataset, str]]:
-        name = str(self.dataset_name)
-        if Path(name).is_file():
-            raise UsageError(f"--dataset_name {name} is a file. Pass it as --train_file.")
-        try:
-            found: DatasetDict = load_dataset(name, self.dataset_config)
-        except (OSError, ValueError, DatasetsError) as error:
-            raise UsageError(f'The data set "{name}" cannot be loaded: {error} Check --dataset_name.') from error
+    def _sources(self, columns: Collection[str], sample: Callable[[], Dataset]) -> dict[str, _Source]:
+        """How to read each split that was given."""
+
+        def from_file(path: str) -> tuple[Dataset, str]:
+            return read_table(path, columns), path
+
+        sources = self._from_hub(self.dataset_name, columns) if self.dataset_name else {}
+        files = {"train": self.train_file, "eval": self.eval_file, "test": self.test_file}
+        sources |= {split: partial(from_file, path) for split, path in files.items() if path}
+        if not sources:
+            logger.info("No data was given, so the built-in sample is used. Pass --train_file for your own.")
+            sources["train"] = lambda: (sample(), "The built-in sample")
+        return sources
+
+    def _from_hub(self, name: str, columns: Collection[str]) -> dict[str, _Source]:
+        found = NamedDataset(name, self.dataset_config, columns)
         validation = self.dataset_eval_split or ("validation" if "validation" in found else None)
         wanted = {"train": self.dataset_train_split, "eval": validation, "test": self.dataset_test_split}
-        for split, its_name in wanted.items():
-            if its_name and its_name not in found:
-                raise UsageError(
-                    f'{name} has no split "{its_name}" (it has: {", ".join(found)}). Pass --dataset_{split}_split.'
-                )
-        return {split: (found[its_name], f"{name} ({its_name})") for split, its_name in wanted.items() if its_name}
+        return {
+            split: partial(found.split, its_name, f"Pass --dataset_{split}_split.")
+            for split, its_name in wanted.items()
+            if its_name
+        }
 
     def _hold_out(self, table: Dataset) -> tuple[Dataset, Dataset]:
         if len(table) < 2:
@@ -106,20 +110,8 @@ class DataOptions:
         return parts["train"], _first(parts["test"], self.max_eval_samples)
 
     def _with_prompts(self, table: Dataset, column: str, source: str, has_chat_template: bool) -> Dataset:
-        """Copy `column` to "prompt", as a chat if the model reads chats."""
-        _refuse_empty(table, column, source, lambda cell: cell.strip() if isinstance(cell, str) else cell)
         as_chat = has_chat_template if self.use_chat_template is None else self.use_chat_template
-
-        def prompts(cells: list[Any]) -> dict[str, list[Any]]:
-            texts = [cell if isinstance(cell, str | list) else str(cell) for cell in cells]
-            return {
-                "prompt": [[{"role": "user", "content": t}] if as_chat and isinstance(t, str) else t for t in texts]
-            }
-
-        if column == "prompt" and not as_chat:
-            return table
-        replaced = ["prompt"] if "prompt" in table.column_names else None
-        return table.map(prompts, input_columns=column, batched=True, remove_columns=replaced)
+        return with_prompts(table, column, source, as_chat)
 
 
 @dataclass
@@ -130,13 +122,32 @@ class SummaryData(DataOptions):
     summary_column: str = option("summary", "The column of the reference summaries: a text or a list of texts.")
 
     def load(self, has_chat_template: bool) -> Splits:
-        def prepare(table: Dataset, source: str) -> Dataset:
-            require_column(table, self.document_column, source, "Pass --document_column.")
-            require_column(table, self.summary_column, source, "Pass --summary_column.")
-            _refuse_empty(table, self.summary_column, source, as_references)
-            return self._with_prompts(table, self.document_column, source, has_chat_template)
+        columns = (self.document_column, self.summary_column)
+        return self._load(columns, workshop_notes, partial(self._prepare, has_chat_template))
 
-        return self._load((self.document_column, self.summary_column), workshop_notes, prepare)
+    def _prepare(self, has_chat_template: bool, table: Dataset, source: str) -> Dataset:
+        require_column(table, self.document_column, source, "Pass --document_column.")
+        require_column(table, self.summary_column, source, "Pass --summary_column.")
+        require_texts(table, self.summary_column, source, as_references)
+        return self._with_prompts(table, self.document_column, source, has_chat_template)
+
+
+@dataclass
+class EvaluationData(SummaryData):
+    """The rows to score: the validation and test rows that training with the same flags would have."""
+
+    def _check_training_data(self) -> None:
+        """None is needed."""
+
+    def load_held_out(self, has_chat_template: bool) -> dict[str, Dataset]:
+        """The splits "eval" and "test", whichever there are."""
+        sources = self._sources((self.document_column, self.summary_column), workshop_notes)
+        if sources.keys() - {"train"} and ("eval" in sources or not self.train_file):
+            sources.pop("train", None)
+        splits = self._prepared(sources, partial(self._prepare, has_chat_template))
+        if "train" in splits:
+            splits = {"eval": self._hold_out(splits.pop("train"))[1]} | splits
+        return splits
 
 
 @dataclass
@@ -168,7 +179,7 @@ class ProbeData(DataOptions):
 
     def load(self, has_chat_template: bool) -> tuple[Dataset, str | None]:
         """The rows, and their reference column if they have one."""
-        table, source = self._tables((self.document_column, self.summary_column), workshop_notes)["train"]
+        table, source = self._sources((self.document_column, self.summary_column, "prompt"), workshop_notes)["train"]()
         table, column, names = _first(table, self.num_rows), self.document_column, table.column_names
         if column == ProbeData.document_column and column not in names and "prompt" in names:
             column = "prompt"
@@ -176,20 +187,10 @@ class ProbeData(DataOptions):
         has_references = self.summary_column in names or self.summary_column != ProbeData.summary_column
         if has_references:
             require_column(table, self.summary_column, source, "Pass --summary_column.")
-            _refuse_empty(table, self.summary_column, source, as_references)
-        return self._with_prompts(
-            table, column, source, has_chat_template
-        ), self.summary_column if has_references else None
+            require_texts(table, self.summary_column, source, as_references)
+        table = self._with_prompts(table, column, source, has_chat_template)
+        return table, self.summary_column if has_references else None
 
 
 def _first(table: Dataset, count: int | None) -> Dataset:
     return table.select(range(count)) if count and count < len(table) else table
-
-
-def _refuse_empty(table: Dataset, column: str, source: str, content: Callable[[Any], object]) -> None:
-    cells = (cell for batch in table.select_columns(column).iter(1000) for cell in batch[column])
-    if empty := [row for row, cell in enumerate(cells) if cell != 0 and not content(cell)]:
-        raise UsageError(
-            f'{source}: "{column}" is empty in {name_rows(empty)} (counting from 0, without the header). '
-            "Fill it in, or remove the row."
-        )

@@ -57,8 +57,9 @@ class ModelOptions(ModelConfig):
 
 def is_encoder_decoder(options: dict[str, Any]) -> bool:
     """Of the model that a recipe's options name."""
-    hub_options = {"revision": options.get("model_revision"), "trust_remote_code": options.get("trust_remote_code")}
-    return bool(load_config(options["model_name_or_path"], **hub_options).is_encoder_decoder)
+    revision, is_trusted = options.get("model_revision"), bool(options.get("trust_remote_code"))
+    config = load_config(options["model_name_or_path"], revision=revision, trust_remote_code=is_trusted)
+    return bool(config.is_encoder_decoder)
 
 
 def trains_adapter(options: dict[str, Any]) -> bool:

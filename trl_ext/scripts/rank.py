@@ -1,27 +1,25 @@
 """Rank the candidates of each row of a file with a trained slate ranker, and write one line of JSON for each."""
 
-import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-# transformers and DeepSpeed print notices as they are imported, which would end up among the JSON lines.
-with redirect_stdout(sys.stderr):
-    from trl_ext.errors import UsageError
-    from trl_ext.scripts.parsing import parse_options, run_script
-    from trl_ext.slateq import Ranker
-    from trl_ext.slateq.cells import CellError, Row, Rows, parse_columns
-    from trl_ext.slateq.logs import check_widths, open_tables
-    from trl_ext.slateq.observations import to_observation
-    from trl_ext.slateq.records import Catalogue, drop_repeats, read_inputs
-    from trl_ext.slateq.slates import METHODS
-    from trl_ext.training.options import check_options, option
+from trl_ext.data.files import FILE_FORMS
+from trl_ext.data.output import new_file, write_jsonl
+from trl_ext.errors import UsageError
+from trl_ext.scripts.parsing import parse_options
+from trl_ext.slateq import Ranker
+from trl_ext.slateq.cells import CellError, Row, Rows, parse_columns
+from trl_ext.slateq.logs import check_widths, open_tables
+from trl_ext.slateq.observations import to_observation
+from trl_ext.slateq.records import Catalogue, drop_repeats, read_inputs
+from trl_ext.slateq.slates import METHODS
+from trl_ext.training.options import check_options, option
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +31,7 @@ class RankOptions:
     """The ranker, and the file to rank."""
 
     model_name_or_path: str | None = option(None, "The output_dir of a SlateQ run, or its Hub id.")
-    input_file: str | None = option(None, "JSONL, CSV or Parquet: a row for each user, in the columns of a slate log.")
+    input_file: str | None = option(None, f"A row for each user, in a slate log's columns: {FILE_FORMS}.")
     output_file: str | None = option(None, "A new JSONL file. By default, standard output.")
     slate_size: int | None = option(None, "Items in each slate. By default, all of a row's candidates.", low=1)
     slate_optimizer: str | None = option(None, "By default, the one that it was trained with.", choices=METHODS)
@@ -47,8 +45,9 @@ class RankOptions:
         for name in ("model_name_or_path", "input_file"):
             if not getattr(self, name):
                 raise UsageError(f"--{name} is missing. See --help.")
-        if self.output_file and Path(self.output_file).exists():
-            raise UsageError(f"{self.output_file} exists. Pass another --output_file, or delete it.")
+
+
+OPTIONS = (RankOptions,)
 
 
 @dataclass
@@ -102,7 +101,7 @@ def _rank(ranker: Ranker, requests: list[_Request], options: RankOptions) -> Ite
 
 
 def main() -> None:
-    (options,) = parse_options((RankOptions,), {}, description=__doc__)
+    (options,) = parse_options(OPTIONS, {}, description=__doc__)
     rows, catalogue = open_tables(options.input_file, options.items_file, parse_columns(options.log_columns))
     requests = list(_read_requests(rows, catalogue, options.slate_size))
     check_widths(rows, [(request.number, request.inputs) for request in requests])
@@ -118,18 +117,5 @@ def main() -> None:
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
     batches = (requests[start : start + options.batch_size] for start in range(0, len(requests), options.batch_size))
-    text = "".join(
-        json.dumps(line, ensure_ascii=False) + "\n" for batch in batches for line in _rank(ranker, batch, options)
-    )
-    if not options.output_file:
-        sys.stdout.write(text)
-        return
-    try:
-        Path(options.output_file).parent.mkdir(parents=True, exist_ok=True)
-        Path(options.output_file).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"{options.output_file} cannot be written ({error}). Pass another --output_file.") from error
-
-
-if __name__ == "__main__":
-    run_script(main)
+    with new_file(options.output_file) if options.output_file else nullcontext(sys.stdout) as file:
+        write_jsonl((line for batch in batches for line in _rank(ranker, batch, options)), file)

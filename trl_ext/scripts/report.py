@@ -12,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 import trl_ext
-from trl_ext.data.stored import write_json
+from trl_ext.data.stored import read_json, write_json
 from trl_ext.training.options import RunOptions
 
+REPORT_FILE = "report.json"
 _REPORT_VERSION = 1
 _PACKAGES = ("trl", "transformers", "accelerate", "peft", "datasets", "torch")
 
@@ -24,8 +25,15 @@ def write_report(args: RunOptions, other_options: Sequence[Any], results: dict[s
     config = {name: value for options in other_options for name, value in asdict(options).items()}
     versions = {"trl_ext": trl_ext.__version__} | {package: version(package) for package in _PACKAGES}
     facts = {"world_size": args.world_size, "seed": args.seed, "versions": versions}
-    content = results | facts | {"config": config | args.stored_options()}
-    write_json(Path(args.output_dir) / "report.json", content, _REPORT_VERSION)
+    store_report(Path(args.output_dir), results | facts | {"config": config | args.stored_options()})
+
+
+def store_report(folder: Path, report: dict[str, Any]) -> None:
+    write_json(folder / REPORT_FILE, report, _REPORT_VERSION)
+
+
+def read_report(path: Path) -> dict[str, Any]:
+    return read_json(path, _REPORT_VERSION)
 
 
 def plot_curves(log_history: Sequence[Mapping[str, Any]], metrics: Sequence[str], path: Path) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 from peft import LoraConfig
 
+from trl_ext.data.files import FILE_FORMS
+from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
-from trl_ext.slateq.cells import parse_columns
+from trl_ext.slateq.cells import columns_to_find, parse_columns
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.logs import SlateLogs, read_logs
 from trl_ext.slateq.simulator import InterestEvolution
@@ -16,13 +18,17 @@ from trl_ext.training.options import changed_options, check_options, option
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.1
+_OF_LOGS = {"eval_file", "items_file", "log_columns"}
+_OF_THE_SIMULATOR = {"num_candidates", "time_limit", "eval_wordings"}
 
 
 @dataclass
 class SlateData:
-    """Data. Without `train_file`, the interest-evolution simulator."""
+    """Data. Without logs, the interest-evolution simulator."""
 
-    train_file: str | None = option(None, "Click logs: JSONL, CSV or Parquet, a row for each slate or impression.")
+    train_file: str | None = option(None, f"Click logs, with a row for each slate or impression: {FILE_FORMS}.")
+    dataset_name: str | None = option(None, 'Logs on the Hub, instead of train_file: "train", and any "validation".')
+    dataset_config: str | None = option(None, "The data set's configuration.")
     eval_file: str | None = option(None, "Held-out logs. Without them, a tenth of the sessions is held out.")
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
     log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
@@ -34,19 +40,20 @@ class SlateData:
 
     def __post_init__(self) -> None:
         check_options(self)
-        of_logs, of_simulator = (
-            {"eval_file", "items_file", "log_columns"},
-            {"num_candidates", "time_limit", "eval_wordings"},
-        )
-        for name in sorted(changed_options(self) & (of_simulator if self.train_file else of_logs)):
+        if self.train_file and self.dataset_name:
+            raise UsageError("--train_file and --dataset_name both name the training data. Pass one of them.")
+        if self.dataset_config and not self.dataset_name:
+            raise UsageError("--dataset_config has no effect without --dataset_name. Leave it out.")
+        logs = "--train_file" if self.train_file else "--dataset_name" if self.dataset_name else None
+        for name in sorted(changed_options(self) & (_OF_THE_SIMULATOR if logs else _OF_LOGS)):
             raise UsageError(
-                f"--{name} has no effect {'with' if self.train_file else 'without'} --train_file. Leave it out."
+                f"--{name} has no effect {f'with {logs}' if logs else 'without --train_file'}. Leave it out."
             )
 
     def sources(self, args: SlateQConfig, as_text: bool) -> dict[str, Any]:
         """The arguments of `SlateQTrainer` that say where slates come from."""
-        if self.train_file:
-            return dict(zip(("train_dataset", "eval_dataset"), self._logs(self.train_file), strict=True))
+        if self.train_file or self.dataset_name:
+            return dict(zip(("train_dataset", "eval_dataset"), self._logs(), strict=True))
         if not as_text and "eval_wordings" in changed_options(self):
             raise UsageError("--eval_wordings has no effect without a text model. Pass --model_name_or_path.")
 
@@ -56,11 +63,15 @@ class SlateData:
 
         return {"env": simulator(args.num_envs, "train"), "eval_env": simulator(args.eval_episodes, self.eval_wordings)}
 
-    def _logs(self, train_file: str) -> tuple[SlateLogs, SlateLogs]:
-        columns = parse_columns(self.log_columns)
-        logs = read_logs(train_file, self.items_file, columns)
-        if self.eval_file:
-            return logs, read_logs(self.eval_file, self.items_file, columns)
+    def _logs(self) -> tuple[SlateLogs, SlateLogs]:
+        columns, splits = parse_columns(self.log_columns), {}
+        if self.dataset_name:
+            found = NamedDataset(self.dataset_name, self.dataset_config, *columns_to_find(columns))
+            names = ["train", "validation"] if "validation" in found else ["train"]
+            splits = {name: found.split(name, "Save the logs to a file, and pass --train_file.")[0] for name in names}
+        logs = read_logs(self.train_file or splits["train"], self.items_file, columns)
+        if (held_out := self.eval_file or splits.get("validation")) is not None:
+            return logs, read_logs(held_out, self.items_file, columns)
         logger.info("No --eval_file was given, so a tenth of the sessions is held out.")
         return logs.split(_HELD_OUT_SHARE)
 

@@ -7,13 +7,13 @@ from datasets import Dataset
 from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, set_seed
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from trl_ext.data.files import with_row_numbers
-from trl_ext.errors import UsageError, as_usage_error
+from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
 from trl_ext.rewards.rouge import as_references
+from trl_ext.sft.writer import stop_ids
 from trl_ext.training.examined import ExaminedTrainer
 from trl_ext.training.options import option
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
@@ -24,7 +24,9 @@ _NOT_LEARNED = -100
 
 @dataclass
 class WarmStartConfig(TextOptions):
-    max_completion_length: int = option(128, "The most tokens of a target; a longer one is cut, without a stop.", low=1)
+    """Prompts, decoding and the run."""
+
+    max_completion_length: int = option(128, "The most tokens of an output. A longer target is cut, unstopped.", low=1)
     model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, such as `dtype`.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "For the tokenizer's chat template.")
     trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")
@@ -54,15 +56,11 @@ class WarmStartTrainer(ExaminedTrainer):
     ) -> None:
         set_seed(args.seed)
         policy, tokenizer = load_model_and_tokenizer(model, processing_class, None, args)
-        if tokenizer.eos_token_id is None:
-            raise UsageError("The tokenizer has no EOS token, so the model could not learn to stop. Give it one.")
         tokenizer.padding_side = "right"  # left padding would shift the positions
         self.examiner, self._prompt_encoder = examiner, build_prompt_encoder(args, policy, tokenizer)
         examiner.check(train_dataset, "train_dataset")
         train_dataset = self._prompt_encoder.check(with_row_numbers(train_dataset), "train_dataset")
-        is_chat = not isinstance(train_dataset[0]["prompt"], str)
-        end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if is_chat else None
-        self._stop_ids = [token for token in (end_of_turn, tokenizer.eos_token_id) if token is not None]
+        self._stop_ids = stop_ids(policy, tokenizer, is_chat=not isinstance(train_dataset[0]["prompt"], str))
         if peft_config:
             with as_usage_error():
                 policy = get_peft_model(policy, peft_config)

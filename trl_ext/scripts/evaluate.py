@@ -1,0 +1,58 @@
+"""Score a summarizer on held-out rows, and write report.json and its outputs.
+
+  trl-ext evaluate --model_name_or_path runs/summarize-1 --eval_file validation.csv
+
+The prompt and the decoding default to those of the model's own run. With --train_file alone, the rows are those that
+training holds out of it.
+"""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from trl_ext.errors import UsageError
+from trl_ext.scripts import trained
+from trl_ext.scripts.data_options import EvaluationData
+from trl_ext.scripts.model_options import MetricOptions, ModelOptions
+from trl_ext.scripts.parsing import parse_options
+from trl_ext.scripts.report import REPORT_FILE, print_table, write_report
+from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
+from trl_ext.sft.trainer import WarmStartConfig
+from trl_ext.sft.writer import Writer
+from trl_ext.training.options import CONFIG_FILE
+
+logger = logging.getLogger(__name__)
+
+OPTIONS = (EvaluationData, ModelOptions, MetricOptions, WarmStartConfig)
+DEFAULTS = SUMMARY_DEFAULTS | {key: RUN_DEFAULTS[key] for key in ("model_name_or_path", "per_device_eval_batch_size")}
+TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"}
+
+
+def main() -> None:
+    data, model, metrics, args = parse_options(
+        OPTIONS,
+        DEFAULTS,
+        description=__doc__,
+        run_name="evaluate",
+        adapt_defaults=trained.as_trained,
+        training_only=TRAINING_ONLY,
+    )
+    if any((Path(args.output_dir) / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
+        raise UsageError(f"{args.output_dir} holds a run or a report already. Pass another --output_dir.")
+    model.apply_to(args)
+    tokenizer = model.tokenizer(args.trust_remote_code)
+    splits = data.load_held_out(has_chat_template=bool(tokenizer.chat_template))
+    examiner = metrics.examiner(data.summary_column)
+    writer = Writer(model.model_name_or_path, args, next(iter(splits.values())), tokenizer, examiner)
+    results: dict[str, dict[str, Any]] = {}
+    for split, rows in splits.items():
+        writer.evaluate(rows, metric_key_prefix=split)
+        results[split] = {"after": writer.comparison(split)["after"]}
+    if writer.is_world_process_zero():
+        for split, result in results.items():
+            result["lead"] = lead = examiner.lead_baseline(splits[split])
+            lines = [[name, value, lead.get(name)] for name, value in result["after"].items()]
+            print_table("Validation" if split == "eval" else "Test", ["metric", "model", "lead"], lines)
+        write_report(args, (data, model, metrics), next(iter(results.values())) | {"test": results.get("test")})
+        logger.info("report.json and the predictions are in %s", args.output_dir)
+    writer.accelerator.end_training()

@@ -1,0 +1,157 @@
+"""Summarize the documents of a file, or of standard input.
+
+  trl-ext predict --model_name_or_path runs/summarize-1 --input_file new.csv --output_file summaries.csv
+  trl-ext predict --model_name_or_path runs/summarize-1 --input_format document < article.txt
+
+The prompt and the decoding default to those of the model's own run. Standard output gets nothing but the results.
+"""
+
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TextIO
+
+from datasets import Dataset
+from tqdm import tqdm
+
+from trl_ext.data.columns import with_prompts
+from trl_ext.data.files import FILE_FORMS, ending_of, existing, read_table, require_column
+from trl_ext.data.output import new_file, write_csv, write_jsonl
+from trl_ext.data.text import read_lines
+from trl_ext.errors import UsageError
+from trl_ext.scripts.data_options import DataOptions
+from trl_ext.scripts.model_options import ModelOptions
+from trl_ext.scripts.parsing import Options, parse_options
+from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
+from trl_ext.scripts.trained import TRAINING_ONLY, as_trained, report_of
+from trl_ext.sft.trainer import WarmStartConfig
+from trl_ext.sft.writer import Writer
+from trl_ext.training.options import check_options, option
+
+_OUTPUT_VERSION = 1
+_OUTPUT_FORMATS = ("txt", "jsonl", "csv", "tsv")
+_PREDICTION = "prediction"
+
+
+@dataclass
+class PredictOptions:
+    """The documents, and where their summaries go."""
+
+    input_file: str | None = option(None, f"{FILE_FORMS}; or .txt. By default, standard input.")
+    input_format: str | None = option(
+        None,
+        "A document on each line, one document in all, or a table. By default a file's ending says, and else lines.",
+        choices=("lines", "document", "csv", "json", "jsonl"),
+    )
+    document_column: str | None = option(
+        None, "A table's column of documents. By default the one of the model's run, or \"document\"."
+    )
+    output_file: str | None = option(None, "A new file. By default, standard output.")
+    output_format: str | None = option(
+        None,
+        'A summary on each line, or each row with a "prediction". By default output_file\'s ending says, and else txt.',
+        choices=_OUTPUT_FORMATS,
+    )
+    use_chat_template: bool | None = DataOptions.__dataclass_fields__["use_chat_template"]  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.input_file == "-":
+            self.input_file = None
+        if self.input_format is None and (not self.input_file or ending_of(self.input_file) in (".txt", ".md")):
+            self.input_format = "lines"
+        if self.document_column and self.input_format in ("lines", "document"):
+            raise UsageError("--document_column names a table's column, and the input is text. Pass --input_format.")
+        if self.output_format is None:
+            self.output_format = Path(self.output_file).suffix[1:].lower() if self.output_file else "txt"
+            if self.output_format not in _OUTPUT_FORMATS:
+                raise UsageError(f"--output_file {self.output_file} must end in .txt, .jsonl, .csv or .tsv.")
+
+
+OPTIONS = (PredictOptions, ModelOptions, WarmStartConfig)
+DEFAULTS = SUMMARY_DEFAULTS | {"per_device_eval_batch_size": RUN_DEFAULTS["per_device_eval_batch_size"]}
+
+
+def main() -> None:
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
+
+        def adapt_defaults(options: Options) -> Options:
+            stack.enter_context(redirect_stdout(sys.stderr))  # from here on, since --help is a result too
+            defaults = as_trained(options)
+            if defaults.get("truncation") in ("error", "drop"):  # every document gets its summary
+                del defaults["truncation"]
+            return defaults | {"output_dir": scratch}
+
+        stdout = sys.stdout
+        options, model, args = parse_options(
+            OPTIONS, DEFAULTS, description=__doc__, adapt_defaults=adapt_defaults, training_only=TRAINING_ONLY
+        )
+        if args.truncation == "drop":
+            raise UsageError("--truncation drop would leave documents without a summary. Pass left, right or middle.")
+        is_sheet = options.output_format in ("csv", "tsv")  # Excel reads UTF-8 only after a byte-order mark
+        target = options.output_file
+        with new_file(target, "utf-8-sig" if is_sheet else "utf-8") if target else nullcontext(stdout) as file:
+            _write(_predict(options, model, args, Path(scratch)), options.output_format, file)
+
+
+def _predict(
+    options: PredictOptions, model: ModelOptions, args: WarmStartConfig, scratch: Path
+) -> Iterator[dict[str, Any]]:
+    """Each input row with its prediction."""
+    source = options.input_file or "Standard input"
+    path = existing(options.input_file) if options.input_file else _saved_stdin(scratch / "standard input")
+    if options.input_format in ("lines", "document"):
+        table, column = _read_text(path, options.input_format == "lines", source), "document"
+        filled = [row for row, text in enumerate(table[column]) if text]  # a blank line keeps its place in the output
+    else:
+        table, column = _read_table(path, options, model, source)
+        filled = list(range(len(table)))
+    if _PREDICTION in table.column_names and options.output_format != "txt":
+        raise UsageError(f'{source} has a column "{_PREDICTION}" already. Rename it, so that both are kept.')
+    model.apply_to(args)
+    tokenizer = model.tokenizer(args.trust_remote_code)
+    as_chat = bool(tokenizer.chat_template) if options.use_chat_template is None else options.use_chat_template
+    prompts = with_prompts(table.select_columns(column).select(filled), column, source, as_chat)
+    texts = Writer(model.model_name_or_path, args, prompts, tokenizer).write(prompts, source)
+    wanted = set(filled)
+    for number, row in enumerate(tqdm(table, unit="row", disable=None)):
+        yield row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
+
+
+def _saved_stdin(path: Path) -> Path:
+    if sys.stdin.isatty():
+        raise UsageError("There is nothing to summarize. Pass --input_file, or pipe text in.")
+    with path.open("wb") as file:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+    return path
+
+
+def _read_text(path: Path, by_line: bool, source: str) -> Dataset:
+    texts = [text.strip() for text in (read_lines(path) if by_line else ["".join(read_lines(path))])]
+    if not any(texts):
+        raise UsageError(f"{source} is empty. Pass text to summarize.")
+    return Dataset.from_dict({"document": texts})
+
+
+def _read_table(path: Path, options: PredictOptions, model: ModelOptions, source: str) -> tuple[Dataset, str]:
+    """The rows, and their column of documents."""
+    flags = report_of(model.model_name_or_path, model.model_revision).get("config", {})
+    of_the_run = flags.get("document_column") or flags.get("prompt_column") or "document"
+    names = [options.document_column] if options.document_column else [of_the_run, "document"]
+    table = read_table(path, names, ending=options.input_format and f".{options.input_format}")
+    column = next((name for name in names if name in table.column_names), names[0])
+    require_column(table, column, source, "Pass --document_column.")
+    return table, column
+
+
+def _write(rows: Iterable[dict[str, Any]], output_format: str, file: TextIO) -> None:
+    if output_format == "txt":
+        file.writelines(" ".join(row[_PREDICTION].splitlines()) + "\n" for row in rows)
+    elif output_format == "jsonl":
+        write_jsonl((row | {"format_version": _OUTPUT_VERSION} for row in rows), file)
+    else:
+        write_csv(rows, file, "," if output_format == "csv" else "\t")

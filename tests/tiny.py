@@ -110,7 +110,7 @@ class Recorder(LearnCallback):
         self.batches = []
 
     def on_learn_on_batch(self, args, state, control, *, model, batch, result, **kwargs):
-        self.batches.append({key: value.clone() for key, value in batch.items()})
+        self.batches.append({key: value.to("cpu", copy=True) for key, value in batch.items()})
 
 
 def trainer(output_dir, policy="gpt2", rewards=cat_share, data=None, callbacks=(), given=None, **options):
@@ -159,7 +159,9 @@ def logged(built, name):
 
 def weights(module, without_critic=False):
     named = module.named_parameters()
-    return {name: value.detach().clone() for name, value in named if not (without_critic and "critic" in name)}
+    return {
+        name: value.detach().to("cpu", copy=True) for name, value in named if not (without_critic and "critic" in name)
+    }
 
 
 def changed(before, after):

@@ -8,20 +8,19 @@ import torch
 from tests import processes, tiny
 
 
-def launch(folder, config, jobs, ranks=2, succeeds=True):
+def launch(folder, config, jobs, **how):
     for kind in tiny.KINDS:
         if not (folder / kind).exists():
             tiny.saved(folder / kind, tiny.model(kind))
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    return processes.run(
-        "tests/distributed/worker.py", folder / "jobs.json", config=config, ranks=ranks, succeeds=succeeds
-    )
+    return processes.run("tests/distributed/worker.py", folder / "jobs.json", config=config, **how)
 
 
-def launch_then_resume(folder, config, jobs):
+def launch_then_resume(folder, config, jobs, **how):
     """The jobs that resume get new processes."""
     for is_resumed in (False, True):
-        launch(folder, config, {name: job for name, job in jobs.items() if name.endswith("-resumed") == is_resumed})
+        chosen = {name: job for name, job in jobs.items() if name.endswith("-resumed") == is_resumed}
+        launch(folder, config, chosen, **how)
 
 
 def result(folder, name, rank=0):

@@ -44,6 +44,9 @@ def ranks(request, tmp_path_factory):
     )
     jobs["silent rank"] = {"kind": "gpt2", "rewards": ["unscored_on_the_second_rank"]}
     jobs["uneven"] = {"kind": "llama", "uneven": True, "ds3_gather_for_generation": False}
+    for keep_history in (True, False):
+        turns = {"episodes": True, "keep_history": keep_history, "use_kl_in_reward": True}
+        jobs[f"turns {keep_history}"] = {"kind": "llama", "ds3_gather_for_generation": False} | turns
     jobs["reward model"] = {"kind": "gpt2", "rewards": [str(folder / "reward")], "max_steps": 1}
     jobs["warm-up"] = {"kind": "gpt2", "critic_warmup": 2, "weight_decay": 0.1}
     launch_then_resume(folder, request.param, jobs)
@@ -57,6 +60,13 @@ def test_two_ranks_make_the_update_of_one_process(alone, ranks, name):
     torch.testing.assert_close(two["weights"], one["weights"], atol=1e-5, rtol=0)
     for metric in ("reward", "kl", "kl_coef", "kl_loss", "policy_loss"):
         assert logged(two, metric) == pytest.approx(logged(one, metric), abs=1e-5), metric
+
+
+@pytest.mark.parametrize("keep_history", [True, False])
+def test_ranks_whose_episodes_end_after_one_and_three_turns_stay_in_step(ranks, keep_history):
+    first, second = (result(ranks, f"turns {keep_history}", rank) for rank in (0, 1))
+    assert logged(first, "turns") == [2, 2] and first["evaluation"]["eval_turns"] == pytest.approx(9 / 5)
+    assert not tiny.changed(first["weights"], second["weights"])
 
 
 def test_each_evaluation_row_counts_once(alone, ranks):

@@ -13,8 +13,10 @@ from accelerate.state import AcceleratorState
 from tests import tiny
 from trl_ext.callbacks import LearnCallback
 from trl_ext.models.weights import read_weight
+from trl_ext.ppo import Step
 from trl_ext.rewards import RougeInstructor
 
+cat_share = tiny.cat_share
 RANK = int(os.environ.get("RANK", 0))
 
 
@@ -39,6 +41,15 @@ def signals_the_second_rank(completions, trainer_state, **_):
     return [0.0] * len(completions)
 
 
+class OneOrThreeTurns:
+    def reset(self, seed, **row):
+        self.left = 1 + 2 * RANK
+
+    def step(self, text):
+        self.left -= 1
+        return Step("a b", len(text) / 10, done=not self.left)
+
+
 def allow_fsdp_on_cpus():
     """accelerate offers FSDP on accelerators alone. PyTorch's FSDP2 itself runs on CPUs over gloo."""
     create_state = AcceleratorState.__init__
@@ -52,8 +63,9 @@ def allow_fsdp_on_cpus():
     AcceleratorState.__init__ = create_fsdp_state
 
 
-def run(name, kind, folder, lora=False, rewards=None, uneven=False, **options):
+def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=False, **options):
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
+    given |= {"environment_factory": OneOrThreeTurns} if episodes else {}
     functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
     if uneven:  # the first rank stops after one token, and the second writes twenty
         words = range(len(tiny.WORDS))
@@ -75,7 +87,8 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, **options):
 
 
 if __name__ == "__main__":
-    allow_fsdp_on_cpus()
+    if not torch.cuda.is_available():
+        allow_fsdp_on_cpus()
     path = Path(sys.argv[1])
     for job_name, job in json.loads(path.read_text()).items():
         print("job:", job_name, flush=True)

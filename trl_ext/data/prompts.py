@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 Prompt = str | list[dict[str, Any]]
 
 _CHECK_BATCH = 256
+_PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
 
 def split_template(template: str | None) -> tuple[str, str]:
@@ -52,6 +53,8 @@ class PromptEncoder:
     """The text before and after the content. It is never cut."""
     system_prompt: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    may_be_empty: bool = False
+    """Whether an environment adds to the prompts."""
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Token ids, within `max_length`."""
@@ -62,6 +65,18 @@ class PromptEncoder:
                 encoded[index] = encoded[index - 1] if repeats_last else self._cut(prompt, encoded[index])
         return encoded
 
+    def encode_reply(self, prompt: Prompt, last_id: int, text: str) -> list[int]:
+        """The tokens between the policy's turn that ended in `last_id` and its next: `text`, in a chat the user's.
+
+        Earlier turns are never rendered again, since a template may rewrite them and a tokenizer split them otherwise.
+        """
+        if isinstance(prompt, str):
+            return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        said = (("user", "?"), ("assistant", _PLACEHOLDER), ("user", text))
+        rendered = self._render_chat([{"role": role, "content": content} for role, content in said])
+        ids = self.tokenizer(rendered.partition(_PLACEHOLDER)[2], add_special_tokens=False, verbose=False)["input_ids"]
+        return list(ids[1:] if ids[:1] == [last_id] else ids)  # the policy has closed its turn itself
+
     def check(self, dataset: Dataset, name: str) -> Dataset:
         """Refuse, count or drop the rows whose prompt is too long. Rows count from 0, as `dataset[row]` does."""
         require_column(dataset, "prompt", name, "Add one, of texts or chats.")
@@ -69,7 +84,7 @@ class PromptEncoder:
         for batch in dataset.select_columns("prompt").iter(_CHECK_BATCH):
             self._check_form(batch["prompt"], name, len(lengths))
             lengths += map(len, self._encode_whole(batch["prompt"]))
-        if empty := [row for row, length in enumerate(lengths) if length == 0]:
+        if empty := [row for row, length in enumerate(lengths) if length == 0 and not self.may_be_empty]:
             raise UsageError(f"{name}: the prompt of {name_rows(empty)} has no tokens. Fill it in, or remove the row.")
         oversized = [row for row, length in enumerate(lengths) if self.max_length and length > self.max_length]
         if not oversized:
@@ -118,6 +133,9 @@ class PromptEncoder:
             if messages[0]["role"] == "system":
                 raise UsageError("system_prompt is set, and the chats have a system message already. Keep one of them.")
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
+        return self._render_chat(messages)
+
+    def _render_chat(self, messages: list[dict[str, Any]]) -> str:
         return str(
             self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, **self.chat_template_kwargs

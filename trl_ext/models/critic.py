@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from trl_ext.errors import UsageError, check_format_version
 from trl_ext.models.loading import Policy, load_config, naming_failure
-from trl_ext.models.scoring import Batch, teacher_forced_inputs
+from trl_ext.models.scoring import Batch, teacher_forced_inputs, written_tokens
 from trl_ext.models.weights import unpartitioned_loading, write_weights
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Critic(nn.Module):
         if self.backbone is None:
             states = policy_states if self.trains_policy else policy_states.detach()
         else:
-            valid = batch["completion_mask"].bool()
+            valid = written_tokens(batch)
             inputs = teacher_forced_inputs(self.backbone, batch, use_encoder_states=False)
             states = self.backbone(**inputs).last_hidden_state[:, -valid.shape[1] :][valid]
         return self.head(states)[:, 0].float()

@@ -17,7 +17,7 @@ from trl_ext.models.loading import Policy
 
 Batch = Mapping[str, Tensor]
 """`prompt_ids` and `prompt_mask` padded on the left, `completion_ids` and `completion_mask` on the right, and
-optionally a frozen encoder's output as `encoder_states`."""
+optionally a frozen encoder's output as `encoder_states`, and as `policy_mask` the tokens that no environment wrote."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class Scores:
     entropies: Tensor
     values: Tensor | None = None
     aux_loss: Tensor | None = None
+
+
+def written_tokens(batch: Batch) -> Tensor:
+    """The `(batch, tokens)` mask of the tokens that are scored."""
+    return batch.get("policy_mask", batch["completion_mask"]).bool()
 
 
 def without_adapter_wrapper(model: Policy) -> PreTrainedModel:
@@ -73,7 +78,7 @@ def teacher_forced_inputs(model: Policy, batch: Batch, use_encoder_states: bool 
 
 def completion_logits(runner: nn.Module, model: Policy, batch: Batch) -> Tensor:
     """`(valid tokens, vocabulary)` logits, in row order."""
-    with _project_only(model, batch["completion_mask"].bool(), []):
+    with _project_only(model, written_tokens(batch), []):
         return runner(**teacher_forced_inputs(model, batch)).logits[0]
 
 
@@ -91,7 +96,7 @@ def score(
 
     `allowed`, `(valid tokens, vocabulary)`, limits each position's distribution to the tokens that it marks.
     """
-    valid = batch["completion_mask"].bool()
+    valid = written_tokens(batch)
     hidden_states: list[Tensor] = []
 
     def spread(per_token: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
-"""Drawing prompts, and cutting a rollout's tensors to a micro-batch."""
+"""Drawing prompts, and cutting a rollout's tensors to a micro-batch or into turns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import RepeatSampler
 
-PER_TOKEN_KEYS = ("token_rewards", "advantages", "values", "returns")
+PER_TOKEN_KEYS = ("token_rewards", "advantages", "values", "returns", "policy_mask")
 
 
 class EpochSampler(RepeatSampler):
@@ -37,3 +40,17 @@ def trim(batch: dict[str, Any], multiple: int | None) -> dict[str, Any]:
     if "encoder_states" in batch:
         trimmed["encoder_states"] = batch["encoder_states"][:, :length]
     return batch | trimmed
+
+
+def split_turns(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A row for each turn of each episode, in order, whose prompt is what stands between it and the turn before."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
+    present = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1).bool()
+    written = pad(batch["policy_mask"], (batch["prompt_ids"].shape[1], 0)).bool()
+    turns = {}
+    for name, part, side in (("prompt", present & ~written, "left"), ("completion", written, "right")):
+        starts = part & ~pad(part, (1, 0))[:, :-1]
+        lengths = starts[part].cumsum(0).bincount()[1:].tolist()
+        turns[f"{name}_ids"] = pad_sequence(list(ids[part].split(lengths)), True, padding_side=side)
+        turns[f"{name}_mask"] = pad_sequence(list(part[part].long().split(lengths)), True, padding_side=side)
+    return turns

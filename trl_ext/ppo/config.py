@@ -91,6 +91,13 @@ class PPOConfig(TextOptions, GRPOConfig):
     )
     overlong_penalty_factor: float = option(1.0, "dapo's penalty at the length limit.", low=0)
 
+    max_turns: int = option(
+        20, "With an environment, the most turns of an episode. max_completion_length limits each turn.", low=1
+    )
+    keep_history: bool = option(
+        True, "With an environment, whether the policy reads the whole episode so far, or the latest observation alone."
+    )
+
     nlpo_top_p: float | None = option(
         None, "NLPO: allow only the top-p tokens of a delayed copy of the policy. 0.9 is usual.", above=0, high=1
     )

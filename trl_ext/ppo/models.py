@@ -1,7 +1,7 @@
 """The models of a PPO run, together: policy, critic, reference and NLPO's copy."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from trl_ext.errors import UsageError
 from trl_ext.models.critic import Critic, build_critic
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
-from trl_ext.models.scoring import Batch, Scores, score
+from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
+from trl_ext.ppo.batches import split_turns
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.nlpo import TopPMask
 
@@ -105,7 +106,17 @@ class PPOModels:
 
     def score_policy(self, runner: nn.Module, batch: Batch, with_aux_loss: bool = False) -> Scores:
         """With gradients, through the wrapped model `runner`."""
-        return self._score(runner, batch, self._allowed(batch), with_aux_loss)
+        rows, restore = self._as_read(batch)
+        scores = self._score(runner, rows, self._allowed(rows), with_aux_loss)
+        values = None if scores.values is None else restore(scores.values)
+        return Scores(restore(scores.logps), restore(scores.entropies), values, scores.aux_loss)
+
+    def _as_read(self, batch: Batch) -> tuple[Batch, Callable[[Tensor], Tensor]]:
+        """The rows that the policy read while sampling, and what gives their results `batch`'s shape."""
+        if self._args.keep_history or "policy_mask" not in batch:
+            return batch, lambda result: result
+        turns, written = split_turns(batch), written_tokens(batch)
+        return turns, lambda each: each.new_zeros(written.shape).masked_scatter(written, each[written_tokens(turns)])
 
     def _score(self, runner: nn.Module, batch: Batch, allowed: Tensor | None, with_aux_loss: bool = False) -> Scores:
         with self._accelerator.autocast():
@@ -115,6 +126,7 @@ class PPOModels:
     @torch.no_grad()
     def score_rollout(self, batch: Batch) -> dict[str, Tensor]:
         """The `logps` of the sampling policy and, where the run has them, `values` and `ref_logps`."""
+        batch, restore = self._as_read(batch)
         allowed = self._allowed(batch)
         scores = self._score(self.policy, batch, allowed)
         result = {"logps": scores.logps} | ({} if scores.values is None else {"values": scores.values})
@@ -122,7 +134,7 @@ class PPOModels:
             with reference.active(), self._accelerator.autocast():
                 scored = score(reference.runner, reference.model, batch, self._args.temperature, allowed=allowed)
             result["ref_logps"] = scored.logps
-        return result
+        return {name: restore(per_token) for name, per_token in result.items()}
 
     @torch.no_grad()
     def _allowed(self, batch: Batch) -> Tensor | None:

@@ -15,10 +15,11 @@ from trl_ext.functional.masked import masked_mean
 from trl_ext.models.decoding import Decoding
 from trl_ext.ppo.batches import EpochSampler, take_rows, trim
 from trl_ext.ppo.credit import CreditAssigner, ScoredRollout
+from trl_ext.ppo.episodes import Episode
 from trl_ext.ppo.models import PPOModels
 from trl_ext.rewards.combined import Gradebook, RewardSet
 from trl_ext.rewards.managers import RewardInputs
-from trl_ext.rewards.texts import Answer
+from trl_ext.rewards.texts import Answer, Written
 from trl_ext.training.examined import ExaminedTrainer
 from trl_ext.training.ranks import gather_rows, on_any_rank, own_rows
 
@@ -27,11 +28,14 @@ from trl_ext.training.ranks import gather_rows, on_any_rank, own_rows
 class _Draft:
     """What TRL's steps produce on the way to a rollout, and do not hand back."""
 
+    rows: list[dict[str, Any]] = field(default_factory=list)
     prompt_ids: list[list[int]] = field(default_factory=list)
     completion_ids: list[list[int]] = field(default_factory=list)
     own_positions: list[list[int]] = field(default_factory=list)
     """For each completion, where the tokens stand that the policy wrote, and not an environment."""
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[Written] = field(default_factory=list)
+    cut_off: list[bool] = field(default_factory=list)
+    episodes: list[Episode] = field(default_factory=list)
     encoder_states: Tensor | None = None
     gradebook: Gradebook = field(default_factory=lambda: Gradebook({}, []))
 
@@ -98,21 +102,26 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         for row, ids in enumerate(draft.completion_ids):
             own = [index for index in range(len(ids)) if env_masks is None or env_masks[row][index]]
             draft.own_positions.append(own)
-            draft.answers.append(Answer(self.processing_class, draft.prompt_ids[row], [ids[index] for index in own]))
+        self._read_completions()
         return generated
+
+    def _read_completions(self) -> None:
+        draft = self._draft
+        for prompt_ids, ids, own in zip(draft.prompt_ids, draft.completion_ids, draft.own_positions, strict=True):
+            draft.answers.append(Answer(self.processing_class, prompt_ids, [ids[index] for index in own]))
+        draft.cut_off = self._cut_off(draft.completion_ids)
 
     # Scoring
 
+    def _rollout_reward_inputs(self, completions: Any, **extra: Any) -> RewardInputs:
+        draft = self._draft
+        texts = [answer.text for answer in draft.answers]
+        extra |= {"completion_ids": draft.completion_ids, "trainer_state": self.state}
+        return RewardInputs.of(draft.rows, completions, texts, **extra)
+
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
-        outputs = RewardInputs.of(
-            inputs,
-            completions,
-            [answer.text for answer in self._draft.answers],
-            completion_ids=completion_ids_list,
-            trainer_state=self.state,
-            log_metric=self._log_metric,
-            log_extra=self._log_completion_extra,
-        )
+        loggers = {"log_metric": self._log_metric, "log_extra": self._log_completion_extra}
+        outputs = self._rollout_reward_inputs(completions, **loggers)
         gradebook = self._draft.gradebook = self._rewards.grade(outputs)
         for name, grading in gradebook.gradings.items():
             for key, value in (item for side in grading.side_values for item in side.items()):
@@ -147,16 +156,16 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         scored = [self._models.score_rollout(trim(part, self.pad_to_multiple_of)) for part in parts]
         return {name: torch.cat([part[name] for part in scored]) for name in scored[0]}
 
-    def _greedy_scores(self, inputs: list[dict[str, Any]]) -> dict[str, Tensor]:
+    def _greedy_totals(self) -> tuple[Tensor, list[bool]]:
+        """The reward of each prompt's greedy completion, and whether that was cut off."""
         prompt_ids, greedy = self._draft.prompt_ids, replace(self._sampling(), temperature=0.0)
         with self._writing() as model:
             ids = self._complete(model, prompt_ids, greedy, [()] * len(prompt_ids)).completion_ids
-        totals = self._rewards.grade(self._reward_inputs(inputs, prompt_ids, ids)).totals()
-        return {"greedy_scores": totals.nan_to_num()[:, None], "greedy_cut_off": self._cut_off(ids)}
+        return self._rewards.grade(self._reward_inputs(self._draft.rows, prompt_ids, ids)).totals(), self._cut_off(ids)
 
-    def _cut_off(self, completion_ids: list[list[int]]) -> Tensor:
-        """`(batch, 1)`. Unlike TRL, we do not take a pad that was sampled at the limit for a stop."""
-        return torch.tensor([[float(ids[-1] not in self._stop_ids)] for ids in completion_ids])
+    def _cut_off(self, completion_ids: list[list[int]]) -> list[bool]:
+        """Unlike TRL, we do not take a pad that was sampled at the limit for a stop."""
+        return [ids[-1] not in self._stop_ids for ids in completion_ids]
 
     # Credit
 
@@ -164,9 +173,11 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         nlpo = self._models.nlpo
         if nlpo and self._num_rollouts and self._num_rollouts % self.args.nlpo_refresh_rollouts == 0:
             nlpo.copy.follow()
-        draft = self._draft = _Draft()
+        draft = self._draft = _Draft(rows=inputs)
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
         del batch["advantages"]  # GRPO's, one a completion
+        if "tool_mask" in batch:
+            batch["policy_mask"] = batch["completion_mask"] * batch["tool_mask"]
         if draft.encoder_states is not None:
             missing = batch["prompt_ids"].shape[1] - draft.encoder_states.shape[1]
             batch["encoder_states"] = pad(draft.encoder_states, (0, 0, 0, missing))
@@ -174,16 +185,18 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         device, (count, width) = self.accelerator.device, batch["completion_ids"].shape
         scores, ends = draft.gradebook.on_tokens(draft.answers, draft.own_positions, width, self.args.sentence_credit)
         is_scored = ~draft.gradebook.totals().isnan().to(device)
-        mask = batch["completion_mask"] * batch.get("tool_mask", 1) * is_scored[:, None]
+        mask = batch.get("policy_mask", batch["completion_mask"]) * is_scored[:, None]
         own = {
             "mask": mask,
             "scores": scores,
             "sentence_ends": ends.long(),
-            "cut_off": self._cut_off(draft.completion_ids),
+            "cut_off": torch.tensor(draft.cut_off).float()[:, None],
         }
         own |= self._model_scores(batch)
         if self.args.estimator.needs_greedy:
-            own |= self._greedy_scores(inputs)
+            totals, cut_off = self._greedy_totals()
+            own["greedy_scores"] = totals.nan_to_num()[:, None]
+            own["greedy_cut_off"] = torch.tensor(cut_off).float()[:, None]
         rollout = ScoredRollout(**{name: gather_rows(self.accelerator, x.to(device)) for name, x in own.items()})
         credit, metrics = self._credit.assign(rollout)
 

@@ -1,6 +1,8 @@
 """`PPOTrainer`: setting a run up, saving it and resuming it. `rollouts` and `updates` hold the loop's two halves."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,19 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from trl_ext.data.stored import read_json, write_json
-from trl_ext.errors import as_usage_error
+from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy
 from trl_ext.models.scoring import without_adapter_wrapper
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.credit import CreditAssigner
-from trl_ext.ppo.inputs import build_rewards, check_arguments, check_train_dataset
+from trl_ext.ppo.environment import Environment
+from trl_ext.ppo.episodes import EpisodePlayer
+from trl_ext.ppo.inputs import as_episode_rows, blank_rows, build_rewards, check_arguments, check_train_dataset
 from trl_ext.ppo.logs import log_samples
 from trl_ext.ppo.models import CRITIC_PREFIX, PPOModels, check_policy, without_critic
-from trl_ext.ppo.updates import UpdateTrainer
+from trl_ext.ppo.multi_turn import MultiTurnTrainer
 from trl_ext.training.options import overridden
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
@@ -35,14 +39,16 @@ _STATE_VERSION = 1
 _LAYOUT = (
     *("world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation"),
     *("num_iterations", "num_generations", "adv_estimator", "uses_reference", "freeze_encoder"),
+    "keep_history",
 )
 
 
-class PPOTrainer(UpdateTrainer):
+class PPOTrainer(MultiTurnTrainer):
     """PPO and its critic-free relatives, for causal and encoder-decoder models.
 
-    The arguments are `trl.GRPOTrainer`'s, but for `tools` and `environment_factory`. Among `reward_funcs`, an
-    `Instructor` is paid sentence by sentence, and a verl `compute_score` function is called as verl calls it.
+    The arguments are `trl.GRPOTrainer`'s, but for `tools`. Among `reward_funcs`, an `Instructor` is paid sentence by
+    sentence, and a verl `compute_score` function is called as verl calls it. `environment_factory` makes an
+    `Environment`, for episodes of several turns; then `reward_funcs` and the data's prompts are optional.
     `examiner` chooses what evaluation measures beside the reward.
     """
 
@@ -65,17 +71,26 @@ class PPOTrainer(UpdateTrainer):
         peft_config: PeftConfig | None = None,
         tools: Any = None,
         rollout_func: Any = None,
-        environment_factory: Any = None,
+        environment_factory: Callable[[], Environment] | None = None,
         *,
         examiner: Examiner | None = None,
     ) -> None:
         args = PPOConfig() if args is None else args
-        check_arguments(args, tools or environment_factory, rollout_func)
-        self._rewards = build_rewards(reward_funcs, reward_processing_classes, args)
+        check_arguments(args, tools, rollout_func, environment_factory)
+        self._rewards = build_rewards(reward_funcs, reward_processing_classes, args, environment_factory is not None)
         loaded_from = str(model) if isinstance(model, str | Path) else ""
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
         check_policy(policy, args, peft_config)
         self._prompt_encoder = build_prompt_encoder(args, policy, tokenizer)
+        player = None
+        if environment_factory is not None:
+            if args.keep_history and policy.config.is_encoder_decoder:
+                raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+            self._prompt_encoder = replace(self._prompt_encoder, may_be_empty=True)
+            player = EpisodePlayer(environment_factory, self._prompt_encoder, args.max_turns, args.keep_history)
+            train_dataset = (
+                blank_rows(args) if train_dataset is None else as_episode_rows(train_dataset, "train_dataset")
+            )
         train_dataset = check_train_dataset(train_dataset, self._prompt_encoder, args)
 
         base = without_adapter_wrapper(policy)
@@ -116,7 +131,9 @@ class PPOTrainer(UpdateTrainer):
             self.vllm_generation._iter_named_params = lambda: without_critic(all_weights())
         self._check_optimizer()
         by_function = [f"rewards/{name}" for name in self._rewards.names] if len(self._rewards.names) > 1 else []
-        self._check_evaluation(["reward", *by_function])
+        if player:
+            self._use_environment(player)
+        self._check_evaluation(None if player else ["reward", *by_function])
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
@@ -171,8 +188,9 @@ class PPOTrainer(UpdateTrainer):
         self._num_rollouts = state["rollouts"]
         for copy in self._models.frozen_copies:
             copy.load(folder)
+        layout = self._layout()
         changes = [
-            f"{k} was {state['layout'][k]}, now {v}" for k, v in self._layout().items() if state["layout"][k] != v
+            f"{name} was {then}, now {layout[name]}" for name, then in state["layout"].items() if layout[name] != then
         ]
         if changes or self.args.ignore_data_skip:
             reasons = "; ".join(changes).replace("world_size", "the world size") or "ignore_data_skip is set"

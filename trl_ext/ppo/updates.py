@@ -9,7 +9,7 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.kl import kl_estimate, kl_loss
 from trl_ext.functional.losses import aggregate, value_loss
 from trl_ext.functional.masked import masked
-from trl_ext.models.scoring import Scores
+from trl_ext.models.scoring import Scores, written_tokens
 from trl_ext.ppo.logs import Throughput
 from trl_ext.ppo.rollouts import RolloutTrainer
 
@@ -101,7 +101,7 @@ class UpdateTrainer(RolloutTrainer):
         else:
             loss = super().training_step(model, inputs, num_items_in_batch)
         used = self._buffered_inputs[(self._step - 1) % self.args.steps_per_generation]
-        self._throughput.add_tokens(int(used["completion_mask"].sum()) / self.num_iterations)
+        self._throughput.add_tokens(int(written_tokens(used).sum()) / self.num_iterations)
         return loss
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:

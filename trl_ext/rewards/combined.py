@@ -12,7 +12,7 @@ from trl.trainer.utils import get_callable_name
 from trl_ext.errors import UsageError
 from trl_ext.functional.credit import sentence_end_tokens
 from trl_ext.rewards.managers import Grading, ManagedReward, Manager, RewardInputs
-from trl_ext.rewards.texts import Answer, RewardFunction
+from trl_ext.rewards.texts import RewardFunction, Written
 
 
 def distinct_names(functions: Sequence[RewardFunction]) -> list[str]:
@@ -41,7 +41,7 @@ class Gradebook:
         return weighted.nansum(1).masked_fill(weighted.isnan().all(1), torch.nan)
 
     def on_tokens(
-        self, answers: Sequence[Answer], positions: Sequence[Sequence[int]], width: int, sentence_credit: bool
+        self, answers: Sequence[Written], positions: Sequence[Sequence[int]], width: int, sentence_credit: bool
     ) -> tuple[Tensor, Tensor]:
         """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence.
 
@@ -55,7 +55,7 @@ class Gradebook:
                 if not (sentence_credit and grade.sentences):
                     rewards[row][own[-1]] += weight * grade.total
                     continue
-                last_tokens = sentence_end_tokens(grade.sentences, answer.decode_first, len(own))
+                last_tokens = grade.ends or sentence_end_tokens(grade.sentences, answer.decode_first, len(own))
                 for token, score in zip(last_tokens, grade.scores, strict=True):
                     rewards[row][own[token]] += weight * score
                     ends[row][own[token]] = True

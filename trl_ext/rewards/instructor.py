@@ -29,6 +29,8 @@ class Grade:
     """None: the reward does not apply."""
     sentences: Sequence[str] = ()
     scores: Sequence[float] = ()
+    ends: Sequence[int] = ()
+    """The token on which each score is paid, where that is known without reading the text."""
 
 
 class Instructor(ABC):

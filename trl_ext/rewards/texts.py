@@ -1,7 +1,7 @@
 """The forms in which TRL hands completions and columns to a reward function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
@@ -30,6 +30,16 @@ def without_reasoning(text: str) -> str:
     return "" if text.lstrip().startswith(_THINK) else text
 
 
+class Written(Protocol):
+    """What the policy wrote, as instructors read it."""
+
+    @property
+    def text(self) -> str: ...
+
+    def decode_first(self, count: int) -> str:
+        """The part of `text` that the policy's first `count` tokens write."""
+
+
 class Answer:
     """A completion's tokens after any reasoning block, and their text."""
 
@@ -52,7 +62,6 @@ class Answer:
         return str(self._tokenizer.decode(self._ids[self._start : count], skip_special_tokens=True))
 
     def decode_first(self, count: int) -> str:
-        """The part of `text` that the completion's first `count` tokens write."""
         return self._decode(count)[self._skipped_characters :]
 
 

@@ -19,6 +19,7 @@ from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
+from trl_ext.models.decoding import Decoding
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.training.writing import WritingTrainer
 
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _BEFORE_FILE = "before.json"
 _BEFORE_VERSION = _PREDICTIONS_VERSION = 1
-_EVALUATION_STREAM = 2**32 - 1
+EVALUATION_STREAM = 2**32 - 1
 
 
 @contextmanager
@@ -48,8 +49,8 @@ class ExaminedTrainer(WritingTrainer):
         self._before: dict[str, Examination] = {}
         self._latest: dict[str, Examination] = {}
 
-    def _check_evaluation(self, further_metrics: Sequence[str] = ()) -> None:
-        """Fail now, rather than at the first evaluation."""
+    def _check_evaluation(self, further_metrics: Sequence[str] | None = ()) -> None:
+        """Fail now, rather than at the first evaluation. `further_metrics` is None where they are not known yet."""
         if isinstance(self.eval_dataset, dict):
             self.eval_dataset: Any = {key: self._checked(each, key) for key, each in self.eval_dataset.items()}
             prefixes = [f"{key}_" for key in self.eval_dataset]
@@ -57,6 +58,8 @@ class ExaminedTrainer(WritingTrainer):
             prefixes = [""]
             if self.eval_dataset is not None:
                 self.eval_dataset = self._checked(self.eval_dataset, "eval_dataset")
+        if further_metrics is None:
+            return
         known = [prefix + name for prefix in prefixes for name in (*further_metrics, *self.examiner.metric_names)]
         if (wanted := self.args.metric_for_best_model) and wanted.removeprefix("eval_") not in known:
             raise UsageError(
@@ -111,19 +114,7 @@ class ExaminedTrainer(WritingTrainer):
         share = -(-len(dataset) // args.world_size)
         places = [args.process_index + index * args.world_size for index in range(share)]
         rows = [dataset[place % len(dataset)] for place in places]
-        prompt_ids = self._prompt_encoder.encode([row["prompt"] for row in rows])
-        by_length = sorted(range(share), key=lambda index: -len(prompt_ids[index]))
-        written: dict[int, list[int]] = {}
-        with self._writing() as model:
-            for start in range(0, share, args.per_device_eval_batch_size):
-                batch = by_length[start : start + args.per_device_eval_batch_size]
-                seeds = [(_EVALUATION_STREAM, places[index]) for index in batch]
-                samples = self._complete(model, [prompt_ids[index] for index in batch], decoding, seeds)
-                written.update(zip(batch, samples.completion_ids, strict=True))
-        completion_ids = [written[index] for index in range(share)]
-        records = self._score_outputs(self._reward_inputs(rows, prompt_ids, completion_ids))
-        for record, ids in zip(records, completion_ids, strict=True):
-            record["scores"] |= {"length": len(ids), "cut_off": float(ids[-1] not in decoding.stop_ids)}
+        records = self._examine_rows(rows, places, decoding)
         gathered = dict(gather_object(list(zip(places, records, strict=True))))
         records = [gathered[place] for place in range(len(dataset))]
         self._write_predictions(records, split)
@@ -131,6 +122,24 @@ class ExaminedTrainer(WritingTrainer):
         if self.state.global_step == 0:
             self._before[split] = self._latest[split]
         return self._latest[split]
+
+    def _examine_rows(self, rows: list[dict[str, Any]], places: list[int], decoding: Decoding) -> list[dict[str, Any]]:
+        """A record for each of this rank's rows, which stand at `places` in the data."""
+        args, share = self.args, len(rows)
+        prompt_ids = self._prompt_encoder.encode([row["prompt"] for row in rows])
+        by_length = sorted(range(share), key=lambda index: -len(prompt_ids[index]))
+        written: dict[int, list[int]] = {}
+        with self._writing() as model:
+            for start in range(0, share, args.per_device_eval_batch_size):
+                batch = by_length[start : start + args.per_device_eval_batch_size]
+                seeds = [(EVALUATION_STREAM, places[index]) for index in batch]
+                samples = self._complete(model, [prompt_ids[index] for index in batch], decoding, seeds)
+                written.update(zip(batch, samples.completion_ids, strict=True))
+        completion_ids = [written[index] for index in range(share)]
+        records = self._score_outputs(self._reward_inputs(rows, prompt_ids, completion_ids))
+        for record, ids in zip(records, completion_ids, strict=True):
+            record["scores"] |= {"length": len(ids), "cut_off": float(ids[-1] not in decoding.stop_ids)}
+        return records
 
     def _score_outputs(self, outputs: RewardInputs) -> list[dict[str, Any]]:
         return self.examiner.score_rows(outputs)

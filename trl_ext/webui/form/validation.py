@@ -1,0 +1,80 @@
+"""The trainers' own checks, made for the machine that will run the config and not for this one."""
+
+import threading
+import warnings
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from trl_ext.scripts.model_options import ModelOptions
+from trl_ext.scripts.parsing import Options
+from trl_ext.training.options import RunOptions
+from trl_ext.webui.form.defaults import STAND_INS
+from trl_ext.webui.form.recipes import Recipe
+from trl_ext.webui.form.relevance import foreign_options
+
+# Checking these would read a file, or ask for this machine's GPUs.
+_CHECKED_AT_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "tf32", "ddp_backend")
+_ONE_AT_A_TIME = threading.Lock()  # warnings are caught for the whole process
+
+
+@dataclass(frozen=True)
+class Verdict:
+    config: Any
+    """The trainer's config, with all that it derives; None if it was refused."""
+    errors: list[str]
+    warnings: list[str]
+
+
+def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Verdict:
+    checked = {name: value for name, value in chosen.items() if name not in _CHECKED_AT_LAUNCH}
+    config, errors = None, _between_classes(recipe, chosen)
+    if recipe.class_of(ModelOptions) and chosen.get("model_name_or_path"):
+        checked["model_name_or_path"] = STAND_INS["causal"]
+    with _ONE_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for each in recipe.classes:
+            try:
+                if each is recipe.config_class:
+                    config = build(_planned(each, num_processes), checked)
+                else:
+                    build(each, checked)
+            except (ValueError, TypeError, ArithmeticError, ImportError, AttributeError) as error:
+                errors.append(str(error))
+    notices = [str(each.message) for each in caught if issubclass(each.category, UserWarning | FutureWarning)]
+    if later := [name for name in _CHECKED_AT_LAUNCH if chosen.get(name)]:
+        notices.append(f"{', '.join(later)}: checked only when the run starts.")
+    return Verdict(config, errors, list(dict.fromkeys(notices)))
+
+
+def build(options_class: type, chosen: Options) -> Any:
+    names = {spec.name for spec in fields(options_class)}
+    return options_class(**{name: value for name, value in chosen.items() if name in names})
+
+
+def _between_classes(recipe: Recipe, chosen: Options) -> list[str]:
+    """What a recipe finds only once it loads its models."""
+    errors = []
+    if recipe.defaults.get("model_name_or_path") and not chosen.get("model_name_or_path"):
+        errors.append("model_name_or_path is empty. Give a Hub id or a folder.")
+    for name in foreign_options(recipe):
+        if name in chosen and chosen[name] != recipe.defaults.get(name, recipe.fields[name].default):
+            errors.append(f"{name} does not apply to this recipe. Reset it.")
+    weights, field = chosen.get("reward_weights"), recipe.fields.get("reward_funcs")
+    rewards = chosen.get("reward_funcs", field.default) if field else None
+    if weights and rewards and len(weights) != len(rewards):
+        errors.append(f"reward_weights has {len(weights)} entries for {len(rewards)} reward_funcs. Give one each.")
+    return errors
+
+
+@lru_cache(maxsize=64)
+def _planned(config_class: type[RunOptions], num_processes: int) -> type:
+    """The config as it would be built on `num_processes` ranks. It touches no device."""
+
+    def fit_to_any_hardware(config: RunOptions) -> None:
+        config.use_cpu, config.bf16 = True, bool(config.bf16)
+
+    members = {"world_size": num_processes, "device": torch.device("cpu"), "_fit_to_hardware": fit_to_any_hardware}
+    return type(config_class.__name__, (config_class,), members)

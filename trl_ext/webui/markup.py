@@ -1,0 +1,56 @@
+"""All HTML comes from these templates, which escape every value."""
+
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from trl_ext.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+STATIC = Path(__file__).parent / "static"
+
+
+def format_number(value: object, signed: bool = False) -> str:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        return "" if value is None else str(value)
+    digits = ",.0f" if abs(value) >= 1000 else ".4g" if abs(value) >= 1 else ".3g"
+    return format(value, "+" * (signed and value != 0) + digits).replace("-", "−", value < 0)
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters["number"] = format_number
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.html").render(values)
+
+
+def notice(text: str, tone: str = "plain") -> str:
+    return render("notice", text=text, tone=tone)
+
+
+def explain(error: BaseException) -> str:
+    """A user's mistake is shown as it is. Anything else goes to the terminal too."""
+    if isinstance(error, UsageError):
+        return str(error)
+    logger.error("A request from the page failed.", exc_info=error)
+    return f"{type(error).__name__}: {error} (the server's terminal has the traceback)"
+
+
+def or_notice(make_html: Callable[[], str]) -> str:
+    """Gradio's own pop-ups would read a message as HTML."""
+    try:
+        return make_html()
+    except (Exception, SystemExit) as error:  # a user's reward file may do anything
+        return notice(explain(error), "error")

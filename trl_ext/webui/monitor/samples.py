@@ -1,0 +1,82 @@
+"""A run's saved samples, with each sentence's score as a strength of colour."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from trl_ext.scripts.run_files import read_lines
+from trl_ext.webui.monitor.run import Run
+
+Record = dict[str, Any]
+
+_SPLITS = {"validation": "eval", "test": "test"}
+SOURCES = (*_SPLITS, "training")
+_SIGNS = {"by row": 0, "most improved": -1, "most worsened": 1}
+ORDERS = tuple(_SIGNS)
+_PAGE_SIZE = 5
+_SAMPLES_VERSION = 1
+
+
+def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, Any]:
+    """A page of the earliest samples beside the latest. Those of an evaluation are of the same rows."""
+    is_paired = source in _SPLITS
+    sides = _evaluated(run, _SPLITS[source]) if is_paired else _sampled(run)
+    rows = list(zip_longest(*sides.values()))
+    if is_paired and len(sides) == 2:
+        rows.sort(key=lambda pair: _SIGNS[order] * (_worth(pair[1]) - _worth(pair[0])))
+    pages = max(math.ceil(len(rows) / _PAGE_SIZE), 1)
+    page = min(max(page, 1), pages)
+    rows = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
+    samples = iter(painted([record for row in rows for record in row if record]))
+    return {
+        "rows": [[next(samples) if record else None for record in row] for row in rows],
+        "steps": list(sides),
+        **{"page": page, "pages": pages, "source": source, "is_paired": is_paired},
+    }
+
+
+def painted(records: Sequence[Record]) -> list[Record]:
+    """Each instructor has one scale for all of `records`, so that their colours can be compared."""
+    largest: dict[str, float] = {}
+    for sentence in (sentence for record in records for sentence in record.get("sentences", [])):
+        largest[sentence["instructor"]] = max(largest.get(sentence["instructor"], 0), abs(sentence["score"]))
+    return [_painted(record, largest) for record in records]
+
+
+def _painted(record: Record, largest: dict[str, float]) -> Record:
+    instructors: dict[str, list[Record]] = {}
+    for sentence in record.get("sentences", []):
+        share = abs(sentence["score"]) / (largest[sentence["instructor"]] or 1)
+        # The root keeps a small score visible beside a large one.
+        instructors.setdefault(sentence["instructor"], []).append(sentence | {"strength": round(100 * share**0.5)})
+    for sentence, turn in zip(instructors.get("environment", []), record.get("turns", []), strict=False):
+        sentence["observation"] = turn["observation"]
+    text = record.get("prediction", record.get("completion", ""))
+    return record | {"text": text, "instructors": instructors, "total": _total(record)}
+
+
+def _total(record: Record) -> tuple[str, float] | None:
+    scores = record.get("scores", record)
+    return next(((name, scores[name]) for name in ("reward", "rouge1") if scores.get(name) is not None), None)
+
+
+def _worth(record: Record | None) -> float:
+    return total[1] if record and (total := _total(record)) else 0.0
+
+
+def _evaluated(run: Run, split: str) -> dict[int, list[Record]]:
+    names = (re.fullmatch(rf"{split}-step-(\d+)\.jsonl", path.name) for path in run.folder.glob("predictions/*"))
+    files = {int(name[1]): run.folder / "predictions" / name[0] for name in names if name}
+    return {step: read_lines(files[step], _SAMPLES_VERSION) for step in _ends(list(files))}
+
+
+def _sampled(run: Run) -> dict[int, list[Record]]:
+    records = read_lines(run.folder / "sentence_scores.jsonl", _SAMPLES_VERSION)
+    steps = _ends([record["step"] for record in records])
+    return {step: [record for record in records if record["step"] == step] for step in steps}
+
+
+def _ends(steps: list[int]) -> list[int]:
+    return sorted({min(steps), max(steps)}) if steps else []

@@ -27,7 +27,7 @@ FUTURE_DEFAULTS = {"gamma": 1.0, "n_step": 3}
 
 
 def adapt_defaults(options: Options) -> Options:
-    if options.get("train_file"):
+    if options.get("train_file") or options.get("dataset_name"):
         return LOG_DEFAULTS
     future = {} if options.get("target") == "myopic" or options.get("time_limit") else FUTURE_DEFAULTS
     exploration = {} if options.get("exploration") == "softmax" else {"exploration_fraction": 0.15}

@@ -2,6 +2,7 @@ import csv
 import json
 
 import numpy as np
+import openpyxl
 import pytest
 from datasets import Dataset
 
@@ -41,6 +42,11 @@ def as_impressions(slates):
 def write(rows, path):
     if path.suffix == ".parquet":
         Dataset.from_list(rows).to_parquet(path)
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for cells in (rows[0], *(row.values() for row in rows)):
+            book.active.append([json.dumps(cell) if isinstance(cell, list) else cell for cell in cells])
+        book.save(path)
     elif path.suffix == ".jsonl":
         path.write_text("\n".join(map(json.dumps, rows)))
     else:
@@ -55,7 +61,7 @@ def read(*rows, **options):
     return read_logs(Dataset.from_list(list(rows)), **options)
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet", "xlsx"])
 @pytest.mark.parametrize("layout", [list, as_impressions])
 def test_every_format_and_layout_gives_the_same_sessions(tmp_path, ending, layout):
     logs = read_logs(write(layout(SLATES), tmp_path / f"logs.{ending}"))
@@ -149,7 +155,7 @@ def test_a_bad_slate_is_refused_with_its_row(tmp_path, change, message):
         ({"position": None, "click": 1}, "outside its slate: it has no position"),
         ({"position": 2}, "position 2 is taken twice"),
         ({"query": "other"}, '"query" differs within one slate'),
-        ({"reward": "1,5"}, "no number"),
+        ({"reward": "1,5 s"}, "no number"),
         ({"reward": None}, '"reward" is empty'),
     ],
 )
@@ -167,6 +173,29 @@ def test_stray_spaces_make_no_new_id_or_query(tmp_path):
     )
     logs = read_logs(path)
     assert (logs.observation["query"].tolist(), logs.observation["item_ids"].tolist()) == (["red shoes"], [["a", "b"]])
+
+
+def test_a_european_spreadsheet_with_its_own_names(tmp_path):
+    path = tmp_path / "logs.csv"
+    path.write_text("Export\nSession ID;Query;ItemId;Position;Dauer\n1;1,5;a;1;1.200\n1;1,5;b;2;0,25\n")
+    logs = read_logs(path, columns={"reward": "dauer"})
+    assert (logs.rewards.tolist(), logs.observation["query"].tolist()) == ([[1200, 0.25]], ["1,5"])
+
+
+def test_an_id_that_pandas_wrote_as_a_float_is_that_id(tmp_path):
+    path = tmp_path / "logs.csv"
+    path.write_text('query,slate,clicked\n2.0,"[4, 5]",5.0\n2.0,"[4, 5]",\n')
+    logs = read_logs(path)
+    assert (logs.clicks.tolist(), logs.observation["query"][0]) == ([[False, True], [False, False]], "2.0")
+
+
+def test_flags_are_not_taken_for_the_ids_0_and_1():
+    flags = {"slate": [0, 1, 2], "clicked": [0, 0, 1]}
+    with pytest.raises(UsageError, match=r'row 0 .* Name the column "clicks"'):
+        read(flags)
+    assert read(flags, columns={"clicks": "clicked"}).clicks.tolist() == [[False, False, True]]
+    ids = read({"slate": [1, 0], "clicked": [0, 1]}, {"slate": [1, 0], "clicked": [0]})
+    assert ids.clicks.tolist() == [[True, True], [False, True]]
 
 
 def test_a_column_of_the_other_layout_is_not_passed_over():

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
 
 from tests import processes
@@ -34,6 +35,14 @@ def test_the_recipe_reports_on_logs_beside_the_baselines(tmp_path, monkeypatch, 
     assert report["after"]["log_likelihood"] != report["before"]["log_likelihood"]
     assert report["after"].keys() >= {"ndcg", "logged_order_ndcg", "popularity_ndcg", "snips_reward_low"}
     assert "popularity" in capsys.readouterr().out
+
+
+def test_the_recipe_takes_a_data_set_by_name(tmp_path, monkeypatch):
+    unclicked = [row | {"clicks": [0], "reward": 0} for row in bait_logs(2)]
+    for split, rows in (("train", bait_logs(8)), ("validation", unclicked)):
+        Dataset.from_list([row | {"propensity": 0.5} for row in rows]).to_parquet(tmp_path / "hub" / f"{split}.parquet")
+    flags = ("--dataset_name", tmp_path / "hub", "--max_steps", 1, "--save_strategy", "no")
+    assert run_here(monkeypatch, tmp_path / "run", *flags)["after"]["logged_reward"] == 0
 
 
 @pytest.mark.parametrize(
@@ -75,15 +84,19 @@ def test_the_text_config_trains_a_ranker_of_strings(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_fresh_process_serves_without_the_trainer_or_the_simulator(tmp_path):
+def test_plain_transformers_serves_without_the_trainer_or_the_simulator(tmp_path):
     trainer = train(tmp_path, env=simulator())
     trainer.save_model()
     code = (
-        "import sys, torch; from trl_ext.slateq import Ranker;"
-        "print(Ranker.from_pretrained(sys.argv[1]).rank(torch.ones(1, 20), torch.eye(20)[None], 5).tolist());"
+        "import sys, torch; from transformers import AutoModel;"
+        "ranker = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True);"
+        "ranker.save_pretrained(sys.argv[1] + '/again');"
+        "print(ranker.rank(torch.ones(1, 20), torch.eye(20)[None], 5).tolist());"
         "assert not {'gymnasium', 'trl', 'trl_ext.slateq.simulator'} & set(sys.modules)"
     )
-    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=processes.ENVIRONMENT, text=True)
+    environment = processes.ENVIRONMENT | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment, text=True)
+    assert [path.name for path in (tmp_path / "again").glob("*.py")] == ["modeling_slateq.py"]
     assert (
         json.loads(printed.splitlines()[-1]) == trainer.model.rank(torch.ones(1, 20), torch.eye(20)[None], 5).tolist()
     )

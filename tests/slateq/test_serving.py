@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel
 
-from tests.slateq.helpers import assert_same_weights, bait_logs, simulator, train
+from tests.slateq.helpers import assert_same_weights, bait_logs, make_trainer, simulator, train
 from trl_ext.errors import UsageError
 from trl_ext.scripts import rank
 from trl_ext.slateq import Ranker, best_slate
@@ -42,6 +42,22 @@ def test_rank_gives_the_best_slate_under_the_heads(ranker):
     assert torch.equal(ranker.rank(USERS.double(), ITEMS.numpy(), 4), expected)
 
 
+def test_best_slate_takes_arrays_and_lists():
+    weights, q_values = torch.tensor([[2.0, 1, 1]]).numpy(), [[0.8, 1, 1]]
+    indices, value = best_slate(weights, q_values, 2, [1.0], [0.0])
+    assert (indices.tolist(), value.item()) == ([[1, 2]], pytest.approx(2 / 3))
+    with pytest.raises(UsageError, match="null_q is None"):
+        best_slate(weights, q_values, 2, [1.0], None)
+
+
+def test_logs_in_which_every_slate_is_worth_the_same_get_a_warning(tmp_path, caplog):
+    rows = [{"slate": ["a", "b"], "clicks": [1, 0]}] * 4
+    make_trainer(tmp_path, train_dataset=[*rows, {"slate": ["a", "b"], "clicks": [0, 0]}])
+    assert "arbitrary" not in caplog.text
+    make_trainer(tmp_path, train_dataset=rows)
+    assert "arbitrary" in caplog.text
+
+
 def test_padding_changes_no_slate(ranker):
     mask = torch.arange(6) < torch.tensor([[6], [2], [4]])
     ragged = [items[keep] for items, keep in zip(ITEMS, mask, strict=True)]
@@ -64,6 +80,7 @@ def test_a_ranker_can_be_trained_further(tmp_path, folder, ranker):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ((USERS, ITEMS, None), "slate_size=None is no number of items"),
         ((USERS, ITEMS, 7), "the slate is larger than the candidates"),
         ((USERS, [ITEMS[0], ITEMS[1, :1], ITEMS[2]], 2), "row 1, the slate is larger"),
         ((USERS.index_fill(0, torch.tensor(2), torch.nan), ITEMS, 2), "row 2, user_features holds NaN"),

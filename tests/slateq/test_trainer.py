@@ -1,5 +1,4 @@
 import json
-import pickle
 from dataclasses import fields
 from types import SimpleNamespace
 
@@ -24,6 +23,7 @@ from tests.slateq.helpers import (
 from trl_ext.errors import UsageError
 from trl_ext.slateq import Ranker, SlateQConfig, checks
 from trl_ext.slateq.learner import Learner
+from trl_ext.slateq.state_file import read_state, write_state
 
 RUNS = {
     "online": lambda: {"env": simulator(time_limit=3), "target_update_steps": 3},
@@ -61,10 +61,24 @@ def test_a_resume_on_other_data_or_from_a_later_release_is_refused(tmp_path):
     renamed = json.loads(json.dumps(bait_logs()).replace("bait", "lure"))
     with pytest.raises(UsageError, match="other ids"):
         train(tmp_path, train_dataset=renamed, **settings)
-    path = tmp_path / "checkpoint-4" / "slateq_state_0.pkl"
-    path.write_bytes(pickle.dumps({"format_version": 9}).ljust(path.stat().st_size))
+    path = tmp_path / "checkpoint-4" / "slateq_state_0.npz"
+    stored = dict(np.load(path))
+    later = stored["layout"].tobytes().replace(b'"format_version": 1', b'"format_version": 9')
+    np.savez(path, **stored | {"layout": np.frombuffer(later, np.uint8)})
     with pytest.raises(UsageError, match="format version 9"):
         train(tmp_path, train_dataset=bait_logs(), **settings)
+
+
+def test_an_environments_state_comes_back_as_it_was_or_is_refused_at_the_start(tmp_path):
+    plain = {3: (None, ["dict", 2**100], {"a"}), "random": np.random.default_rng(0).bit_generator.state}
+    arrays = {"texts": np.array([["a", "é"], ["é", None]], object), "count": np.int8(3), "none": np.zeros((0, 2))}
+    write_state(tmp_path / "state.npz", {"plain": plain, "arrays": arrays, "tensor": torch.ones(2)})
+    state = read_state(tmp_path / "state.npz")
+    assert state["plain"] == plain and repr(state["arrays"]) == repr(arrays) and state["tensor"].equal(torch.ones(2))
+    env = simulator()
+    env.state_dict = lambda: {"random": env.np_random}
+    with pytest.raises(UsageError, match="holds a Generator"):
+        make_trainer(tmp_path, env=env, save_strategy="steps")
 
 
 def test_accumulated_batches_equal_one_large_batch(tmp_path):

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from trl_ext.slateq.ranker import Ranker
+from trl_ext.slateq.ranker_config import RankerConfig
 from trl_ext.slateq.slates import best_slate
 
 if TYPE_CHECKING:
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from trl_ext.slateq.simulator import InterestEvolution
     from trl_ext.slateq.trainer import SlateQTrainer
 
-__all__ = ["InterestEvolution", "Ranker", "SlateQConfig", "SlateQTrainer", "best_slate", "read_logs"]
+__all__ = ["InterestEvolution", "Ranker", "RankerConfig", "SlateQConfig", "SlateQTrainer", "best_slate", "read_logs"]
 
 # Loaded on first use, so that a process that only serves imports no trainer and no simulator.
 _HOMES = {"InterestEvolution": "simulator", "SlateQConfig": "config", "SlateQTrainer": "trainer", "read_logs": "logs"}

@@ -13,7 +13,7 @@ from datasets import Dataset, IterableDataset
 
 from trl_ext.data.files import read_table
 from trl_ext.errors import UsageError, did_you_mean
-from trl_ext.slateq.observations import tidy_id
+from trl_ext.slateq.observations import tidy_id, tidy_text
 
 Row = dict[str, Any]
 Table: TypeAlias = str | Path | Dataset
@@ -79,6 +79,10 @@ def _id(cell: Any) -> str:
     return tidy_id(_text(cell))
 
 
+def _query(cell: Any) -> str:
+    return tidy_text(_text(cell))
+
+
 def _as_list(cell: Any) -> list[Any]:
     if isinstance(cell, str):
         try:
@@ -116,7 +120,7 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "step": _whole,
     "truncated": _flag,
     "user_id": _id,
-    "query": _id,
+    "query": _query,
     "user_features": _features,
     "item_features": _features,
     "reward": _number,
@@ -136,6 +140,12 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "click": _flag,
     "slate_propensity": _probability,
 }
+
+
+def columns_to_find(columns: Mapping[str, str]) -> tuple[list[str], list[str]]:
+    """The names that a log's columns may have, and those of them that hold one number."""
+    numbers = [name for name, read in COLUMNS.items() if read in (_number, _whole, _probability, _flag)]
+    return [*columns.values(), *COLUMNS], [columns.get(name, name) for name in numbers]
 
 
 def _cells(column: pa.Array, name: str) -> list[Any]:
@@ -163,7 +173,10 @@ class Rows:
         for name in columns.keys() - COLUMNS.keys():
             raise UsageError(f'"{name}" is not a log column.{did_you_mean(name, COLUMNS)} See docs/slateq.md.')
         self.source = str(table) if isinstance(table, str | Path) else "The dataset"
-        self._table = read_table(table, [*COLUMNS, *columns.values()]) if isinstance(table, str | Path) else table
+        if isinstance(table, str | Path):
+            expected, numbers = columns_to_find(columns)
+            table = read_table(table, expected, number_columns=numbers)
+        self._table: Dataset = table
         self._found = self._table.column_names
         for name, own in columns.items():
             self._require(own in self._found or name in optional, f'has no column "{own}" to read as {name}')

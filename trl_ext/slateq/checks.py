@@ -1,5 +1,6 @@
 """What `SlateQTrainer` refuses before training starts."""
 
+import logging
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from trl_ext.slateq.observations import Observation, select_rows
 from trl_ext.slateq.ranker import VOCABULARY_FILE, Ranker, read_vocabularies
 from trl_ext.slateq.ranker_config import RankerConfig
 from trl_ext.training.options import changed_options
+
+logger = logging.getLogger(__name__)
 
 _SHAPE = (
     *("feature_sizes", "vocabulary_sizes", "text_inputs", "hidden_size", "head_layers", "num_positions", "lora"),
@@ -101,6 +104,15 @@ def check_data(
             )
         users.reset(args.seed)
         ranker.check_inputs(users.observation)
+
+
+def warn_of_equal_slates(logs: SlateLogs) -> None:
+    if logs.clicks.any(1).all() and (logs.reward == logs.reward[0]).all() and (logs.next_row < 0).all():
+        logger.warning(
+            "%s: every slate has a click, the same reward and no slate after it, so all slates are worth the same, and "
+            "the ranker's order will be arbitrary. Add the slates that got no click, or rewards that differ.",
+            logs.source,
+        )
 
 
 def check_launch(accelerator: Accelerator) -> None:

@@ -37,6 +37,7 @@ _REFUSED = {
     "the ranker looks up texts and ids in Python": ("torch_compile", "torch_compile_backend", "torch_compile_mode"),
     "the target network needs whole weights on each rank": ("fsdp", "parallelism_config"),
 }
+REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names}
 # option: (the option that switches it on, the values that do)
 _NEEDS = {
     "huber_delta": ("td_loss", ("huber",)),
@@ -135,10 +136,9 @@ class SlateQConfig(RunOptions):
 
     def __post_init__(self) -> None:
         changed = changed_options(self)
-        for reason, names in _REFUSED.items():
-            for name in changed.intersection(names):
-                if getattr(self, name) or name in ("dataloader_in_order", "eval_do_concat_batches"):
-                    raise UsageError(f"{name} does not apply to SlateQ: {reason}. Leave it out.")
+        for name in sorted(changed & REFUSED.keys()):
+            if getattr(self, name) or name in ("dataloader_in_order", "eval_do_concat_batches"):
+                raise UsageError(f"{name} does not apply to SlateQ: {REFUSED[name]}. Leave it out.")
         if self.bf16 is None:
             self.bf16 = False
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:

@@ -57,9 +57,15 @@ def to_observation(given: Mapping[str, Any]) -> Observation:
     return observation | {"item_mask": mask}
 
 
-def tidy_id(name: str) -> str:
+def tidy_text(text: str) -> str:
     """Spaces that a spreadsheet adds must not make two ids, or two queries, of one."""
-    return name.replace("\N{NO-BREAK SPACE}", " ").strip()
+    return text.replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
+def tidy_id(name: str) -> str:
+    """pandas writes the id 5 as `5.0` in a column that has gaps."""
+    name = tidy_text(name)
+    return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
 
 
 def select_rows(observation: Observation, rows: np.ndarray | slice) -> Observation:

@@ -20,11 +20,18 @@ from trl_ext.slateq.observations import Observation
 from trl_ext.slateq.ranker_config import RankerConfig
 from trl_ext.slateq.requests import read_request
 from trl_ext.slateq.scores import Scores
+from trl_ext.slateq.slates import as_slate_size
 from trl_ext.slateq.text import TextEncoder, add_lora, build_encoder
 
 VOCABULARY_FILE = "vocabularies.json"
 _VOCABULARY_VERSION = 1
 _HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
+# transformers finds a class that it does not ship through a file beside the weights.
+_LOADER = "modeling_slateq"
+_LOADER_CODE = '''"""For AutoModel.from_pretrained(folder, trust_remote_code=True). It needs trl_ext installed."""
+
+from trl_ext.slateq import Ranker, RankerConfig  # noqa: F401
+'''
 
 
 class Ranker(PreTrainedModel):
@@ -156,8 +163,7 @@ class Ranker(PreTrainedModel):
         `user` and `candidates` are features, `(batch, features)` and `(batch, candidates, features)`; or texts or ids,
         a list and a list of lists; or dicts of several inputs by name. Rows may differ in their number of candidates.
         """
-        if slate_size < 1:
-            raise UsageError(f"slate_size={slate_size} leaves nothing to show. Pass 1 or more.")
+        slate_size = as_slate_size(slate_size)
         scores = self.score(read_request(self.config, user, candidates, mask))
         filled = scores.mask.new_ones(len(scores.mask), slate_size)
         return scores.choose(filled, method or self.config.slate_optimizer).cpu()
@@ -168,10 +174,16 @@ class Ranker(PreTrainedModel):
         if is_main_process:
             listed = {key: list(vocabulary) for key, vocabulary in self.vocabularies.items()}
             write_json(Path(save_directory) / VOCABULARY_FILE, {"ids": listed}, _VOCABULARY_VERSION)
+            (Path(save_directory) / f"{_LOADER}.py").write_text(_LOADER_CODE, encoding="utf-8")
+            self.config.auto_map = {"AutoConfig": f"{_LOADER}.RankerConfig", "AutoModel": f"{_LOADER}.Ranker"}
             if self.text is not None and self.text.tokenizer is not None:
                 self.text.tokenizer.save_pretrained(save_directory)
         # Trainer loads a checkpoint by the names in memory, not by those that the text model was published with.
         super().save_pretrained(save_directory, is_main_process, **{"save_original_format": False} | options)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """transformers would copy this module into each folder saved from then on."""
 
     @classmethod
     def from_pretrained(

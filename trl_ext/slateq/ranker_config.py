@@ -41,6 +41,10 @@ class RankerConfig(PreTrainedConfig):
         self.text_cache_size: int = settings.pop("text_cache_size", 1_000_000)
         super().__init__(**settings)
 
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """transformers would copy this module into each folder saved from then on."""
+
     @property
     def inputs(self) -> list[str]:
         return [*self.feature_sizes, *self.text_inputs, *self.vocabulary_sizes]

@@ -91,11 +91,29 @@ def read_records(rows: Rows, catalogue: Catalogue | None) -> Iterator[Record]:
         )
     if "slate" in rows:
         rows.require_any("clicks", "clicked", "rewards")
+    if "clicked" in rows and "clicks" not in rows:
+        _refuse_flags_as_ids(rows)
     for number, row in rows if "slate" in rows else _join_impressions(rows):
         try:
             yield _to_record(rows, number, row, catalogue)
         except CellError as error:
             raise rows.refuse(number, error) from error
+
+
+def _refuse_flags_as_ids(rows: Rows) -> None:
+    """Where the items 0 and 1 exist, `[0, 0, 1]` would pass for clicks on them. It stops at the first row of ids."""
+    misread = None
+    for number, row in rows:
+        shown, clicked = row.get("slate", []), row.get("clicked", [])
+        if len(clicked) != len(shown) or not {"0", "1", "True", "False"}.issuperset(clicked):
+            return
+        flagged = {name for name, flag in zip(shown, clicked, strict=True) if flag in ("1", "True")}
+        if misread is None and flagged != set(clicked):
+            misread = number
+    if misread is not None:
+        raise rows.refuse(
+            misread, '"clicked" lists ids, and here each row has a flag for each position. Name the column "clicks"'
+        )
 
 
 def _filled(row: Row, name: str) -> Any:

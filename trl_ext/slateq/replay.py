@@ -1,5 +1,7 @@
 """Drawing rows to learn from, uniformly or by priority, and the ring of recent slates."""
 
+from typing import Any
+
 import numpy as np
 
 from trl_ext.slateq.observations import Observation
@@ -23,6 +25,12 @@ class UniformSampler:
 
     def update(self, rows: np.ndarray, errors: np.ndarray) -> None:
         """Hear the TD errors of rows that were drawn."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"is_open": self.is_open}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.is_open = state["is_open"]
 
 
 class PrioritizedSampler(UniformSampler):
@@ -51,6 +59,13 @@ class PrioritizedSampler(UniformSampler):
         priorities = (np.abs(errors) + _SMALLEST_ERROR) ** self._alpha
         self._highest = max(self._highest, float(priorities.max()))
         self._write(rows, priorities * self.is_open[rows])
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"highest": self._highest, "sums": self._sums}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._highest, self._sums = state["highest"], state["sums"]
 
     def _write(self, rows: np.ndarray, priorities: np.ndarray) -> None:
         nodes = rows + (1 << self._depth)
@@ -107,3 +122,10 @@ class ReplayBuffer:
     def cut(self) -> None:
         """The next rows belong to other sessions than the last ones."""
         self._waiting = self._waiting[:0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": vars(self.steps), "start": self._start, "waiting": self._waiting, "ended": self._ended}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.steps).update(state["steps"])
+        self._start, self._waiting, self._ended = state["start"], state["waiting"], state["ended"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trl_ext.errors import UsageError
-from trl_ext.slateq.observations import ITEM_KEYS, USER_KEYS, Observation, tidy_id, to_observation
+from trl_ext.slateq.observations import ITEM_KEYS, USER_KEYS, Observation, tidy_id, tidy_text, to_observation
 from trl_ext.slateq.ranker_config import RankerConfig
 
 
@@ -18,7 +18,7 @@ def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any) ->
     named = _name_inputs(config, user, USER_KEYS) | _name_inputs(config, candidates, ITEM_KEYS)
     observation = to_observation(named if mask is None else named | {"item_mask": mask})
     for key in observation.keys() & {"user_id", "query", "item_ids"}:  # as the logs were read
-        observation[key] = np.vectorize(tidy_id, otypes=[object])(observation[key])
+        observation[key] = np.vectorize(tidy_text if key == "query" else tidy_id, otypes=[object])(observation[key])
     return observation
 
 

@@ -3,6 +3,9 @@
 A user takes item `i` of a slate with probability `weight[i] / (null_weight + the slate's weights)`, or takes nothing.
 """
 
+import operator
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -37,13 +40,24 @@ def best_slate(
     """
     if method not in METHODS:
         raise UsageError(f"method={method!r} is not one of: {', '.join(METHODS)}.")
-    mask = torch.ones_like(weights, dtype=torch.bool) if mask is None else mask.bool()
+    slate_size = as_slate_size(slate_size)
+    weights = _as_tensor(weights, "weights")
+    q_values, null_weight, null_q = (
+        _as_tensor(value, name, weights.device)
+        for name, value in (("q_values", q_values), ("null_weight", null_weight), ("null_q", null_q))
+    )
+    mask = (
+        torch.ones_like(weights, dtype=torch.bool) if mask is None else _as_tensor(mask, "mask", weights.device).bool()
+    )
     _check_shapes(weights, q_values, mask, slate_size, null_weight, null_q)
     dtype = torch.promote_types(torch.promote_types(weights.dtype, q_values.dtype), torch.float32)
     working = torch.float32 if weights.device.type == "mps" else torch.float64
     weights, q_values = weights.where(mask, 0).to(working), q_values.where(mask, 0).to(working)
     null_weight, null_q = null_weight.to(working), null_q.to(working)
-    seen = weights.new_ones(slate_size) if position_weights is None else position_weights.to(working)
+    seen = (
+        weights.new_ones(slate_size) if position_weights is None else _as_tensor(position_weights, "position_weights")
+    )
+    seen = seen.to(weights)
     # The best item belongs at the most seen position, so choose in that order and put the items in place afterwards.
     seen, places = seen.expand(len(weights), slate_size).sort(dim=-1, descending=True, stable=True)
     _check_values(weights, q_values, mask, seen, null_weight, null_q)
@@ -51,6 +65,23 @@ def best_slate(
     problem = _Problem(weights, q_values, mask, seen, null_weight, null_q)
     chosen = getattr(problem, method)()
     return torch.empty_like(chosen).scatter_(1, places, chosen), problem.value(chosen).to(dtype)
+
+
+def as_slate_size(value: Any) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        size = 0
+    if size < 1:
+        raise UsageError(f"slate_size={value!r} is no number of items to show. Pass a whole number from 1 up.")
+    return size
+
+
+def _as_tensor(value: Any, name: str, device: torch.device | None = None) -> Tensor:
+    try:
+        return torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"{name} is {value!r:.40}. Pass a tensor or an array of numbers.") from error
 
 
 class _Problem:
@@ -118,7 +149,7 @@ def _check_shapes(
     if not null_weight.shape == null_q.shape == weights.shape[:1]:
         shapes = f"{tuple(null_weight.shape)} and {tuple(null_q.shape)}"
         raise UsageError(f"null_weight and null_q have shapes {shapes}. Pass each as ({len(weights)},).")
-    if not 1 <= slate_size <= weights.shape[1]:
+    if slate_size > weights.shape[1]:
         raise UsageError(
             f"A slate of {slate_size} cannot be filled from {weights.shape[1]} candidates. "
             f"Pass a slate_size from 1 to {weights.shape[1]}."

@@ -14,6 +14,7 @@ from trl_ext.slateq.environments import Users, random_slates
 from trl_ext.slateq.observations import Observation
 from trl_ext.slateq.ranker import Ranker
 from trl_ext.slateq.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
+from trl_ext.slateq.state_file import check_storable
 from trl_ext.slateq.steps import Batch, Steps
 
 logger = logging.getLogger(__name__)
@@ -58,7 +59,11 @@ class Source:
         return self.steps.batch(rows, importance, self._args.n_step, self._args.discount)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"layout": self._layout(), "random": self._random}
+        return {
+            "layout": self._layout(),
+            "random": self._random.bit_generator.state,
+            "sampler": self.sampler.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, value in self._layout().items():
@@ -67,7 +72,8 @@ class Source:
                     f"The checkpoint was made with {name}={state['layout'].get(name)}, and this run has {value}. "
                     "Resume with the same settings and data."
                 )
-        self._random = state["random"]
+        self._random.bit_generator.state = state["random"]
+        self.sampler.load_state_dict(state["sampler"])
 
     def _layout(self) -> dict[str, Any]:
         return {"replay": self._args.replay, "rows": len(self.sampler.is_open)}
@@ -95,13 +101,6 @@ class LogSource(Source):
         # The last batch is filled from the first rows, so that every rank's has the same size.
         return self._batch_of(self._order.take(np.arange(start, start + size), mode="wrap"))
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"sampler": self.sampler}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.sampler = state["sampler"]
-
 
 class OnlineSource(Source):
     """Shows slates to an environment's users, and replays the recent ones."""
@@ -115,14 +114,14 @@ class OnlineSource(Source):
             )
         self._users = users
         users.reset(stream_seed(args.seed, "training", args.process_index))
-        sampler = self._new_sampler(math.ceil(args.replay_size / users.count) * users.count)
-        self._use(ReplayBuffer(sampler, users.observation, users.slate_size))
+        if hasattr(users.env, "state_dict") and args.save_strategy != "no" and not args.save_only_model:
+            check_storable(users.env.state_dict())  # now, and not at the first checkpoint
+        self.sampler = self._new_sampler(math.ceil(args.replay_size / users.count) * users.count)
+        self._buffer = ReplayBuffer(self.sampler, users.observation, users.slate_size)
+        self.steps = self._buffer.steps
         self.batches_per_epoch = args.max_steps * args.gradient_accumulation_steps
         self.slates_shown = 0
         self._returns, self._lengths = np.zeros(users.count), np.zeros(users.count)
-
-    def _use(self, buffer: ReplayBuffer) -> None:
-        self._buffer, self.steps, self.sampler = buffer, buffer.steps, buffer.sampler
 
     def advance(self, ranker: Ranker, progress: float, report: Callable[[str, float, float], None]) -> None:
         users = self._users
@@ -159,7 +158,7 @@ class OnlineSource(Source):
             totals[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict() | {"buffer": self._buffer, "slates_shown": self.slates_shown}
+        state = super().state_dict() | {"buffer": self._buffer.state_dict(), "slates_shown": self.slates_shown}
         users = self._users
         if hasattr(users.env, "state_dict"):
             state["sessions"] = users.env.state_dict(), users.observation, users.has_ended, self._returns, self._lengths
@@ -167,7 +166,7 @@ class OnlineSource(Source):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._use(state["buffer"])
+        self._buffer.load_state_dict(state["buffer"])
         self.slates_shown, users = state["slates_shown"], self._users
         if "sessions" in state and hasattr(users.env, "load_state_dict"):
             env_state, users.observation, users.has_ended, self._returns, self._lengths = state["sessions"]

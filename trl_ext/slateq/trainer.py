@@ -1,7 +1,6 @@
 """SlateQ (Ie et al. 2019) on Trainer's loop, from an environment or from logs."""
 
 import logging
-import pickle
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
 from trl.trainer.base_trainer import _BaseTrainer
 
-from trl_ext.errors import UsageError, check_format_version
+from trl_ext.errors import UsageError
 from trl_ext.slateq import checks
 from trl_ext.slateq.baselines import Baselines
 from trl_ext.slateq.building import build_ranker, sample_logs, sample_users
@@ -28,11 +27,10 @@ from trl_ext.slateq.learner import Learner
 from trl_ext.slateq.logs import SlateLogs, read_logs
 from trl_ext.slateq.ranker import Ranker
 from trl_ext.slateq.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
+from trl_ext.slateq.state_file import read_state, write_state
 from trl_ext.training.run import RunTrainer
 
 logger = logging.getLogger(__name__)
-
-_STATE_VERSION = 1
 
 
 class SlateQTrainer(RunTrainer, _BaseTrainer):
@@ -75,6 +73,7 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
         self._eval_users = None if eval_env is None else Users(eval_env, args.num_envs)
         self._baselines = None if logs is None else Baselines(logs)
         if logs is not None:
+            checks.warn_of_equal_slates(logs)
             sample = sample_logs(logs, args)
         else:
             assert self._users is not None
@@ -200,25 +199,21 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
 
     def _save_run_state(self, folder: Path) -> None:
         if not self.args.save_only_model:
-            state = {"format_version": _STATE_VERSION, "source": self._source.state_dict()}
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / f"slateq_state_{self.args.process_index}.pkl").open("wb") as file:
-                pickle.dump(state | {"learner": self._learner.state_dict()}, file, pickle.HIGHEST_PROTOCOL)
+            state = {"source": self._source.state_dict(), "learner": self._learner.state_dict()}
+            write_state(folder / f"slateq_state_{self.args.process_index}.npz", state)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         checks.check_same_network(self._ranker, Path(resume_from_checkpoint))
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
-        path = folder / f"slateq_state_{self.args.process_index if same_world_size else 0}.pkl"
+        path = folder / f"slateq_state_{self.args.process_index if same_world_size else 0}.npz"
         if not path.exists():
             raise UsageError(
                 f"{folder} has no {path.name}: it was saved with save_only_model, and cannot be resumed. "
                 "Pass Ranker.from_pretrained(folder) as the model of a new run."
             )
-        with path.open("rb") as file:
-            state = pickle.load(file)  # noqa: S301 - the run's own resume state
-        check_format_version(state.get("format_version"), _STATE_VERSION, path)
+        state = read_state(path)
         self._learner.load_state_dict(state["learner"])
         if same_world_size:
             self._source.load_state_dict(state["source"])

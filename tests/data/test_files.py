@@ -89,16 +89,17 @@ def test_parquet_and_saved_folders(tmp_path):
     assert read_table(tmp_path / "rows.parquet").to_list() == read_table(tmp_path / "folder").to_list() == ROWS
 
 
-@pytest.mark.parametrize("layout", ["csv", "parquet", "saved"])
+@pytest.mark.parametrize("layout", ["csv", "json", "parquet", "saved"])
 def test_a_data_set_by_name_gives_the_same_text(tmp_path, layout):
-    folder, table = tmp_path / "my data", Dataset.from_list(ROWS).rename_column("summary", "Summary")
+    rows = [row | {"day": "2024-03-01"} for row in ROWS]
+    folder, table = tmp_path / "my data", Dataset.from_list(rows).rename_column("summary", "Summary")
     if layout == "saved":
         DatasetDict(train=table).save_to_disk(folder)
     else:
         folder.mkdir()
         getattr(table, f"to_{layout}")(folder / f"train.{layout}")
     found = NamedDataset(str(folder), None, COLUMNS)
-    assert found.split("train", "")[0].to_list() == ROWS
+    assert found.split("train", "")[0].to_list() == rows
     with pytest.raises(UsageError, match=r'no split "test" \(it has: train\). Pass another'):
         found.split("test", "Pass another.")
 
@@ -165,6 +166,11 @@ def test_decimal_commas_are_read_in_columns_of_numbers_alone(tmp_path, delimiter
     rows = read(tmp_path, "a.csv", content.encode(), number_columns=["watch_time"])
     assert [row["Watch Time"] for row in rows] == expected
     assert [row["document"] for row in rows] == [cell.strip('"') for cell in cells]
+
+
+def test_a_workbooks_decimal_commas_do_not_change_its_real_numbers(tmp_path):
+    rows = read(tmp_path, "a.xlsx", workbook(rows=[["n"], ["2,5"], [1.234], ["1.234"]]), number_columns=["n"])
+    assert [row["n"] for row in rows] == ["2.5", "1.234", "1234"]
 
 
 @pytest.mark.parametrize("content", [b'n,summary\n7,a\n"1,234",b', b"n;summary\n7;a\n1.234;b"])
@@ -252,8 +258,6 @@ def test_the_limits_hold_for_parquet_and_for_keys(tmp_path):
 
 
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1, max_size=12).filter(str.strip)
-
-
 tables = st.lists(st.tuples(cells, cells), min_size=1, max_size=4)
 
 

@@ -1,10 +1,22 @@
+from dataclasses import dataclass
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from yaml import safe_dump
 
 from tests import processes
 from trl_ext import PPOConfig
 from trl_ext.scripts.data_options import SummaryData
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import parse_options
+
+
+@dataclass
+class Anything:
+    text: str = ""
+    number: float = 0
+    nested: dict | str | None = None
 
 
 def parse(tmp_path, yaml, *flags, defaults=None, **options):
@@ -35,9 +47,17 @@ def test_text_stays_as_typed_and_numbers_are_numbers_at_any_depth(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_from_a_windows_editor(tmp_path, encoding):
-    (tmp_path / "my config.yaml").write_bytes("seed: 3\r\nrun_name: café\r\n".encode(encoding))
+    (tmp_path / "my config.yaml").write_bytes("seed:\xa03\r\nrun_name: café\r\n".encode(encoding))
     (config,) = parse_options([PPOConfig], {}, ["--config", str(tmp_path / "my config.yaml")])
     assert (config.seed, config.run_name) == (3, "café")
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"])), st.floats(1e-12, 1), st.sampled_from("eEgf"))
+def test_any_text_and_any_spelling_of_a_number_survive(tmp_path_factory, text, number, style):
+    path, written = tmp_path_factory.mktemp("yaml") / "a.yaml", format(number, f".3{style}")
+    path.write_text(f"{safe_dump({'text': text})}number: {written}\nnested: {{a: [{written}]}}")
+    (options,) = parse_options([Anything], {}, ["--config", str(path)])
+    assert options == Anything(text, float(written), {"a": [float(written)]})
 
 
 def test_a_shipped_config_is_found_by_name():
@@ -94,7 +114,10 @@ def test_a_flag_can_unset_an_optional_value(tmp_path):
         ("gamma: 0,5", "'0,5' is not a valid value for gamma"),
         ("prompt_template: {document}", "in quotes"),
         ("env: 3", "env must hold lines"),
-        pytest.param("a: " + "[" * 5000, "cannot be read", id="nested"),
+        pytest.param("a: " + "[" * 100, "line 1, nests .* over 32 deep", id="nested"),
+        pytest.param("a: &a [1]\nb: [" + "*a, " * 17 + "]", "line 2, passes the limit of 16 aliases", id="aliases"),
+        pytest.param("# " + "x" * 2**20, "over 1 MiB", id="large"),
+        ("reward_weights:\n\t- 1", "(?s)line 2.*spaces, not tabs"),
         ("max_steps: many", "'many' is not a valid value for max_steps"),
         ("max_steps:", "max_steps has no value"),
         ("gamma: 0.5\ngamma: 0.6", 'sets "gamma" twice'),

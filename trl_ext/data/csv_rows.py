@@ -23,14 +23,15 @@ def csv_rows(path: Path, expected: Collection[str], number_columns: Collection[s
     header_number, dialect = _find_header(path, expected)
     if dialect["delimiter"] == "\t" and _has_bare_quotes(path, header_number, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
+    place = f"{path}, line"
 
     def rows() -> Iterator[Row]:
         way_out = f"Put double quotes around text that contains {dialect['delimiter']!r}."
-        return rows_under_header(_records(path, header_number, dialect), header_number, f"{path}, line", way_out)
+        return rows_under_header(_records(path, header_number, dialect), header_number, place, way_out)
 
     if not number_columns:
         return rows()
-    return with_plain_numbers(rows, number_columns, "," if dialect["delimiter"] == ";" else ".", path)
+    return with_plain_numbers(rows, number_columns, "," if dialect["delimiter"] == ";" else ".", place)
 
 
 def _find_header(path: Path, expected: Collection[str]) -> tuple[int, dict[str, Any]]:

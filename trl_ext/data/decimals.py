@@ -15,20 +15,25 @@ _NUMBERS = {
 }
 
 
+class StoredNumber(str):
+    """A number that the file holds as one, and that needs no reading."""
+
+
 def with_plain_numbers(
-    rows: Callable[[], Iterable[Row]], columns: Collection[str], usual_mark: str, source: object
+    rows: Callable[[], Iterable[Row]], columns: Collection[str], usual_mark: str, place: str
 ) -> Iterator[Row]:
     """`rows()`, with each number in `columns` written like `1234.5`. Other cells stay as they are.
 
     `1,234` can be read in two ways. The file's other numbers decide; where none does, `usual_mark` is taken for a
-    decimal mark, and the other one is refused.
+    decimal mark, and the other one is refused. `place` and a number name a row.
     """
     wanted = set(map(fold, columns))
     is_wanted = cache(lambda name: fold(name) in wanted)
 
     def numbers(row: Row) -> Iterator[tuple[str, dict[str, str]]]:
         for name, cell in row.cells.items():
-            if is_wanted(name) and not cell.isdecimal() and (readings := _readings(cell.strip())):
+            is_typed = is_wanted(name) and not (cell.isdecimal() or isinstance(cell, StoredNumber))
+            if is_typed and (readings := _readings(cell.strip())):
                 yield name, readings
 
     @cache
@@ -41,7 +46,7 @@ def with_plain_numbers(
                 marks = marks_in_use() or {usual_mark} & set(row.cells[name])
                 if len(marks) != 1:
                     raise UsageError(
-                        f'{source}, line {row.line}: "{name}" holds {row.cells[name].strip()}, which could be '
+                        f'{place} {row.line}: "{name}" holds {row.cells[name].strip()}, which could be '
                         f"{' or '.join(readings.values())}. Save the numbers with one decimal mark, and no mark "
                         "between thousands."
                     )

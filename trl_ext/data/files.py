@@ -40,7 +40,7 @@ def read_table(
     """Read any of `FILE_FORMS`. The cells of a CSV or a workbook are strings, and a large file is memory-mapped.
 
     A column that matches one of `expected_columns` but for case and spacing takes that name, and those names also find
-    a header that stands below a title. In a CSV's `number_columns`, `1.234,5` becomes `1234.5`. `ending`, such as
+    a header that stands below a title. In `number_columns`, `1.234,5` becomes `1234.5`. `ending`, such as
     ".csv", stands in for the file's own.
     """
     path = existing(path)
@@ -117,7 +117,7 @@ def _read_file(path: Path, ending: str, expected: Collection[str], numbers: Coll
         if kind == "xlsx":
             from trl_ext.data.xlsx_rows import xlsx_rows  # openpyxl takes a while to import
 
-            return xlsx_rows(path, expected)
+            return xlsx_rows(path, expected, numbers)
         return csv_rows(path, expected, numbers) if kind == "csv" else json_rows(path)
 
     return to_dataset(path, lambda: columns.batches(rows()), (kind, sorted(expected), sorted(numbers)))

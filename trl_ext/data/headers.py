@@ -64,13 +64,13 @@ def rows_under_header(lines: Iterable[Line], header_number: int, place: str, too
         if not any(map(str.strip, cells)):
             continue
         if number < header_number:
-            logger.info("%s %d, stands above the header, and is passed over.", place, number)
+            logger.warning("%s %d, stands above the header, and is passed over.", place, number)
         elif not header:
             header = _names(cells, f"{place} {number}")
         elif any(map(str.strip, cells[len(header) :])):
             raise UsageError(f"{place} {number}, has {len(cells)} cells under a header of {len(header)}. {too_wide}")
         elif len(header) > 1 and all(map(_is_named, cells, header)) and len(cells) >= len(header):
-            logger.info("%s %d, repeats the header, and is passed over.", place, number)
+            logger.warning("%s %d, repeats the header, and is passed over.", place, number)
         else:
             named = dict(zip(header, cells + [""] * (len(header) - len(cells)), strict=False))
             named.pop("", None)  # such as the index that pandas writes

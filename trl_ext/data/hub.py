@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from unittest.mock import patch
 
 from datasets import Dataset, DownloadManager, concatenate_datasets, load_dataset_builder, load_from_disk
+from datasets import config as datasets_config
 from datasets.exceptions import DatasetsError
 
 from trl_ext.data.files import checked_table, read_table
@@ -41,15 +43,19 @@ class NamedDataset:
             return dict(load_from_disk(str(folder)))
         if config is None and (folder / "state.json").exists():
             return {"train": read_table(folder)}
-        builder = load_dataset_builder(str(folder) if folder.is_dir() else self._name, config)
-        # With no declared types, datasets would guess them, and read `007` as 7 and `null` as a gap.
-        if builder.name == "csv" and builder.info.features is None:
-            return {str(split): self._read_csv(files) for split, files in builder.config.data_files.items()}
+        with patch.object(datasets_config, "USE_PARQUET_EXPORT", False):  # else the Hub's guesses pass for declared
+            builder = load_dataset_builder(str(folder) if folder.is_dir() else self._name, config)
+        # With no declared types, datasets would guess them, and read `007` as 7 and `2024-03-01` as a time.
+        is_untyped = builder.name in ("csv", "json") and builder.info.features is None
+        if is_untyped and not getattr(builder.config, "field", None):
+            splits = builder.config.data_files.items()
+            return {str(split): self._read_files(files, f".{builder.name}") for split, files in splits}
         builder.download_and_prepare()
         return dict(builder.as_dataset())
 
-    def _read_csv(self, files: list[str]) -> Dataset:
-        paths = DownloadManager().download(list(files))
+    def _read_files(self, files: list[str], ending: str) -> Dataset:
+        downloads = DownloadManager()
+        paths = downloads.iter_files(downloads.download_and_extract(list(files)))
         return concatenate_datasets(
-            [read_table(path, self._expected, number_columns=self._numbers, ending=".csv") for path in paths]
+            [read_table(path, self._expected, number_columns=self._numbers, ending=ending) for path in paths]
         )

@@ -15,6 +15,7 @@ from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
 from trl_ext.data.arrow import Row
+from trl_ext.data.decimals import StoredNumber, with_plain_numbers
 from trl_ext.data.headers import SEARCHED_LINES, Line, fold, header_fit, rows_under_header
 from trl_ext.errors import UsageError
 
@@ -27,7 +28,7 @@ class _FormulaError(str):
     """What Excel shows for a formula that failed, such as #NAME?."""
 
 
-def xlsx_rows(path: Path, expected: Collection[str]) -> Iterator[Row]:
+def xlsx_rows(path: Path, expected: Collection[str], number_columns: Collection[str]) -> Iterator[Row]:
     try:
         with ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
@@ -35,14 +36,14 @@ def xlsx_rows(path: Path, expected: Collection[str]) -> Iterator[Row]:
         with warnings.catch_warnings(action="ignore"):  # about styles and charts
             workbook = load_workbook(path, read_only=True, data_only=True)
         with closing(workbook):
-            yield from _rows(workbook, path, expected)
+            yield from _rows(workbook, path, expected, number_columns)
     except UsageError:
         raise
     except (BadZipFile, KeyError, IndexError, SyntaxError, TypeError, ValueError) as error:
         raise UsageError(f"{path} cannot be read ({error}). Save it again as .xlsx, with no password.") from error
 
 
-def _rows(workbook: Any, path: Path, expected: Collection[str]) -> Iterator[Row]:
+def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collection[str]) -> Iterator[Row]:
     sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
     fits = {sheet.title: header_fit(list(islice(_lines(sheet), SEARCHED_LINES)), expected) for sheet in sheets}
     most = max((fit.expected_names for fit in fits.values()), default=-1)
@@ -54,7 +55,11 @@ def _rows(workbook: Any, path: Path, expected: Collection[str]) -> Iterator[Row]
     if sum(fit.width > 0 for fit in fits.values()) > 1:
         logger.info('%s has several sheets; reading "%s".', path, title)
     place, wanted = f'{path}, sheet "{title}", row', set(map(fold, expected))
-    for row in rows_under_header(_lines(workbook[title]), -fits[title].earliness, place, "Give each column a name."):
+
+    def rows() -> Iterator[Row]:
+        return rows_under_header(_lines(workbook[title]), -fits[title].earliness, place, "Give each column a name.")
+
+    for row in with_plain_numbers(rows, numbers, ".", place):
         for name, cell in row.cells.items():
             if isinstance(cell, _FormulaError) and fold(name) in wanted:
                 raise UsageError(f'{place} {row.line}: "{name}" holds the error {cell}. Enter it again as text.')
@@ -82,4 +87,4 @@ def _text(cell: Any) -> str:
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         shows_zeros = re.fullmatch("0+", cell.number_format or "")  # 7 is shown as 007
         return str(int(value)).zfill(len(shows_zeros[0]) if shows_zeros else 0)
-    return str(value)
+    return StoredNumber(value) if isinstance(value, float) else str(value)

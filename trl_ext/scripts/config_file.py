@@ -10,17 +10,34 @@ from typing import Any, get_args, get_origin
 
 import yaml
 
-from trl_ext.data.text import read_lines
+from trl_ext.data.limits import MAX_DEPTH, too_deep
+from trl_ext.data.text import read_pieces
 from trl_ext.errors import UsageError, check_format_version, did_you_mean
 from trl_ext.shipped import RECIPE_CONFIGS, find_shipped
 
 logger = logging.getLogger(__name__)
 
 _CONFIG_VERSION = 1
+_MAX_CHARACTERS = 2**20
+_MAX_ALIASES = 16  # each may double the size of a value
 
 
 class _Loader(yaml.SafeLoader):
-    """To YAML 1.1, `1e-5` is text."""
+    """Reads `1e-5` as a number, which YAML 1.1 does not, and stops early at what no config needs."""
+
+    _depth = _aliases = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        self._aliases += self.check_event(yaml.AliasEvent)
+        place = f"{self.name}, line {self.peek_event().start_mark.line + 1}"
+        if self._depth > MAX_DEPTH:
+            raise too_deep(place)
+        if self._aliases > _MAX_ALIASES:
+            raise UsageError(f"{place}, passes the limit of {_MAX_ALIASES} aliases. Write their values out.")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
 
 _Loader.add_implicit_resolver(
@@ -62,7 +79,7 @@ def _entries(path: Path) -> dict[str, tuple[Any, Any]]:
     """Each key's node, which has the text as it was typed, and the value that YAML makes of it."""
     entries: dict[str, tuple[Any, Any]] = {}
     try:
-        loader = _Loader("".join(read_lines(path)))
+        loader = _Loader(_text(path))
         loader.name = str(path)
         layout = loader.get_single_node()
         if not isinstance(layout, yaml.MappingNode):
@@ -73,9 +90,20 @@ def _entries(path: Path) -> dict[str, tuple[Any, Any]]:
             entries[name] = node, loader.construct_object(node, deep=True)
     except UsageError:
         raise
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UsageError(f"--config {path} cannot be read: {error}") from error
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        hint = "\nIndent with spaces, not tabs." if r"'\t'" in str(error) else ""
+        raise UsageError(f"--config {path} cannot be read: {error}{hint}") from error
     return entries
+
+
+def _text(path: Path) -> str:
+    text = ""
+    for piece in read_pieces(path):
+        # Text that was copied from a web page may have no-break spaces where YAML needs plain ones.
+        text += re.sub(r"^\s*(-\s+)?(\w+:\s+)?", lambda layout: layout[0].replace("\xa0", " "), piece)
+        if len(text) > _MAX_CHARACTERS:
+            raise UsageError(f"--config {path} is over 1 MiB, which is the limit. Data goes into --train_file.")
+    return text
 
 
 def _written(node: yaml.Node) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from datasets import Dataset
 
 from trl_ext.data.columns import require_texts, with_prompts
@@ -106,8 +107,10 @@ class DataOptions:
             raise UsageError("One row cannot be both trained on and held out. Add rows, or pass --eval_file.")
         count = min(max(round(len(table) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
         logger.info("No validation data was given, so %d of the %d rows are held out.", count, len(table))
-        parts = table.train_test_split(test_size=count, seed=_SPLIT_SEED, keep_in_memory=True)
-        return parts["train"], _first(parts["test"], self.max_eval_samples)
+        order = np.random.default_rng(_SPLIT_SEED).permutation(len(table))
+        # `train_test_split` would write these orders beside a mapped table, which may be in a user's own folder.
+        train, held_out = (table.select(part, keep_in_memory=True) for part in (order[count:], order[:count]))
+        return train, _first(held_out, self.max_eval_samples)
 
     def _with_prompts(self, table: Dataset, column: str, source: str, has_chat_template: bool) -> Dataset:
         as_chat = has_chat_template if self.use_chat_template is None else self.use_chat_template

@@ -23,7 +23,7 @@ class InspectTab:
             self._reload = gr.Button("Refresh", min_width=100)
         self._samples = html_pane("samples")
         gr.HTML(render("heading", title="Try the rewards", text="What the rewards under Configure would pay."))
-        with gr.Row():
+        with gr.Row(elem_classes="controls"):
             self._texts = [gr.Textbox(label=label, lines=4) for label in ("Document", "Reference", "Summary")]
         self._score = gr.Button("Score", variant="primary", elem_classes="compact")
         self._scored = html_pane("scored")

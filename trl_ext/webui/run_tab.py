@@ -35,11 +35,13 @@ class RunTab:
             self._stop = gr.Button("Stop and save", interactive=False, min_width=130)
             self._resume = gr.Button("Resume", interactive=False, min_width=130)
         self._message, self._status = html_pane("run-message"), html_pane("run-status")
-        with gr.Row():
+        with gr.Row(elem_classes="controls"):
             self._others = run_chooser("Compare with", multiselect=True)
-            self._metrics = run_chooser("Curves", multiselect=True)
-        self._curves, self._comparison = html_pane("curves"), html_pane("comparison")
-        self._log, self._overview = html_pane("log"), html_pane("overview")
+            self._metrics = run_chooser("Curves to show, instead of the usual", multiselect=True)
+        self._curves = html_pane("curves")
+        with gr.Row(elem_classes="beside"):
+            self._log, self._comparison = html_pane("log"), html_pane("comparison")
+        self._overview = html_pane("overview")
         self._timer = gr.Timer(_SECONDS_BETWEEN_REFRESHES, active=False)
         self._offered = gr.Textbox(visible=False)
         self.remembered = [self.chosen, self._others, self._metrics]

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import hmac
 import time
+from functools import partial
 from pathlib import Path
 
 import gradio as gr
@@ -76,7 +77,7 @@ def launch(access: Access, port: int, runs_dir: Path) -> gr.Blocks:
 
 def _theme() -> gr.themes.Base:
     """Its fonts come with Gradio, so that the page asks no other site for anything."""
-    local = gr.themes.LocalFont
+    local = partial(gr.themes.LocalFont, weights=(400, 700))  # its files for 600 lack most letters
     return gr.themes.Base(
         primary_hue="indigo",
         neutral_hue="slate",
@@ -90,5 +91,9 @@ def _theme() -> gr.themes.Base:
         input_background_fill_dark="*neutral_900",
         input_border_width="1px",
         input_border_color="*neutral_300",
+        input_radius="7px",
+        input_padding="7px 10px",
         block_background_fill_dark="*neutral_900",
+        block_title_text_size="13px",
+        button_large_radius="7px",
     )

@@ -56,6 +56,8 @@ def launch_lines(plan: Plan, is_portable: bool) -> tuple[list[Line], list[str]]:
 def _flag(field: Field, value: Any) -> Line:
     """Empty where argparse would read the value as another one."""
     flag = f"--{field.name}"
+    if not field.has_flag:
+        return []
     if value is None:
         return [flag, "none"] if field.kind in ("integer", "number") else []
     if field.kind == "list" and field.item_type is float:

@@ -61,6 +61,8 @@ def draft_of(recipe: Recipe, options: Options) -> Draft:
     texts = {}
     for name, value in options.items():
         field = recipe.fields[name]
+        if isinstance(value, dict | list) and field.kind not in ("list", "json"):
+            raise UsageError(f"{name} takes one value. Put text that starts with a bracket or a brace in quotes.")
         try:
             texts[name] = field.show(value)
         except (ValueError, TypeError, RecursionError) as error:

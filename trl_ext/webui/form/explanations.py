@@ -13,7 +13,7 @@ def batch_arithmetic(plan: Plan) -> list[tuple[str, str]]:
     if not plan.recipe.is_ppo:
         unit = "slate" if plan.recipe.is_slateq else "row"
     size, ranks = config.per_device_train_batch_size, config.world_size
-    micro_batch, accumulation = f"{size:,} a device × {_count(ranks, 'process')}", config.gradient_accumulation_steps
+    micro_batch, accumulation = f"{size:,} × {_count(ranks, 'process')}", config.gradient_accumulation_steps
     step = size * ranks * accumulation
     lines = [("Step", f"{micro_batch} × {_count(accumulation, 'micro-batch')} = {_count(step, unit)}")]
     if not plan.recipe.is_ppo:
@@ -22,9 +22,9 @@ def batch_arithmetic(plan: Plan) -> list[tuple[str, str]]:
     steps = rollout * passes / step
     return [
         ("Rollout", f"{micro_batch} × {_count(config.steps_per_generation, 'micro-batch')} = {_count(rollout, unit)}"),
-        ("Groups", f"{rollout:,} ÷ {group:,} a {group_unit} = {_count(rollout // group, group_unit)} a rollout"),
+        ("Groups", f"{rollout:,} ÷ {group:,} per {group_unit} = {_count(rollout // group, group_unit)} per rollout"),
         *lines,
-        ("Updates", f"{rollout:,} × {_count(passes, 'pass')} ÷ {step:,} = {_count(steps, 'step')} a rollout"),
+        ("Updates", f"{rollout:,} × {_count(passes, 'pass')} ÷ {step:,} = {_count(steps, 'step')} per rollout"),
         ("Run", _length(config, f" ÷ {steps:g} = {_count(config.max_steps / steps, 'rollout')}")),
     ]
 

@@ -5,8 +5,10 @@ import json
 import math
 import re
 from dataclasses import dataclass
-from enum import Enum
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from enum import Enum, EnumType
+from functools import partial
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.functional.estimators import ESTIMATORS
@@ -29,6 +31,8 @@ class Field:
     optional: bool
     choices: tuple[str, ...] = ()
     item_type: type = str
+    """Of a list's items; for JSON, `dict` or `list`."""
+    has_flag: bool = True
 
     def show(self, value: Any) -> str:
         if value is None:
@@ -49,18 +53,24 @@ class Field:
             raise UsageError(f"{self.name} holds a character that no command can carry. Type the value again.")
         if self.kind == "list":
             lines = text.split("\n") if self.item_type is str else re.split(r",?\s+", text.strip())
-            items = [line if self.item_type is str else self._number(line, False) for line in lines if line.strip()]
+            read = self._among_choices if self.item_type is str else partial(self._number, is_whole=False)
+            items = [read(line) for line in lines if line.strip()]
             return items or (["none"] if self.name == "report_to" else None if self.optional else [])
         if not (text if self.kind == "text" else text.strip()):
             return None
         if self.kind in ("integer", "number"):
             return self._number(text, self.kind == "integer")
+        if self.kind == "switch":
+            return self._among_choices(text) == "true"
+        if self.kind == "json" and (text.lstrip()[0] in "{[" or self.name.endswith("_kwargs")):
+            return self._json(text)
+        return self._among_choices(text)  # some JSON options take a file's name, or a pattern
+
+    def _among_choices(self, text: str) -> str:
         if self.choices and text not in self.choices:
             hint = did_you_mean(text, self.choices)
             raise UsageError(f"{self.name}={text!r} is not one of: {', '.join(self.choices)}.{hint}")
-        if self.kind == "switch":
-            return text == "true"
-        return self._json(text) if self.kind == "json" and text.lstrip()[0] in "{[" else text
+        return text
 
     def _number(self, text: str, is_whole: bool) -> int | float:
         try:
@@ -73,29 +83,37 @@ class Field:
         raise UsageError(f"{self.name}={text!r} is not {example}.")
 
     def _json(self, text: str) -> Any:
+        example = '{"key": 1}' if self.item_type is dict else '["one", "two"]'
         try:
-            return json.loads(text)
+            value = json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise UsageError(f'{self.name} is not valid JSON ({error}). Write it like {{"key": 1}}.') from error
+            raise UsageError(f"{self.name} is not valid JSON ({error}). Write it like {example}.") from error
+        if not isinstance(value, self.item_type):
+            raise UsageError(f"{self.name} is JSON of the wrong shape. Write it like {example}.")
+        return value
 
 
 def fields_of(owner: type) -> list[Field]:
+    """Without the options that only Python can set, since their values are objects."""
     hints = get_type_hints(owner)
-    return [_field(owner, spec, hints[spec.name]) for spec in dataclasses.fields(owner) if spec.init]
+    specs = [spec for spec in dataclasses.fields(owner) if spec.init]
+    plain = [spec for spec in specs if not any(map(dataclasses.is_dataclass, get_args(hints[spec.name])))]
+    return [_field(owner, spec, hints[spec.name]) for spec in plain]
 
 
 def _field(owner: type, spec: dataclasses.Field[Any], hint: Any) -> Field:
-    members = [hint] if get_origin(hint) is list else list(get_args(hint)) or [hint]
+    members = list(get_args(hint)) if get_origin(hint) in (Union, UnionType) else [hint]
     types = [member for member in members if member is not type(None)]
-    first, origins = types[0], [get_origin(member) or member for member in types]
+    main = next((each for each in types if each is not str), str)  # of `int | str`, the parser reads the number
+    container, items = get_origin(main) or main, get_args(main)
+    kind, item_type = _KINDS.get(main, "text"), float if items == (float,) else str
     choices = spec.metadata.get("choices") or _CHOICES.get(spec.name) or ()
-    kind = _KINDS.get(first, "text") if len(types) == 1 else "text"
-    if origins == [list] or spec.name == "report_to":
+    if enum := next((each for each in (main, *items) if isinstance(each, EnumType)), None):
+        kind, choices = "list" if container is list else "text", list(map(str, enum._value2member_map_))
+    elif (container is list and str not in types) or spec.name == "report_to":
         kind = "list"
-    elif dict in origins or list in origins:
-        kind = "json"
-    elif isinstance(first, type) and issubclass(first, Enum):
-        choices = [member.value for member in first]
+    elif container in (dict, list):
+        kind, item_type = "json", container
     elif kind == "switch":
         choices = ("true", "false")
     return Field(
@@ -106,5 +124,6 @@ def _field(owner: type, spec: dataclasses.Field[Any], hint: Any) -> Field:
         help=" ".join(str(spec.metadata.get("help", "")).replace("%%", "%").replace("`", "").split()),
         optional=len(types) < len(members),
         choices=tuple(str(choice) for choice in choices if choice is not None),
-        item_type=float if get_args(first) == (float,) else str,
+        item_type=item_type,
+        has_flag=kind != "json" or str in types,
     )

@@ -54,8 +54,14 @@ def metric_names(runs: Sequence[Run]) -> list[str]:
 
 def charts(runs: Sequence[Run], metrics: Sequence[str]) -> list[Chart]:
     logged = set(metric_names(runs))
-    wanted = [name for name in metrics if name in logged] or [name for name in _USUAL if name in logged][:_USUAL_COUNT]
-    return [_chart(name, runs) for name in wanted]
+    if wanted := [name for name in metrics if name in logged]:
+        return [_chart(name, runs) for name in wanted]
+    usual: list[Chart] = []
+    for chart in (_chart(name, runs) for name in _USUAL if name in logged):
+        is_repeat = any((chart.lines, chart.latest) == (each.lines, each.latest) for each in usual)
+        if not (is_repeat and chart.metric == "eval_rouge1"):  # it is eval_reward again where ROUGE is the reward
+            usual.append(chart)
+    return usual[:_USUAL_COUNT]
 
 
 def _chart(metric: str, runs: Sequence[Run]) -> Chart:

@@ -1,5 +1,6 @@
 """Dialogue acts, and reading them from the spellings that simulators and corpora use."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -51,21 +52,21 @@ def read_acts(acts: Iterable[Sequence[Any]], domain: str | None = None) -> list[
     for act in acts:
         if not isinstance(act, list | tuple) or len(act) != 4:
             raise UsageError(f"{act!r:.80} is not an act. Give a list of [intent, domain, slot, value].")
-        intent = _INTENTS.get(fold(str(act[0])), fold(str(act[0])))
-        named = _DOMAINS.get(fold(str(act[1])), str(act[1]))
-        if named == BOOKING:
-            named = domain or BOOKING
-            intent = "OfferBook" if intent == "Inform" and normalize(act[2]) == NONE else intent
-        elif named in DOMAINS:
-            domain = named
-        result.append(Act(intent, named, read_slot(named, act[2]), UNKNOWN if intent == "Request" else _value(act[3])))
+        result.append(_read_act(*map(str, act), domain))
+        domain = result[-1].domain if result[-1].domain in DOMAINS else domain
     return result
+
+
+@functools.lru_cache(maxsize=2**16)
+def _read_act(intent: str, domain: str, slot: str, value: str, under_way: str | None) -> Act:
+    intent, domain = _INTENTS.get(fold(intent), fold(intent)), _DOMAINS.get(fold(domain), domain)
+    if domain == BOOKING:
+        domain = under_way or BOOKING
+        intent = "OfferBook" if intent == "Inform" and normalize(slot) == NONE else intent
+    # A question mark stays: it is the database's word for a fact that it lacks.
+    value = UNKNOWN if intent == "Request" or value == UNKNOWN else normalize(value)
+    return Act(intent, domain, read_slot(domain, slot), value)
 
 
 def last_domain(acts: Sequence[Act], otherwise: str | None) -> str | None:
     return next((act.domain for act in reversed(acts) if act.domain in DOMAINS), otherwise)
-
-
-def _value(value: object) -> str:
-    """A question mark stays: it is the database's word for a fact that it lacks."""
-    return UNKNOWN if value == UNKNOWN else normalize(value)

@@ -1,4 +1,4 @@
-"""Policies without a model. They read the same state text as a model, and write the same words."""
+"""Policies without a model, which show what the simulator rewards."""
 
 from collections.abc import Callable, Iterable, Mapping
 from random import Random
@@ -7,30 +7,20 @@ from typing import Any
 
 from trl_ext.dialogue import words
 from trl_ext.dialogue.environment import DialogueEnvironment, play
+from trl_ext.dialogue.rules import follow_rules
 from trl_ext.dialogue.user import MOST_ACTS
 
 Writer = Callable[[str], str]
 
-
-def follow_rules(state_text: str) -> str:
-    """Say so if nothing matches; else answer what is asked, and book once the details are there."""
-    state = state_text.split()
-    if "matches_none" in state:
-        return words.NO_OFFER
-    reply = [each.replace("asks", "inform") for each in state if each.startswith("asks_") and each != "asks_ref"]
-    if "booking_ready" in state or {"booked", "asks_ref"} <= set(state):
-        reply.append(words.BOOK)
-    elif "booking_begun" in state:
-        reply += [f"request_{slot}" for slot in ("day", "people", "stay", "time") if f"lacks_{slot}" in state]
-    if not reply and "offered" not in state and {"lacks_area", "told_name", "told_area"} & set(state):
-        reply.append("inform_name")
-    return " ".join(reply) or "more"
+_EVERY_FACT = " ".join(each for each in words.ACT_WORDS if each.startswith("inform_"))
 
 
 def baselines(seed: int) -> dict[str, Writer]:
     random = Random(seed)
     return {
         "rules": follow_rules,
+        "dawdling": lambda state_text: "more" if random.random() < 0.25 else follow_rules(state_text),
+        "reciting": lambda state_text: f"{follow_rules(state_text)} {_EVERY_FACT}",
         "random": lambda _: " ".join(random.sample(words.ACT_WORDS, random.randint(1, MOST_ACTS))),
         "silent": lambda _: "",
         "goodbye": lambda _: "bye",

@@ -25,7 +25,7 @@ _LIKENESS = 0.9
 _KIND_OF_PLACE = re.compile(r"(hotel|restaurant|guesthouse)$")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     reference: str
     """A booking's reference: the entry's place in its file, in eight digits, as other MultiWOZ evaluators expect."""

@@ -15,6 +15,8 @@ from trl_ext.dialogue.user import AgendaUser, User, UserTurn
 from trl_ext.ppo.environment import Step
 
 TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
+# Success ignores precision, so without this a policy would do best to recite every fact.
+WASTE_COST = 4.0
 # Rewards are paid in units of one success, which suits a value head.
 _UNIT = SUCCESS_REWARD
 
@@ -31,7 +33,7 @@ class DialogueEnvironment:
         user: User | None = None,
         tracker: Tracker | None = None,
         max_turns: int = 20,
-        waste_cost: float = 2.0,
+        waste_cost: float = WASTE_COST,
     ) -> None:
         self._database, self._max_turns, self._waste_cost = database, max_turns, waste_cost
         self._user, self._manager = user or AgendaUser(), DialogueManager(database, tracker)

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from datasets import Dataset
 from peft import PeftConfig
 from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
 from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 from trl import SFTConfig, SFTTrainer
 
 from trl_ext.data.prompts import PromptEncoder
@@ -82,6 +84,19 @@ class _SayLoss(TrainerCallback):
         logger.info("Imitation, epoch %d: held-out loss %.4f", round(state.epoch), metrics["eval_loss"])
 
 
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    """Each epoch's save would draw one."""
+    had_bars = is_progress_bar_enabled()
+    disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bars:
+            enable_progress_bar()
+
+
+@_without_bars()
 def imitate(
     model: Policy,
     tokenizer: PreTrainedTokenizerBase,

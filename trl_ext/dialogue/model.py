@@ -43,6 +43,7 @@ def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers
         n_layer=num_layers,
         n_head=hidden_size // HEAD_SIZE,
         activation_function="gelu",
+        tie_word_embeddings=False,
         pad_token_id=tokenizer.pad_token_id,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,

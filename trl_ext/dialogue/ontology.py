@@ -1,5 +1,6 @@
 """MultiWOZ's domains and slots, spelled as its dialogue acts spell them."""
 
+import functools
 from dataclasses import dataclass
 
 
@@ -40,6 +41,7 @@ DOMAINS = {
 BOOKING, GENERAL = "Booking", "general"
 
 
+@functools.cache
 def searchable(domain: str) -> tuple[str, ...]:
     """The constraints, and the key: a user may also ask for an entry by name."""
     spec = DOMAINS[domain]

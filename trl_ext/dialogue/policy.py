@@ -1,5 +1,6 @@
 """Serving a dialogue policy."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -8,11 +9,11 @@ import torch
 
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.dialogue.acts import Act, read_acts
-from trl_ext.dialogue.baselines import follow_rules
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.model import reply_length
 from trl_ext.dialogue.ontology import DOMAINS, GENERAL
+from trl_ext.dialogue.rules import follow_rules
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.errors import UsageError
 from trl_ext.models.decoding import Decoding
@@ -47,6 +48,7 @@ class DialoguePolicy:
             max_new_tokens=length, stop_ids=[tokenizer.eos_token_id], pad_id=tokenizer.pad_token_id, temperature=0.0
         )
 
+        @functools.lru_cache(maxsize=2**12)  # states recur, and decoding is greedy
         def write(state_text: str) -> str:
             written = sample(model, encoder.encode([state_text]), decoding, torch.zeros(1, length, device=device))
             return str(tokenizer.decode(written.completion_ids[0], skip_special_tokens=True))

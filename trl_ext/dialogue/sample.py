@@ -8,11 +8,11 @@ from typing import Any
 
 from trl_ext.dialogue import words
 from trl_ext.dialogue.acts import Act
-from trl_ext.dialogue.baselines import follow_rules
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
 from trl_ext.dialogue.goals import Errand, Goal, goal_to_json, vary
 from trl_ext.dialogue.ontology import DOMAINS
+from trl_ext.dialogue.rules import follow_rules
 
 SAMPLE_SIZES = {"val": 400, "test": 200}
 

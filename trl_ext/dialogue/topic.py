@@ -27,6 +27,7 @@ class Topic:
         self._told: set[str] = set()
         self._asked: set[str] = set()
         """Requests stay here until they are answered."""
+        self._answered: set[str] = set()
         self._last_words: list[str] = []
         self._offered: Entry | None = None
         self._named: Entry | None = None
@@ -39,6 +40,9 @@ class Topic:
         self._matches = self._database.query(self.domain, belief)
         self._told = {act.slot for act in user_acts if act.intent == "Inform"}
         self._asked |= {act.slot for act in user_acts if act.intent == "Request"}
+        if self._offered not in self._matches:  # what was told of it is of no use now, and not every user asks again
+            self._asked |= self._answered
+            self._answered = set()
 
     @property
     def _entry(self) -> Entry | None:
@@ -84,7 +88,9 @@ class Topic:
         if (entry := self._entry) and any(act.intent != "NoOffer" and self._is_about_entry(act) for act in acts):
             acts = self._with_name(acts, entry)
             self._offered = entry
-        self._asked -= {act.slot for act in acts if act.intent != "Request"}
+        given = self._asked & {act.slot for act in acts if act.intent != "Request"}
+        self._asked -= given
+        self._answered |= given - {"Ref"}
         return acts, [each for each in act_words if not filled[each]]
 
     def _is_about_entry(self, act: Act) -> bool:

@@ -1,14 +1,17 @@
 """State tracking: what the user has asked for so far."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.ontology import DOMAINS, searchable
-from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, fold
+from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN
 
 Belief = Mapping[str, Mapping[str, str]]
 """Values by domain and slot, such as `{"Hotel": {"Area": "east", "Stars": "dontcare"}}`."""
+
+_SHARED_BY_DOMAINS = ("Area", "Price", "Day", "People")
 
 
 class Tracker(Protocol):
@@ -34,8 +37,8 @@ class RuleTracker:
             if intent != "Inform" or domain not in DOMAINS or slot not in searchable(domain) + DOMAINS[domain].details:
                 continue
             values = self._belief.setdefault(domain, {})
-            if fold(value).startswith("same"):
-                value = self._latest.get(slot, NONE)
+            if slot in _SHARED_BY_DOMAINS and re.search(r"\bsame\b", value, re.IGNORECASE):
+                value = self._same(slot, value.lower())
             if value in (NONE, UNKNOWN):
                 values.pop(slot, None)
                 continue
@@ -43,3 +46,8 @@ class RuleTracker:
             if value != DONTCARE:
                 self._latest[slot] = value
         return self._belief
+
+    def _same(self, slot: str, phrase: str) -> str:
+        """What "the same area as the hotel" means. Without a domain in it, the latest value."""
+        named = (values for domain, values in self._belief.items() if domain.lower() in phrase and slot in values)
+        return next(named, self._latest).get(slot, NONE)

@@ -4,6 +4,7 @@ The words name no domain and carry no value. The policy answers one domain at a 
 serves the police station, which MultiWOZ's validation dialogues never mention.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -19,6 +20,7 @@ STATUSES = ("offered", "booking_begun", "booking_ready", "booking_full", "booked
 USER_COURTESIES = {"greet": "greets", "thank": "thanks", "bye": "leaves"}
 
 
+@functools.cache
 def word(kind: str, slot: str) -> str:
     """`inform_phone`. A hospital's department is its name."""
     return f"{kind}_{'name' if slot == 'Department' else slot.lower()}"

@@ -1,5 +1,6 @@
 """The dialogue recipe's task and model, from flags."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,7 +11,7 @@ from datasets import Dataset
 
 from trl_ext.dialogue.corpus import Dialogue, read_dialogues, read_split
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.environment import DialogueEnvironment
+from trl_ext.dialogue.environment import WASTE_COST, DialogueEnvironment
 from trl_ext.dialogue.goals import goal_to_json
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.model import HEAD_SIZE
@@ -35,8 +36,14 @@ class DialogueTask:
     manager: DialogueManager
 
 
-def goal_rows(dialogues: Sequence[Dialogue], vary: bool = False) -> Dataset:
-    return Dataset.from_list([{"goal": goal_to_json(dialogue.goal), "vary": vary} for dialogue in dialogues])
+def goal_rows(dialogues: Sequence[Dialogue]) -> Dataset:
+    return Dataset.from_dict({"goal": [goal_to_json(dialogue.goal) for dialogue in dialogues]})
+
+
+def varied_goal_rows(dialogues: Sequence[Dialogue], at_least: int) -> Dataset:
+    """Each episode varies its goal anew, so a few goals can fill a large rollout."""
+    rows = goal_rows(list(dialogues) * math.ceil(at_least / len(dialogues)))
+    return rows.add_column("vary", [True] * len(rows))
 
 
 @dataclass
@@ -56,7 +63,7 @@ class DialogueData:
     tracker: str | None = option(None, "Your own state tracker, as file.py:Class.")
     patience: int = option(3, "How often in a row the built-in user repeats itself before it leaves.", low=0)
     waste_cost: float = option(
-        2.0, "What an unrequested fact, an unusable act or an empty reply costs. A turn costs 1.", low=0
+        WASTE_COST, "What an unrequested fact, an unusable act or an empty reply costs. A turn costs 1.", low=0
     )
 
     def __post_init__(self) -> None:
@@ -132,8 +139,6 @@ class DialogueModel(ModelOptions):
             raise UsageError(
                 f"hidden_size={self.hidden_size} cannot be split into heads. Use a multiple of {HEAD_SIZE}."
             )
-        if self.eval_only and self.use_peft:
-            raise UsageError("--use_peft adds an adapter to train, and --eval_only trains nothing. Leave one out.")
 
     @property
     def imitates(self) -> bool:

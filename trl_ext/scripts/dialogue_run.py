@@ -9,10 +9,11 @@ from typing import Any
 import wandb
 from scipy.stats import binomtest
 
-from trl_ext.dialogue.baselines import follow_rules, measure
+from trl_ext.dialogue.baselines import measure
 from trl_ext.dialogue.corpus import Dialogue
 from trl_ext.dialogue.goals import is_satisfiable
 from trl_ext.dialogue.imitation import read_record
+from trl_ext.dialogue.rules import follow_rules
 from trl_ext.dialogue.transcripts import transcripts
 from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.scripts.dialogue_options import DialogueTask, goal_rows

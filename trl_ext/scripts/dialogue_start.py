@@ -13,8 +13,10 @@ from trl_ext.dialogue.model import mark, reply_length, small_model, small_tokeni
 from trl_ext.errors import UsageError
 from trl_ext.models.loading import Policy, load_config
 from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.inputs import check_arguments
 from trl_ext.scripts.dialogue_options import DialogueModel, DialogueTask
 from trl_ext.training import checkpoints
+from trl_ext.training.options import changed_options
 from trl_ext.training.text_inputs import load_model_and_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,8 +36,9 @@ class Start:
 def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
     if refused := [name for name in _CHANGE_THE_PROMPT if getattr(args, name)]:
         raise UsageError(f"{refused[0]} does not apply: a dialogue policy reads the state text alone. Leave it out.")
-    if model.eval_only and args.resume_from_checkpoint:
-        raise UsageError("--eval_only resumes nothing. Pass the checkpoint as --model_name_or_path.")
+    if not model.imitates and (idle := sorted(changed_options(imitation))):
+        raise UsageError(f"--{idle[0]} does nothing with --skip_imitation. Leave one of them out.")
+    check_arguments(args, None, None, task.environment)  # PPOTrainer would do so only after imitation
     start = _before_imitation(model, args)
     mark(start.tokenizer, args.max_completion_length)
     output_dir = Path(args.output_dir)

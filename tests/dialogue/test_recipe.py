@@ -1,0 +1,180 @@
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests import processes, tiny
+from tests.dialogue.helpers import QUICK, RECIPE, SMALL, logged, read_report, run_recipe
+from trl_ext.dialogue import DialoguePolicy
+from trl_ext.dialogue.words import ACT_WORDS, STATE_WORDS
+from trl_ext.errors import UsageError
+
+OWN_USER = """
+from trl_ext.dialogue import RuleTracker, UserTurn
+
+class Hasty:
+    def start(self, goal, seed):
+        return UserTurn([["inform", "hotel", "area", "the moon"]])
+
+    def respond(self, system_acts):
+        return UserTurn([], done=True, gave_up="no time")
+
+class Deaf(RuleTracker):
+    def update(self, user_acts):
+        return {}
+"""
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+    for stage in ("before", "after"):
+        assert read_report(first)[stage] == read_report(second)[stage]
+    assert (first / "transcripts-after.txt").read_text() == (second / "transcripts-after.txt").read_text()
+
+
+def test_the_report(finished):
+    report = read_report(finished)
+    assert (report["goals"], report["unsatisfiable_goals"], report["world_size"], report["steps"]) == (21, 0, 1, 6)
+    assert report["baselines"]["rules"]["success_rate"] == 1
+    assert report["before"]["success_rate"] > 0.3
+    assert report["after"].keys() >= {"completion_rate", "booking_rate", "inform_precision", "inform_f1", "turns"}
+    rate, z2 = report["after"]["success_rate"], 1.959964**2 / 21
+    half = (z2 * rate * (1 - rate) + z2**2 / 4) ** 0.5
+    wilson = [(rate + z2 / 2 + side * half) / (1 + z2) for side in (-1, 1)]
+    assert report["success_interval"]["after"] == pytest.approx(wilson, abs=1e-6)
+    _, loading = AutoModelForCausalLM.from_pretrained(finished, output_loading_info=True)
+    assert not loading["missing_keys"] and not loading["unexpected_keys"]
+
+
+def test_imitation_ends_when_its_held_out_loss_stops_falling(finished):
+    record = read_report(finished)["imitation"]
+    *earlier, best, last = record["held_out_losses"]
+    assert best < min(earlier) and best <= last
+    assert (record["best_epoch"], record["converged"]) == (len(earlier) + 1, True)
+
+
+def test_each_rollout_logs_success_and_kl_from_the_imitation_policy(finished):
+    assert list(logged(finished, "env/success_rate")) == [1, 3, 5]
+    first, *later = logged(finished, "kl").values()
+    assert first == pytest.approx(0, abs=1e-6) and all(later)
+
+
+def test_transcripts_put_failures_first_each_with_a_reason(finished):
+    dialogues = (finished / "transcripts-before.txt").read_text().split("\n\n")
+    failed = ["FAILURE" in dialogue for dialogue in dialogues]
+    assert 0 < sum(failed) == round(21 * (1 - read_report(finished)["before"]["success_rate"]))
+    assert failed == sorted(failed, reverse=True) == ["\nreason " in dialogue for dialogue in dialogues]
+    assert len(set(re.findall(r"== (test\d+)", "".join(dialogues)))) == 21
+
+
+@pytest.mark.parametrize(("model", "stage"), [("imitation", "before"), ("checkpoint-6", "after")])
+def test_evaluating_alone_repeats_the_report(tmp_path, finished, town_dir, model, stage):
+    flags = ("--config", "dialogue_multiwoz.yaml", "--data_dir", town_dir, "--max_turns", 8, "--report_to", "none")
+    report = run_recipe(tmp_path, *flags, "--model_name_or_path", finished / model, "--eval_only")
+    assert "before" not in report
+    assert report["after"] == pytest.approx(read_report(finished)[stage])
+
+
+def test_ppo_mends_what_imitation_got_wrong(tmp_path, finished, town_dir):
+    """The town's clerk tells facts unasked, and is slow to admit that nothing matches."""
+    start = ("--model_name_or_path", finished / "imitation", "--skip_imitation", "--data_dir", town_dir, *QUICK)
+    longer = ("--max_steps", 60, "--per_device_train_batch_size", 32, "--save_strategy", "no", "--learning_rate", 3e-3)
+    kl_in_reward = ("--use_kl_loss", "false", "--kl_loss_coef", 0.001, "--use_kl_in_reward")
+    report = run_recipe(tmp_path, *start, *longer, *kl_in_reward)
+    assert report["after"]["reward"] > report["before"]["reward"] + 0.1
+    rollouts = list(logged(tmp_path, "env/success_rate").values())
+    assert sum(rollouts[-5:]) > sum(rollouts[:5]) + 5 * 0.1
+
+
+def test_a_resumed_run_ends_the_same_and_does_not_imitate_again(tmp_path, finished, flags):
+    folder = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoint-6", "report.json"))
+    (folder / "model.safetensors").unlink()
+    run_recipe(folder, *flags, "--resume_from_checkpoint", "true")  # step 3 is the middle of a rollout
+    assert_same_run(folder, finished)
+    assert read_report(folder)["imitation"] == read_report(finished)["imitation"]
+
+
+def test_tuning_never_reads_the_test_goals_and_a_user_and_tracker_can_be_named(tmp_path, town_dir):
+    data = shutil.copytree(town_dir, tmp_path / "data")
+    (data / "test.json").write_text("not JSON")
+    (tmp_path / "own.py").write_text(OWN_USER)
+    own = ("--user", f"{tmp_path}/own.py:Hasty", "--tracker", f"{tmp_path}/own.py:Deaf")
+    report = run_recipe(tmp_path / "run", "--data_dir", data, "--test_split", "none", *QUICK, "--skip_imitation", *own)
+    assert (report["goals"], report["imitation"], report["after"]["turns"]) == (18, None, 1)
+    assert report["before"]["unparsed_acts"] > 0
+    transcripts = (tmp_path / "run/transcripts-after.txt").read_text()
+    assert transcripts.count("ending  no time") == transcripts.count("matches_many") == 18
+
+
+def test_another_model_with_an_adapter_is_trained_and_served(tmp_path, town_dir):
+    vocabulary = [*tiny.WORDS, *ACT_WORDS[:-1], *STATE_WORDS]
+    base = tiny.saved(tmp_path / "base", tiny.model("llama", vocab_size=len(vocabulary)), words=vocabulary, chat=True)
+    model = ("--model_name_or_path", base, "--use_peft", "--lora_target_modules", "q_proj", "v_proj")
+    short = ("--imitation_max_epochs", 1, "--max_steps", 1, "--max_completion_length", 3, "--max_eval_samples", 4)
+    report = run_recipe(tmp_path / "run", "--data_dir", town_dir, *QUICK, *model, *short, "--steps_per_generation", 8)
+    assert (report["config"]["learning_rate"], report["imitation"]["converged"]) == (1e-5, False)
+    assert list(logged(tmp_path / "run", "kl").values()) == [pytest.approx(0, abs=1e-6)]
+    assert DialoguePolicy.from_pretrained(tmp_path / "run").respond([["Request", "Hotel", "Phone", "?"]])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (("--model_name_or_path", "./runs/mistyped"), "mistyped"),
+        (("--resume_from_checkpoint", "./runs/mistyped"), "holds no whole checkpoint"),
+        (("--eval_only",), "needs a model to load"),
+        (("--eval_only", "--model_name_or_path", "FINISHED", "--lam", 0.5), "--lam is an option of training"),
+        (("--model_name_or_path", "FINISHED", "--num_layers", 3), "shapes a new model"),
+        (("--skip_imitation", "--imitation_patience", 9), "--imitation_patience does nothing"),
+        (("--hidden_size", 40), "multiple of 16"),
+        (("--keep_history",), "reads the state text alone"),
+        (("--reward_manager", "dapo"), "dapo"),
+        (("--test_split", "val"), "Test on other dialogues"),
+        (("--train_split", "train"), r"no train\.json"),
+        (("--user", "nobody.py:User"), "names no Python file"),
+    ],
+)
+def test_mistakes_are_named_before_imitation(tmp_path, town_dir, finished, mistake, message):
+    with pytest.raises(UsageError, match=message):
+        run_recipe(tmp_path, "--data_dir", town_dir, *(finished if each == "FINISHED" else each for each in mistake))
+    assert not (tmp_path / "imitation").exists()
+
+
+def test_a_used_folder_and_shared_dialogues_are_refused(tmp_path, town_dir, finished, flags):
+    with pytest.raises(UsageError, match="already holds a run"):
+        run_recipe(finished, *flags)
+    data = shutil.copytree(town_dir, tmp_path / "data")
+    (data / "test.json").write_text(json.dumps({"val0003": json.loads((data / "val.json").read_text())["val0003"]}))
+    with pytest.raises(UsageError, match="val0003 is in train_split and in test_split"):
+        run_recipe(tmp_path / "run", "--data_dir", data)
+
+
+@pytest.mark.slow
+def test_the_same_seed_gives_the_same_dialogues_in_a_new_process(tmp_path, finished, flags):
+    processes.run(RECIPE, "--output_dir", tmp_path, *flags, env={"PYTHONHASHSEED": "12345"})
+    assert_same_run(tmp_path, finished)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config", ["multi_gpu", *(pytest.param(f"deepspeed_zero{stage}", marks=pytest.mark.matrix) for stage in (2, 3))]
+)
+def test_two_ranks_in_the_built_in_town(tmp_path, config):
+    cpu = ("--use_cpu",) if config == "multi_gpu" else ("--ddp_backend", "gloo")
+    short = ("--imitation_max_epochs", 2, "--max_steps", 2, "--max_eval_samples", 21)
+    processes.run(RECIPE, "--output_dir", tmp_path, *QUICK, *SMALL, *short, *cpu, config=config)
+    report = read_report(tmp_path)
+    assert (report["world_size"], (tmp_path / "transcripts-after.txt").read_text().count("== test")) == (2, 21)
+    assert tiny.changed(weights(tmp_path / "imitation"), weights(tmp_path))
+    alone = run_recipe(
+        tmp_path / "alone", "--model_name_or_path", tmp_path, "--eval_only", *short[-2:], "--max_turns", 8, *QUICK[-4:]
+    )
+    assert alone["after"] == pytest.approx(report["after"])

@@ -1,5 +1,6 @@
 """The Inspect tab: a run's samples, what the rewards pay for a typed text, and `trl-ext check`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
@@ -31,9 +32,10 @@ class InspectTab:
         gr.HTML(render("heading", title="Check the rewards", text=explanation))
         self._check = gr.Button("Run the check", variant="primary", elem_classes="compact")
         self._checked = html_pane("checked")
+        self._latest: dict[Callable[..., str], str] = {_score: "", _check: ""}
         self.remembered = [self._source, self._order, self._page, *self._texts]
 
-    def connect(self, open_tab: gr.Textbox, chosen_run: gr.Dropdown) -> None:
+    def connect(self, page: gr.Blocks, open_tab: gr.Textbox, chosen_run: gr.Dropdown) -> None:
         choices = [self._run, self._source, self._order, self._page]
         follows = [open_tab.change, chosen_run.change]
         gr.on(follows, self._offer, chosen_run, self._run, trigger_mode="always_last", **DIRECT)
@@ -45,8 +47,18 @@ class InspectTab:
             (self._check, _check, [], self._checked, "Checking. It loads the model, which can take a minute."),
         ):
             busy = button.click(_busy(waiting), None, [pane, button], **DIRECT)
-            done = busy.then(action, [self._draft, *inputs], pane, js=WITH_DRAFT, **DIRECT)
+            done = busy.then(self._kept(action), [self._draft, *inputs], pane, js=WITH_DRAFT, **DIRECT)
             done.then(lambda: gr.Button(interactive=True), None, button, **DIRECT)
+        page.load(lambda: list(self._latest.values()), None, [self._scored, self._checked], **DIRECT)
+
+    def _kept(self, action: Callable[..., str]) -> Callable[..., str]:
+        """Its answer may have taken minutes, so a reloaded page gets it again."""
+
+        def act(*inputs: str | None) -> str:
+            self._latest[action] = or_notice(lambda: action(*inputs))
+            return self._latest[action]
+
+        return act
 
     def _offer(self, name: str | None) -> gr.Dropdown:
         names = list(self._library.all())
@@ -65,21 +77,15 @@ def _busy(text: str) -> Any:
 
 
 def _score(sent: str, document: str | None, reference: str | None, summary: str | None) -> str:
-    def score() -> str:
-        plan = plan_from(sent)
-        from trl_ext.webui.form.probes import score_text
+    plan = plan_from(sent)
+    from trl_ext.webui.form.probes import score_text
 
-        record = score_text(plan, document or "", reference or "", summary or "")
-        return render("scored", sample=painted([record])[0], scores=record["scores"])
-
-    return or_notice(score)
+    record = score_text(plan, document or "", reference or "", summary or "")
+    return render("scored", sample=painted([record])[0], scores=record["scores"])
 
 
 def _check(sent: str) -> str:
-    def check() -> str:
-        plan = plan_from(sent)
-        from trl_ext.webui.form.checking import run_check
+    plan = plan_from(sent)
+    from trl_ext.webui.form.checking import run_check
 
-        return render("check", **run_check(plan))
-
-    return or_notice(check)
+    return render("check", **run_check(plan))

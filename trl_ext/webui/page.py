@@ -1,5 +1,7 @@
 """The page: Configure, and for a trusted visitor, Run and Inspect."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 import gradio as gr
@@ -37,21 +39,21 @@ def _build_tabs(page: gr.Blocks, library: Library) -> None:
     for tab in (configure, run, inspect):
         tab.select(None, None, open_tab, js=f"() => '{tab.id}'")
     run_tab.connect(editor, tabs, open_tab)
-    inspect_tab.connect(open_tab, run_tab.chosen)
+    inspect_tab.connect(page, open_tab, run_tab.chosen)
     _keep_across_reloads(page, tabs, [open_tab, *run_tab.remembered, *inspect_tab.remembered])
 
 
 def _keep_across_reloads(page: gr.Blocks, tabs: gr.Tabs, components: list[gr.components.Component]) -> None:
     """The first of `components` names the open tab."""
-    stored = gr.BrowserState(
-        [], storage_key=_STORAGE_KEY, secret=_STORAGE_KEY
-    )  # a random one would end with the server
+    stored = gr.Textbox(visible=False)
 
-    def restore(values: object) -> list[object]:
-        if isinstance(values, list) and len(values) == len(components):
-            return [gr.Tabs(selected=values[0]), *values]
+    def restore(text: str | None) -> list[object]:
+        with suppress(ValueError):
+            if isinstance(values := json.loads(text or ""), list) and len(values) == len(components):
+                return [gr.Tabs(selected=values[0]), *values]
         return [gr.skip()] * (1 + len(components))
 
-    page.load(restore, stored, [tabs, *components], **DIRECT)
+    page.load(restore, stored, [tabs, *components], js=f"() => localStorage.getItem('{_STORAGE_KEY}')", **DIRECT)
     changes = [component.change for component in components]  # type: ignore[attr-defined]
-    gr.on(changes, None, components, stored, js="(...values) => [values.slice(0, -1)]")
+    store = f"(...values) => {{ localStorage.setItem('{_STORAGE_KEY}', JSON.stringify(values)); }}"
+    gr.on(changes, None, components, js=store, trigger_mode="multiple")

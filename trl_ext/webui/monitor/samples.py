@@ -13,7 +13,7 @@ Record = dict[str, Any]
 
 _SPLITS = {"validation": "eval", "test": "test"}
 SOURCES = (*_SPLITS, "training")
-_SIGNS = {"by row": 0, "most improved": -1, "most worsened": 1}
+_SIGNS = {"as in the data": 0, "most improved": -1, "most worsened": 1}
 ORDERS = tuple(_SIGNS)
 _PAGE_SIZE = 5
 _SAMPLES_VERSION = 1

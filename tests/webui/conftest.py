@@ -1,0 +1,15 @@
+import psutil
+import pytest
+
+from trl_ext.webui.monitor.library import Library
+from trl_ext.webui.monitor.processes import stop
+
+
+@pytest.fixture
+def library(tmp_path):
+    """Runs outlive whatever started them, so those of a failed test are ended here."""
+    yield Library(tmp_path / "runs")
+    for run in Library(tmp_path / "runs").all().values():
+        if (process := run.process) is not None:
+            stop(run, at_once=True)
+            psutil.wait_procs([process])

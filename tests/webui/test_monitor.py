@@ -1,0 +1,166 @@
+"""Runs as the Run and Inspect tabs read them."""
+
+import json
+import os
+import sys
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.webui.forms import plan
+from tests.webui.serving import wait_until
+from trl_ext.data.stored import write_json
+from trl_ext.errors import UsageError
+from trl_ext.webui.form.starting import resume_run, start_run
+from trl_ext.webui.markup import render
+from trl_ext.webui.monitor.curves import charts
+from trl_ext.webui.monitor.library import Library
+from trl_ext.webui.monitor.logs import as_on_terminal
+from trl_ext.webui.monitor.processes import spawn, stop
+from trl_ext.webui.monitor.run import Run
+from trl_ext.webui.monitor.samples import before_and_after
+from trl_ext.webui.monitor.tables import comparison, overview
+
+
+def write_lines(path, records, ending=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(record | {"format_version": 1}) + "\n" for record in records) + ending)
+
+
+def logged(folder, values, name="reward", ending=""):
+    lines = [{"step": step, "metrics": {name: value}} for step, value in enumerate(values)]
+    write_lines(folder / "metrics.jsonl", lines, ending)
+    return Run(folder)
+
+
+def sample(row, *scores):
+    sentences = [{"instructor": "mine", "sentence": f"<b>{score}</b>", "score": score} for score in scores]
+    return {"row": row, "prediction": "", "references": [], "sentences": sentences, "scores": {"reward": sum(scores)}}
+
+
+def spawned(library, folder, code):
+    run = Run(folder)
+    run.control.mkdir(parents=True, exist_ok=True)
+    name = library.add(run)
+    spawn(run, [sys.executable, "-S", "-c", code, str(folder)], "ppo", "seed: 1")
+    return name
+
+
+def test_curves_share_their_axes_and_pass_over_a_half_written_line(tmp_path):
+    runs = [logged(tmp_path / "a", [0, 6], ending='{"step": 2, "met'), logged(tmp_path / "b", [12, 12, 12])]
+    (chart,) = charts(runs, [])
+    # The axis runs from −1 to 13, and places count down from its top.
+    assert chart.lines == [(0, [(0, 92.86), (50, 50)]), (1, [(0, 7.14), (50, 7.14), (100, 7.14)])]
+    assert (chart.metric, chart.latest, [label for _, label in chart.y_ticks]) == ("reward", "6", ["0", "5", "10"])
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1), st.sampled_from([1, 400]))
+def test_any_curve_fits_its_chart(values, repeats):
+    run = Run.__new__(Run)
+    run.logs = [{"step": step, "metrics": {"loss": value}} for step, value in enumerate(values * repeats)]
+    (chart,) = charts([run], ["loss", "not logged"])
+    points = chart.lines[0][1]
+    assert len(points) <= 300 and all(0 <= place <= 100 for point in points for place in point)
+    assert 2 <= len({label for _, label in chart.y_ticks}) == len(chart.y_ticks) <= 6
+
+
+def test_samples_are_paired_ordered_and_coloured_on_one_scale(tmp_path):
+    for step, rows in {
+        0: [sample(7, 0.25), sample(3, 0.25)],
+        9: [sample(7, 0)],
+        10: [sample(7, -1), sample(3, 1)],
+    }.items():
+        write_lines(tmp_path / "predictions" / f"eval-step-{step}.jsonl", rows)
+    page = before_and_after(Run(tmp_path), "validation", "most improved", page=99)
+    assert (page["steps"], page["page"], [row[0]["row"] for row in page["rows"]]) == ([0, 10], 1, [3, 7])
+    assert [side["instructors"]["mine"][0]["strength"] for side in page["rows"][1]] == [50, 100]
+    assert '<mark class="loses" style="--strength: 100">&lt;b&gt;-1&lt;/b&gt;' in render("samples", **page)
+    assert "no training samples" in render("samples", **before_and_after(Run(tmp_path), "training", "most improved", 1))
+
+
+def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_path):
+    for name, rate in (("a", 0.1), ("b", 0.2)):
+        config = {"seed": 1, "learning_rate": rate, "output_dir": name}
+        report = {"before": {"reward": 0}, "after": {"reward": rate}, "steps": 5, "config": config}
+        write_json(tmp_path / name / "report.json", report, 1)
+    write_json(tmp_path / "later" / "report.json", {}, 2)
+    logged(tmp_path / "by hand", [1, 3], "eval_reward")
+    (tmp_path / "no run").mkdir()
+    runs = Library(tmp_path).all()
+    assert {row["name"]: (row["state"], row.get("after")) for row in overview(list(runs.values()))} == {
+        **{"a": ("finished", 0.1), "b": ("finished", 0.2)},
+        **{"later": ("unreadable", None), "by hand": ("unfinished", 3)},
+    }
+    table = comparison([runs["a"], runs["b"]])
+    assert (table["options"], table["metrics"]) == ({"learning_rate": ["0.1", "0.2"]}, {"reward": [(0, 0.1), (0, 0.2)]})
+    with pytest.raises(UsageError, match="no run"):
+        Library(tmp_path / "no run").get("../a")
+
+
+def test_a_log_reads_as_on_a_terminal():
+    assert as_on_terminal("\x1b[31mred\x1b[0m\r\n 1/2\r 2/2\r  \r\n摘".encode()[:-1]) == "red\n 2/2\n\ufffd"
+
+
+def test_a_failed_run_elsewhere_shows_its_message_and_not_an_earlier_report(library, tmp_path):
+    write_json(tmp_path / "out" / "report.json", {"after": {"reward": 1}}, 1)
+    name = spawned(library, tmp_path / "out", "raise SystemExit('error: rows.csv does not exist.')")
+    wait_until(lambda: not library.get(name).is_live)
+    assert (library.get(name).state, library.get(name).error) == ("failed", "rows.csv does not exist.")
+    with pytest.raises(UsageError, match="not running"):
+        stop(library.get(name))
+    # Its id may go to another process, which must be neither shown nor killed.
+    run = library.get(name)
+    write_json(run.record_file, run.record | {"pid": os.getpid()}, 1)
+    assert not library.get(name).is_live
+
+
+def test_cancelling_a_run_ends_its_workers_too(library, tmp_path):
+    code = "import subprocess, sys; subprocess.run([sys.executable, '-S', '-c', 'import time; time.sleep(600)'])"
+    run = library.get(spawned(library, tmp_path / "runs" / "a", code))
+    assert run.state == "starting"
+    (worker,) = wait_until(run.process.children)
+    stop(run)
+    wait_until(lambda: library.get("a").state == "stopped")
+    wait_until(
+        lambda: not any(each.pid == worker.pid and each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
+    )
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ({"gamma": "2"}, "out of range"),
+        ({"num_processes": "4096", "use_cpu": "true"}, "this machine has"),
+        ({"accelerate_config": "multi_node"}, "several machines"),
+        ({"resume_from_checkpoint": "auto"}, "needs output_dir"),
+        ({"output_dir": "used"}, "already holds a run"),
+        ({"output_dir": "used/report.json/below"}, "cannot be written"),
+    ],
+)
+def test_a_run_that_cannot_start_here_is_refused(texts, message, library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_json(tmp_path / "used" / "report.json", {}, 1)
+    with pytest.raises(UsageError, match=message):
+        start_run(plan(**texts), library)
+    assert not library.all()
+
+
+@pytest.mark.slow
+def test_a_run_is_stopped_and_then_resumed_to_its_end(library):
+    sizes = {"num_envs": "4", "eval_episodes": "4", "per_device_train_batch_size": "4", "learning_starts": "4"}
+    tiny_run = plan("slateq", **sizes, max_steps="40", logging_steps="1", report_to="")
+    name = start_run(tiny_run, library).name
+    with pytest.raises(UsageError, match="is running with this config"):
+        start_run(tiny_run, library)
+    library.get(name).stop_file.touch()  # as `stop` does to a run that trains; asked now, it cannot finish first
+    wait_until(lambda: not library.get(name).is_live)
+    stopped = library.get(name)
+    assert (stopped.state, stopped.checkpoint, stopped.progress.step) == ("stopped", "checkpoint-1", 1), stopped.log
+    resume_run(stopped, library)
+    wait_until(lambda: not library.get(name).is_live)
+    finished = library.get(name)
+    assert finished.state == "finished", finished.log
+    assert [line["step"] for line in finished.logs if "loss" in line["metrics"]] == list(range(1, 41))
+    assert overview([finished])[0]["metric"] == "mean_return"

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-quick test-matrix lint
+.PHONY: install run test test-quick test-matrix lint records
 
 install: .venv/.installed
 
@@ -30,3 +30,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# docs/options.md, and the record of public names.
+records: install
+	$(BIN)/python -m tests.records

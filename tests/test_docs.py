@@ -1,13 +1,32 @@
+"""The manual's links lead somewhere, and its examples run. A tiny model and two steps stand in for the real ones."""
+
+import csv
 import re
 import runpy
+import shlex
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
-from tests import processes, tiny
+from tests import tiny
 from tests.processes import ROOT
+from tests.scripts.recipes import QUICK, call
 from trl_ext.functional.estimators import ESTIMATORS
+from trl_ext.scripts.commands import COMMANDS, TOOLS
+from trl_ext.shipped import RECIPE_CONFIGS, RECIPES, find_shipped
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+BY_NAME = {"ids": lambda page: page.name}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def shell_lines(page):
+    lines = "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def anchors(page):
@@ -15,7 +34,14 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """A tiny T5, in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return tiny.saved(tmp_path / "t5", tiny.model("t5"))
+
+
+@pytest.mark.parametrize("page", PAGES, **BY_NAME)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -23,19 +49,43 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
-@pytest.mark.parametrize("name", ["instructors", "estimators", "metrics"])
-def test_examples_run(name, tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(example)
-    assert runpy.run_path(str(tmp_path / "example.py"))
-    ESTIMATORS.pop("above_the_median", None)
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"^\| \[.*?\]\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE))
+    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
-@pytest.mark.slow
-def test_the_readme_example_trains(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(
-        example.replace("google-t5/t5-small", tiny.saved(tmp_path / "t5", tiny.model("t5")))
-    )
-    processes.run(tmp_path / "example.py", cwd=tmp_path)
-    assert (tmp_path / "out" / "checkpoint-3" / "critic.safetensors").exists()
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], **BY_NAME)
+def test_python_examples_run(page, model):
+    code = "\n".join(blocks(page, "python")).replace("google-t5/t5-small", model)
+    Path("example.py").write_text(re.sub(r"max_steps=\d+", "max_steps=2", code))
+    built_in = set(ESTIMATORS)
+    runpy.run_path("example.py")
+    for name in ESTIMATORS.keys() - built_in:
+        del ESTIMATORS[name]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if shell_lines(page)], **BY_NAME)
+def test_commands_use_flags_and_configs_that_exist(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    known = {key: each for name, each in COMMANDS.items() if name not in TOOLS for key in (name, each.target)}
+    for words in shell_lines(page):
+        assert words[0] != "trl-ext" or words[1] in COMMANDS
+        names = [word.removeprefix("recipes/") for word in words]
+        if (start := next((at for at, name in enumerate(names) if name in known), None)) is None:
+            continue
+        options = {spec.name for each in known[names[start]].load()["OPTIONS"] for spec in fields(each)}
+        assert {word[2:] for word in words[start:] if word.startswith("--")} <= {*options, "config", "help"}, words
+        if "--config" in words[start:]:
+            find_shipped(words[words.index("--config") + 1], RECIPE_CONFIGS, "--config")
+
+
+def test_the_readmes_commands_lead_from_a_csv_to_summaries(model):
+    tiny.prompts(20).rename_columns({"prompt": "text", "summary": "abstract"}).to_csv("train.csv")
+    Path("new.csv").write_text("text\na b\nc d\n")
+    for _, name, *flags in (words for words in shell_lines(ROOT / "README.md") if words[0] == "trl-ext"):
+        command = COMMANDS[name]
+        script = RECIPES / command.target if command.is_recipe else f"{command.target.replace('.', '/')}.py"
+        call(script, "--model_name_or_path", model, *flags, *(QUICK if command.is_recipe else ()))
+    with Path("summaries.csv").open(encoding="utf-8-sig") as file:
+        assert [(row["text"], "prediction" in row) for row in csv.DictReader(file)] == [("a b", True), ("c d", True)]
+    assert Path("my-summarizer/model.safetensors").exists()

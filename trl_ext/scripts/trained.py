@@ -43,11 +43,13 @@ def as_trained(options: Options) -> Options:
     stored = read_options(config.parent)
     if "slate_optimizer" in stored:
         raise UsageError(f"{name} holds a slate ranker, which writes no text. Use `trl-ext rank`.")
+    flags = report_of(name, options.get("model_revision")).get("config", {})
+    if "data_dir" in flags:
+        raise UsageError(f"{name} holds a dialogue policy, which writes acts. Use `trl-ext dialogue --eval_only`.")
     logger.info("The prompt and the decoding default to those of the run that %s comes from.", name)
     defaults = {key: stored[key] for key in (*_OF_PROMPTS, *_OF_DECODING) if key in stored}
     if stops := (stored.get("generation_kwargs") or {}).get("eos_token_id"):
         defaults["eval_generation_kwargs"] = {"eos_token_id": stops} | (stored["eval_generation_kwargs"] or {})
-    flags = report_of(name, options.get("model_revision")).get("config", {})
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
     return defaults

@@ -1,0 +1,1 @@
+"""Files that are generated from the code, and committed. `make records` writes them anew."""

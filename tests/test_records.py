@@ -1,0 +1,11 @@
+from tests.records import option_reference, public_names
+
+
+def test_no_public_name_is_lost_changed_or_added_unnoticed():
+    promised, present = set(public_names.PATH.read_text().splitlines()), set(public_names.generate().splitlines())
+    assert not sorted(promised - present), "Users' programs would break. If that is meant, say so in the changelog."
+    assert not sorted(present - promised), "These become promises. If that is meant, run `make records`."
+
+
+def test_the_option_reference_is_current():
+    assert option_reference.PATH.read_text(encoding="utf-8") == option_reference.generate(), "Run `make records`."

@@ -7,7 +7,7 @@ test_split: test
 # A rollout is 256 dialogues, learned from in 8 steps.
 per_device_train_batch_size: 32
 generation_batch_size: 256
-max_steps: 320
+max_steps: 400
 learning_rate: 1.5e-3
 critic_learning_rate: 3.0e-3
 vf_coef: 1.0

@@ -45,6 +45,12 @@ def test_only_what_is_true_of_a_suitable_entry_informs(database, turns, recall):
     assert (metrics["inform_recall"], metrics["success_rate"]) == (recall, recall == 1)
 
 
+def test_a_trains_number_is_unrequested_unless_it_was_booked(database):
+    goal, told = [Errand("Train", {}, ["Ticket"])], "Train-Inform(Id=TR1) Train-Inform(Ticket=4 pounds)"
+    assert judge(database, goal, told).metrics["inform_precision"] == 0.5
+    assert judge(database, goal, told, "Train-OfferBooked(Ref=00000000)").metrics["inform_precision"] == 1
+
+
 def test_answers_must_be_about_one_entry(database):
     either = Errand("Hotel", {"Area": "east"}, ["Phone", "Post"])
     verdict = judge(database, [either], "Hotel-Inform(Phone=111) Hotel-Inform(Post=p222)")

@@ -47,7 +47,7 @@ def test_baselines(town, town_goals, name, low, high):
 
 
 def test_rewards_worked_by_hand(database):
-    """In 80ths: 1 a turn; 4 for each unasked fact (once), non-act, unfillable act and silence; 80 or -40 at the end."""
+    """In 80ths: 1 a turn; 4 for each unasked fact (once), non-act, unfillable act, silence and goodbye."""
 
     def rewards(*texts):
         replies = iter(texts)
@@ -55,7 +55,7 @@ def test_rewards_worked_by_hand(database):
         return [round(step.reward * 80) for step in steps]
 
     assert rewards("inform_stars inform_area", "inform_stars", "", "hm book", "inform_phone") == [-5, -1, -5, -9, 79]
-    assert rewards("more") == [-41]
+    assert rewards("bye", "more") == [-5, -41]
 
 
 @given(st.integers(0, 199), st.integers(0, 99), st.integers(0, 6), st.sampled_from(["more", "", "inform_name", "book"]))
@@ -123,6 +123,17 @@ def test_the_user_answers_questions_and_corrects_the_system():
     assert user.respond(acts(questions)).acts == acts(answers)
     assert user.respond(acts("Booking-Book(Ref=1) Booking-Book(Day=monday)")).acts == acts("Hotel-Inform(Day=friday)")
     assert user.respond(acts("Booking-Book(Ref=1) Booking-Book(Day=friday)")) == UserTurn(acts("general-bye()"), True)
+
+
+def test_some_users_give_a_bookings_details_only_when_asked(database):
+    def never_ask(state_text):
+        return "more" if "request" in follow_rules(state_text) else follow_rules(state_text)
+
+    def successes(write):
+        return sum(played(database, [BOOKING], write, seed)[-1].metrics["success_rate"] for seed in range(50))
+
+    assert 25 < successes(never_ask) < 45
+    assert successes(follow_rules) == 50
 
 
 def test_an_answer_before_the_last_constraint_is_asked_for_again():

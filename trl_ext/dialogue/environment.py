@@ -61,7 +61,10 @@ class DialogueEnvironment:
         self._system_acts += reply.acts
         unrequested = self._evaluator.count_unrequested()
         self._evaluator.observe(heard, reply.acts)
-        waste = self._evaluator.count_unrequested() - unrequested + (reply.unparsed + reply.unfilled or not reply.acts)
+        # The count falls when a train is booked whose number was told before. That is no refund.
+        waste = max(self._evaluator.count_unrequested() - unrequested, 0)
+        waste += reply.unparsed + reply.unfilled or not reply.acts
+        waste += any(act.intent == "bye" for act in reply.acts)  # the user has not said it, and others would hang up
         reward = -TURN_COST - self._waste_cost * waste
         self._counts.update(turns=1, unparsed_acts=reply.unparsed, unfilled_acts=reply.unfilled)
         details: dict[str, Any] = {"user": heard, "system": reply.acts}

@@ -45,11 +45,15 @@ class Evaluator:
                 self._bookings[domain].append(booking)
 
     def count_unrequested(self) -> int:
-        """The slots told so far that the goal neither requests nor constrains. An entry's name is never one."""
+        """The slots told so far that the goal neither requests nor constrains.
+
+        An entry's name is never one, nor is the number of a train that was booked.
+        """
         count = 0
         for domain, facts in self._facts.items():
             errand = self._errands.get(domain, Errand(domain, {}))
-            count += len(facts.keys() - {*errand.requests, *errand.constraints, DOMAINS[domain].key})
+            key = DOMAINS[domain].key if domain != "Train" or domain in self._bookings else None
+            count += len(facts.keys() - {*errand.requests, *errand.constraints, key})
         return count
 
     def verdict(self) -> Verdict:

@@ -15,6 +15,7 @@ _ACTS_A_TURN = (1, 2, 2, 3, 3, 4, 4)
 _CHANCE_OF_A_VAGUE_OPENING = 0.15
 _CHANCE_OF_ASKING_FOR_THE_REFERENCE = 0.3
 _CHANCE_OF_THANKS = 0.2
+_CHANCE_OF_WAITING_TO_BE_ASKED = 0.3
 _PLACES = ("Attraction", "Hotel", "Restaurant")
 
 
@@ -94,6 +95,8 @@ class _Agenda:
         self._untold = random.sample(list(self._constraints), len(self._constraints))
         self._requests = random.sample(errand.requests, len(errand.requests))
         self._untold_details = random.sample(list(self._booking), len(self._booking))
+        # Some users give one detail of a booking, and the others only when asked.
+        self._sole_detail = self._untold_details[:1] if random.random() < _CHANCE_OF_WAITING_TO_BE_ASKED else []
         self._replies: list[str] = []
         self._wants_booking = bool(errand.booking)
 
@@ -161,7 +164,7 @@ class _Agenda:
         if not replies:
             acts += [Act("Request", self.errand.domain, slot, UNKNOWN) for slot in self._requests]
         if not replies and self._wants_booking:
-            acts += [self._inform(slot) for slot in self._untold_details or self._booking]
+            acts += [self._inform(slot) for slot in self._sole_detail or self._untold_details or self._booking]
             if self._random.random() < _CHANCE_OF_ASKING_FOR_THE_REFERENCE:
                 acts.append(Act("Request", self.errand.domain, "Ref", UNKNOWN))
         acts = acts[: max(len(replies), min(self._random.choice(_ACTS_A_TURN), room))]

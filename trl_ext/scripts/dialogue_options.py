@@ -63,7 +63,9 @@ class DialogueData:
     tracker: str | None = option(None, "Your own state tracker, as file.py:Class.")
     patience: int = option(3, "How often in a row the built-in user repeats itself before it leaves.", low=0)
     waste_cost: float = option(
-        WASTE_COST, "What an unrequested fact, an unusable act or an empty reply costs. A turn costs 1.", low=0
+        WASTE_COST,
+        "What an unrequested fact, an unusable act, an empty reply or an early goodbye costs. A turn costs 1.",
+        low=0,
     )
 
     def __post_init__(self) -> None:

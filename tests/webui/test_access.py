@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import gradio as gr
 import pytest
@@ -16,6 +17,7 @@ from trl_ext.webui import main, server
 from trl_ext.webui.access import PASSWORD_VARIABLE, Access
 from trl_ext.webui.form import starting
 from trl_ext.webui.form.recipes import all_recipes
+from trl_ext.webui.form.service import Service
 
 DRAFT = {"format_version": 1, "recipe": "slateq", "texts": {}}
 
@@ -28,7 +30,8 @@ def serve(tmp_path, monkeypatch):
 
         def start(**access):
             site = Site(free_port())
-            page = server.launch(Access(**access), site.port, tmp_path / "runs")
+            service = Service(Access(**access).is_trusted, tmp_path / "runs")
+            page = server.launch(Access(**access), site.port, tmp_path / "runs", service.answer)
             stack.callback(page.close, verbose=False)
             return site, page
 
@@ -74,8 +77,10 @@ def test_the_flags_decide_who_is_trusted(flags, password, is_trusted, monkeypatc
     calls, environment = [], {} if password is None else {PASSWORD_VARIABLE: password}
     monkeypatch.setattr(server, "serve", lambda *arguments: calls.append(arguments))
     monkeypatch.setattr("os.environ", environment)
+    monkeypatch.setattr("trl_ext.webui.command.Worker", worker := Mock())
     main(flags)
-    access, port, _ = calls[0]
+    access, port, *_ = calls[0]
+    assert worker.call_args.args[0] is is_trusted
     assert (access.is_trusted, port) == (is_trusted, 7860)
     assert "--host" in flags or access.host == "127.0.0.1"
     assert PASSWORD_VARIABLE not in environment and environment["GRADIO_ANALYTICS_ENABLED"] == "False"
@@ -106,7 +111,7 @@ def test_only_the_page_itself_can_start_a_run(serve, started, tmp_path):
     assert site.request("/")[2]["Content-Security-Policy"] == "frame-ancestors 'none'"
     assert not page.analytics_enabled
     with pytest.raises(UsageError, match="port is taken"):
-        server.launch(Access(), site.port, tmp_path / "runs")
+        server.launch(Access(), site.port, tmp_path / "runs", print)
 
 
 @pytest.mark.slow
@@ -115,7 +120,8 @@ def test_a_shared_page_only_writes_configs(serve, started, tmp_path):
     (tmp_path / "rows.csv").write_text("document,summary\na secret,b\nc,d\n")
     draft = DRAFT | {"recipe": "summarize", "texts": {"train_file": str(tmp_path / "rows.csv")}}
     assert "train_file" in ask(site, page, "review", draft)["review"]["exports"]["yaml"]["text"]
-    assert "only writes configs" in ask(site, page, "preview", draft)["failure"]
+    for action in ("preview", "start", "resume", "score", "check"):
+        assert "only writes configs" in ask(site, page, action, draft)["failure"]
     assert not page.fns and press_start(site, page) == 404 and not started
     assert site.request(f"/gradio_api/file={tmp_path / 'rows.csv'}")[0] == 404
     assert site.request("/gradio_api/upload", "rows")[0] == site.request("/gradio_api/queue/join", {})[0] == 404

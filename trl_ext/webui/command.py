@@ -5,22 +5,22 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
+from contextlib import closing
 from pathlib import Path
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, require_extra
 from trl_ext.webui.access import LOOPBACK, PASSWORD_VARIABLE, Access
+from trl_ext.webui.worker import Worker
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Serve the web UI until Ctrl-C. `argv` holds the command's flags, by default those of this process."""
     flags = _parser().parse_args(argv)
-    if find_spec("gradio") is None:
-        sys.exit('error: The web UI needs Gradio. In the folder of trl_ext, run: pip install ".[webui]"')
     # Runs and rewards inherit this environment, and have no use for the password.
     from_environment = os.environ.pop(PASSWORD_VARIABLE, None)
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
     try:
+        require_extra("webui", "gradio", "The web UI")
         access = Access(
             host=flags.host,
             share=flags.share,
@@ -28,10 +28,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             config_only=flags.config_only,
             allowed_hosts=tuple(flags.allow_host),
         )
-        gc.disable()  # collections take a quarter of the imports' time, and find nothing
-        from trl_ext.webui.server import serve
+        runs_dir = flags.runs_dir.expanduser()
+        with closing(Worker(access.is_trusted, runs_dir)) as worker:
+            gc.disable()  # collections take a quarter of the imports' time, and find nothing
+            from trl_ext.webui.server import serve
 
-        serve(access, flags.port, flags.runs_dir.expanduser())
+            serve(access, flags.port, runs_dir, worker.answer)
     except UsageError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -1,20 +1,21 @@
 """The Inspect tab: a run's samples, what the rewards pay for a typed text, and `trl-ext check`."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
 
-from trl_ext.webui.events import DIRECT, WITH_DRAFT, plan_from
+from trl_ext.webui.events import DIRECT, WITH_DRAFT, Ask
 from trl_ext.webui.markup import notice, or_notice, render
 from trl_ext.webui.monitor.library import Library
-from trl_ext.webui.monitor.samples import ORDERS, SOURCES, before_and_after, painted
+from trl_ext.webui.monitor.samples import ORDERS, SOURCES, before_and_after
 from trl_ext.webui.run_tab import html_pane, run_chooser
 
 
 class InspectTab:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, ask: Ask) -> None:
+        self._library, self._ask = library, ask
         self._draft = gr.Textbox(visible=False)
         with gr.Row(elem_classes="controls"):
             self._run = run_chooser("Samples of", scale=3)
@@ -32,7 +33,7 @@ class InspectTab:
         gr.HTML(render("heading", title="Check the rewards", text=explanation))
         self._check = gr.Button("Run the check", variant="primary", elem_classes="compact")
         self._checked = html_pane("checked")
-        self._latest: dict[Callable[..., str], str] = {_score: "", _check: ""}
+        self._latest = {"score": "", "check": ""}
         self.remembered = [self._source, self._order, self._page, *self._texts]
 
     def connect(self, page: gr.Blocks, open_tab: gr.Textbox, chosen_run: gr.Dropdown) -> None:
@@ -43,22 +44,23 @@ class InspectTab:
         changes = [open_tab.change, self._reload.click, *(each.change for each in choices)]  # type: ignore[attr-defined]
         gr.on(changes, self._show_samples, choices, self._samples, trigger_mode="always_last", **DIRECT)
         for button, action, inputs, pane, waiting in (
-            (self._score, _score, self._texts, self._scored, "Scoring. A reward's model is loaded the first time."),
-            (self._check, _check, [], self._checked, "Checking. It loads the model, which can take a minute."),
+            (self._score, "score", self._texts, self._scored, "Scoring. A reward's model is loaded the first time."),
+            (self._check, "check", [], self._checked, "Checking. It loads the model, which can take a minute."),
         ):
             busy = button.click(_busy(waiting), None, [pane, button], **DIRECT)
-            done = busy.then(self._kept(action), [self._draft, *inputs], pane, js=WITH_DRAFT, **DIRECT)
+            done = busy.then(self._asking(action), [self._draft, *inputs], pane, js=WITH_DRAFT, **DIRECT)
             done.then(lambda: gr.Button(interactive=True), None, button, **DIRECT)
         page.load(lambda: list(self._latest.values()), None, [self._scored, self._checked], **DIRECT)
 
-    def _kept(self, action: Callable[..., str]) -> Callable[..., str]:
-        """Its answer may have taken minutes, so a reloaded page gets it again."""
+    def _asking(self, action: str) -> Callable[..., str]:
+        """The answer may take minutes, so it is kept for a reloaded page."""
 
-        def act(*inputs: str | None) -> str:
-            self._latest[action] = or_notice(lambda: action(*inputs))
+        def ask(draft: str, *texts: str | None) -> str:
+            answer = self._ask({"action": action, "draft": json.loads(draft), "texts": [text or "" for text in texts]})
+            self._latest[action] = answer.get("html") or notice(answer["failure"], "error")
             return self._latest[action]
 
-        return act
+        return ask
 
     def _offer(self, name: str | None) -> gr.Dropdown:
         names = list(self._library.all())
@@ -74,18 +76,3 @@ class InspectTab:
 
 def _busy(text: str) -> Any:
     return lambda: (notice(text, "busy"), gr.Button(interactive=False))
-
-
-def _score(sent: str, document: str | None, reference: str | None, summary: str | None) -> str:
-    plan = plan_from(sent)
-    from trl_ext.webui.form.probes import score_text
-
-    record = score_text(plan, document or "", reference or "", summary or "")
-    return render("scored", sample=painted([record])[0], scores=record["scores"])
-
-
-def _check(sent: str) -> str:
-    plan = plan_from(sent)
-    from trl_ext.webui.form.checking import run_check
-
-    return render("check", **run_check(plan))

@@ -52,5 +52,5 @@ def or_notice(make_html: Callable[[], str]) -> str:
     """Gradio's own pop-ups would read a message as HTML."""
     try:
         return make_html()
-    except (Exception, SystemExit) as error:  # a user's reward file may do anything
+    except Exception as error:
         return notice(explain(error), "error")

@@ -1,12 +1,12 @@
 """The Run tab: starting and stopping, the log, live curves, and past runs side by side."""
 
+import json
 from typing import Any
 
 import gradio as gr
 
-from trl_ext.webui.events import DIRECT, WITH_DRAFT, plan_from
-from trl_ext.webui.loading import wait_for_trainers
-from trl_ext.webui.markup import explain, notice, or_notice, render
+from trl_ext.webui.events import DIRECT, WITH_DRAFT, Ask
+from trl_ext.webui.markup import notice, or_notice, render
 from trl_ext.webui.monitor.curves import charts, metric_names
 from trl_ext.webui.monitor.library import Library
 from trl_ext.webui.monitor.processes import stop
@@ -27,8 +27,8 @@ def run_chooser(label: str, **settings: Any) -> gr.Dropdown:
 
 
 class RunTab:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, library: Library, ask: Ask) -> None:
+        self._library, self._ask = library, ask
         self._draft = gr.Textbox(visible=False)
         with gr.Row(elem_classes="controls"):
             self.chosen = run_chooser("Run", scale=3)
@@ -58,25 +58,12 @@ class RunTab:
         self._stop.click(self._stop_run, [self.chosen, self._stop], self._message, **DIRECT)
         self.chosen.input(lambda: "", None, self._message, **DIRECT)
 
-    def _start(self, sent: str) -> tuple[Any, ...]:
-        try:
-            plan = plan_from(sent)
-            from trl_ext.webui.form.starting import start_run
-
-            message, chosen = "", start_run(plan, self._library).name
-        except Exception as error:
-            message, chosen = notice(f"Not started. {explain(error)}", "error"), gr.skip()  # type: ignore[assignment]
-        return message, chosen, gr.Tabs(selected="run"), "run"
+    def _start(self, draft: str) -> tuple[Any, ...]:
+        answer = self._ask({"action": "start", "draft": json.loads(draft)})
+        return _refusal(answer), answer.get("run", gr.skip()), gr.Tabs(selected="run"), "run"
 
     def _resume_run(self, name: str) -> str:
-        def resume() -> str:
-            wait_for_trainers()
-            from trl_ext.webui.form.starting import resume_run
-
-            resume_run(self._library.get(name), self._library)
-            return ""
-
-        return or_notice(resume)
+        return _refusal(self._ask({"action": "resume", "run": name}))
 
     def _stop_run(self, name: str, label: str) -> str:
         def stop_it() -> str:
@@ -104,8 +91,15 @@ class RunTab:
         return [*panes, *_buttons(run), *_choices(list(runs), run, shown, name, offered)]
 
 
+def _refusal(answer: dict[str, Any]) -> str:
+    return notice(f"Not started. {answer['failure']}", "error") if "failure" in answer else ""
+
+
 def _buttons(run: Run) -> list[gr.Button]:
-    state = run.state
+    try:
+        state = run.state
+    except (ValueError, LookupError, AttributeError):  # a damaged folder; the status pane says so
+        return [gr.Button(interactive=False)] * 2
     label = {"starting": "Cancel", "stopping": _STOP_AT_ONCE}.get(state, "Stop and save")
     return [
         gr.Button(label, interactive=run.is_live, variant="stop" if state == "stopping" else "secondary"),
@@ -115,7 +109,10 @@ def _buttons(run: Run) -> list[gr.Button]:
 
 def _choices(names: list[str], run: Run, shown: list[Run], asked_for: str | None, offered: str) -> list[Any]:
     """The lists are sent only when they change: sending one resets a menu that is open."""
-    metrics = metric_names(shown)
+    try:
+        metrics = metric_names(shown)
+    except (ValueError, LookupError, TypeError):  # a damaged folder; the pane of the curves says so
+        metrics = []
     if (listed := repr((names, metrics))) == offered and asked_for:
         return [gr.skip()] * 4
     chosen = gr.Dropdown(choices=names) if asked_for else gr.Dropdown(choices=names, value=run.name)

@@ -12,22 +12,21 @@ from starlette.middleware import Middleware
 
 from trl_ext.errors import UsageError
 from trl_ext.webui.access import PASSWORD_VARIABLE, Access
+from trl_ext.webui.events import Ask
 from trl_ext.webui.gate import Gate
-from trl_ext.webui.loading import wait_for_trainers
 from trl_ext.webui.markup import STATIC
 from trl_ext.webui.page import build_page
 
 _SECONDS_AFTER_WRONG_PASSWORD = 1
 
 
-def serve(access: Access, port: int, runs_dir: Path) -> None:
-    page = launch(access, port, runs_dir)
+def serve(access: Access, port: int, runs_dir: Path, ask: Ask) -> None:
+    page = launch(access, port, runs_dir, ask)
     print(f"The web UI is at {page.local_url}", flush=True)
     if not access.is_trusted:
         way_out = "" if access.config_only else f" To start runs too, set ${PASSWORD_VARIABLE}."
         print(f"It only writes configs.{way_out}", flush=True)
     try:
-        wait_for_trainers()
         gc.freeze()  # else a full collection walks every module, in the middle of an edit
         gc.enable()
         while True:
@@ -36,9 +35,9 @@ def serve(access: Access, port: int, runs_dir: Path) -> None:
         page.close(verbose=False)
 
 
-def launch(access: Access, port: int, runs_dir: Path) -> gr.Blocks:
+def launch(access: Access, port: int, runs_dir: Path, ask: Ask) -> gr.Blocks:
     """Start serving, in a thread. Each setting is given, since Gradio would take a missing one from the environment."""
-    page, logins = build_page(access, runs_dir), asyncio.Lock()
+    page, logins = build_page(access, runs_dir, ask), asyncio.Lock()
 
     async def knows_password(_: str, password: str) -> bool:
         async with logins:  # guesses wait their turn

@@ -1,1 +1,1 @@
-"""From the recipes' dataclasses to a form, and from what is typed there to a config. It imports the trainers."""
+"""From the recipes' dataclasses to a form, and from what is typed there to a config. It runs in the worker."""

@@ -24,7 +24,7 @@ def run_check(plan: Plan) -> dict[str, Any]:
         config.write_text(write_config(check_options(plan)), encoding="utf-8")
         try:
             result = subprocess.run(
-                [sys.executable, "-m", "trl_ext.cli", "check", "--config", str(config)],
+                [sys.executable, "-P", "-m", "trl_ext.cli", "check", "--config", str(config)],
                 env=child_environment(),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,

@@ -32,7 +32,7 @@ def start_run(plan: Plan, library: Library) -> Run:
                 raise UsageError(f"{other.name} is running with this config or in this folder. Stop it, or wait.")
         if not (_resumes(plan) or plan.chosen.get("overwrite_output_dir")):
             refuse_used_folder(run.folder)
-        launcher = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", str(plan.launch.path)]
+        launcher = [sys.executable, "-P", "-m", "accelerate.commands.launch", "--config_file", str(plan.launch.path)]
         launcher += [*plan.launch.flags, *(_meeting_point() if plan.launch.num_processes > 1 else [])]
         try:
             run.control.mkdir(parents=True, exist_ok=True)

@@ -14,13 +14,17 @@ import psutil
 from trl_ext.data.stored import write_json
 from trl_ext.errors import UsageError
 from trl_ext.scripts.run_files import CONTROL_VARIABLE
+from trl_ext.shipped import RECIPES
 from trl_ext.webui.monitor.run import RECORD_VERSION, Run, changed_at
 
 
 def child_environment() -> dict[str, str]:
     # DeepSpeed looks for ninja on the PATH, which lacks an environment that was not activated.
     path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    return os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    environment = os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    if (RECIPES.parent / "webui.py").exists():  # that script runs a checkout's own package, installed or not
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(RECIPES.parent), os.environ.get("PYTHONPATH")]))
+    return environment
 
 
 def spawn(run: Run, command: list[str], recipe: str, config: str) -> None:

@@ -194,7 +194,7 @@ const actions = {
     pane.replaceChildren(make("p", "Reading the data.", "notice busy"));
     const answer = await ask("preview");
     if (answer.failure) pane.replaceChildren(make("p", answer.failure, "notice error"));
-    else pane.innerHTML = answer.preview;
+    else pane.innerHTML = answer.html;
   },
   async copy(button) {
     try {

@@ -1,0 +1,73 @@
+"""All that the page may ask of the form. Questions and answers are plain data."""
+
+from pathlib import Path
+from typing import Any
+
+from trl_ext.errors import UsageError
+from trl_ext.webui.form import editor, probes
+from trl_ext.webui.form.checking import run_check
+from trl_ext.webui.form.config_files import read_config
+from trl_ext.webui.form.plan import Draft, Plan
+from trl_ext.webui.form.recipes import all_recipes
+from trl_ext.webui.form.starting import resume_run, start_run
+from trl_ext.webui.markup import explain, render
+from trl_ext.webui.monitor.library import Library
+from trl_ext.webui.monitor.samples import painted
+
+
+class Service:
+    def __init__(self, is_trusted: bool, runs_dir: Path) -> None:
+        self._is_trusted, self._runs_dir = is_trusted, runs_dir
+        all_recipes()  # now, since two threads that import transformers at once can each see half of it
+
+    def answer(self, question: Any) -> dict[str, Any]:
+        """Whatever goes wrong is the answer's "failure"."""
+        try:
+            if not isinstance(question, dict):
+                raise UsageError("The page and the server do not agree. Reload the page.")
+            if answer := self._write_config(question):
+                return answer
+            if not self._is_trusted:
+                raise UsageError("This page cannot do that. It only writes configs.")
+            return self._use_machine(question)
+        except (Exception, SystemExit) as error:  # a user's reward file may do anything
+            return {"failure": explain(error)}
+
+    def _write_config(self, question: dict[str, Any]) -> dict[str, Any] | None:
+        text, notes = str(question.get("text", "")), list[str]()
+        match question.get("action"):
+            case "review":
+                return {"review": editor.review(_draft(question), self._is_trusted)}
+            case "open":
+                draft = _draft(question)
+            case "preset":
+                draft, notes = editor.load_preset(_draft(question).recipe, text)
+            case "yaml":
+                draft, notes = read_config(text, _draft(question).recipe)
+            case "verl":
+                draft, notes = editor.load_verl(text)
+            case _:
+                return None
+        form, review = editor.form_of(draft.recipe, self._is_trusted), editor.review(draft, self._is_trusted)
+        return {"draft": draft.for_page(), "notes": notes, "form": form, "review": review}
+
+    def _use_machine(self, question: dict[str, Any]) -> dict[str, Any]:
+        library = Library(self._runs_dir)
+        if question.get("action") == "resume":
+            return {"run": resume_run(library.get(question["run"]), library).name}
+        plan = Plan(_draft(question), reads_files=True)
+        match question.get("action"):
+            case "start":
+                return {"run": start_run(plan, library).name}
+            case "preview":
+                return {"html": render("preview", **probes.preview_rows(plan))}
+            case "check":
+                return {"html": render("check", **run_check(plan))}
+            case "score":
+                record = probes.score_text(plan, *question["texts"])
+                return {"html": render("scored", sample=painted([record])[0], scores=record["scores"])}
+        raise UsageError("The page and the server do not agree. Reload the page.")
+
+
+def _draft(question: dict[str, Any]) -> Draft:
+    return Draft.from_page(question.get("draft"))

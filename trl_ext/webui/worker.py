@@ -1,0 +1,69 @@
+"""The form's own process, and the lines of JSON that reach it.
+
+It imports the trainers while the server imports Gradio, so the form is ready in the time of the slower one. And a
+user's reward that crashes it does not take the page down.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trl_ext.webui.monitor.processes import child_environment
+
+Message = dict[str, Any]
+
+_ENDED = {"failure": "The form's process ended while it was answering; the server's terminal may say why. Try again."}
+
+
+class _Connection:
+    def __init__(self, command: list[str]) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=child_environment())
+        self.is_open, self._lock, self._numbers = True, threading.Lock(), itertools.count()
+        self._waiting: dict[int, Future[Message]] = {}
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, question: Any) -> Future[Message]:
+        answer: Future[Message] = Future()
+        with self._lock, suppress(OSError):  # if the pipe is broken, `_listen` is about to say so
+            if not self.is_open:
+                answer.set_result(_ENDED)
+            elif pipe := self.process.stdin:
+                self._waiting[number := next(self._numbers)] = answer
+                pipe.write(json.dumps([number, question]).encode() + b"\n")
+                pipe.flush()
+        return answer
+
+    def _listen(self) -> None:
+        for line in self.process.stdout or ():
+            if line.endswith(b"\n"):
+                number, answer = json.loads(line)
+                self._waiting.pop(number).set_result(answer)
+        self.process.kill()
+        self.process.wait()
+        with self._lock:
+            self.is_open = False
+        for unanswered in self._waiting.values():
+            unanswered.set_result(_ENDED)
+
+
+class Worker:
+    """Answers as `form.service.Service` does, from a process that is started again if it has ended."""
+
+    def __init__(self, is_trusted: bool, runs_dir: Path) -> None:
+        self._command = [sys.executable, "-P", "-m", "trl_ext.webui.form", json.dumps([is_trusted, str(runs_dir)])]
+        self._connection, self._lock = _Connection(self._command), threading.Lock()
+
+    def answer(self, question: Any) -> Message:
+        with self._lock:
+            if not self._connection.is_open:
+                self._connection = _Connection(self._command)
+        return self._connection.send(question).result()
+
+    def close(self) -> None:
+        self._connection.process.kill()

@@ -20,6 +20,8 @@ def main() -> None:
 
 
 def _run(name: str, flags: list[str]) -> None:
+    if name == "help" and flags:
+        name, flags = flags[0], ["--help"]
     if name in ("-h", "--help", "help", "--version"):
         print(__version__ if name == "--version" else _overview())
         return

@@ -1,10 +1,14 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import lru_cache
 from importlib.util import find_spec
+
+logger = logging.getLogger(__name__)
 
 
 class UsageError(ValueError):
@@ -35,6 +39,10 @@ def exit_on_mistake() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except (PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         sys.exit(f"error: {error}. Check that path, or pass another.")
+    except ImportError as error:
+        if "pip install" in str(error):  # how transformers and PEFT ask for an optional package
+            sys.exit(f"error: {' '.join(str(error).split())}")
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -46,6 +54,18 @@ def require_extra(extra: str, module: str, needed_by: str) -> None:
             f"{needed_by} needs {module}, which is not installed. Run `pip install {module}`, or install trl_ext with "
             f"its extra: `pip install '.[{extra}]'` in a checkout."
         )
+
+
+@lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    """For what is found in a file that is read in several passes."""
+    logger.warning("%s", message)
+
+
+def require_flags(options: object, *names: str) -> None:
+    for name in names:
+        if not getattr(options, name):
+            raise UsageError(f"--{name} is missing. See --help.")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -130,7 +130,7 @@ def test_what_is_passed_over_or_guessed_is_said(tmp_path, caplog):
     caplog.set_level("INFO", "trl_ext")
     read(tmp_path, "a.csv", f"My export\n{CSV}document,summary\n".encode("cp1252"))
     for notice in ("line 1, stands above the header", "line 6, repeats the header", "Windows-1252"):
-        assert notice in caplog.text
+        assert caplog.text.count(notice) == 1
 
 
 def test_a_title_is_passed_over_though_no_name_is_known(tmp_path):

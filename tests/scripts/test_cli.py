@@ -7,7 +7,7 @@ import torch
 
 from tests import processes
 from trl_ext import __version__, cli
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, exit_on_mistake
 from trl_ext.scripts.commands import COMMANDS
 from trl_ext.scripts.launch import launch_command
 from trl_ext.scripts.parsing import parse_options
@@ -107,3 +107,17 @@ def test_a_missing_extra_says_what_to_install(trl_ext, monkeypatch):
         launch_command(["--config_file", "deepspeed_zero2", "ppo"])
     with pytest.raises(UsageError, match="pip install tensorboard"):
         parse_options([WarmStartConfig], {}, ["--report_to", "tensorboard"])
+    with pytest.raises(UsageError, match="swanlab needs that tracker's package"):
+        parse_options([WarmStartConfig], {}, ["--report_to", "wandb", "swanlab"])
+
+
+def test_only_a_mistake_loses_its_traceback():
+    with pytest.raises(SystemExit, match="error: Run `pip install this`"), exit_on_mistake():
+        raise ImportError("Run `pip install this`")
+    with pytest.raises(ImportError), exit_on_mistake():
+        raise ImportError("cannot import name 'moved'")
+
+
+def test_a_value_without_its_flag_is_named():
+    with pytest.raises(UsageError, match='"notes" follows no flag'):
+        parse_options([WarmStartConfig], {}, ["--run_name", "my", "notes"])

@@ -1,7 +1,8 @@
 import pytest
 from datasets import Dataset, config
 
-from trl_ext.scripts.data_options import SummaryData
+from trl_ext.errors import UsageError
+from trl_ext.scripts.data_options import EvaluationData, SummaryData
 
 
 @pytest.mark.parametrize("as_chat", [False, True])
@@ -20,3 +21,16 @@ def test_a_mapped_table_is_split_as_one_in_memory_and_nothing_is_written_beside_
         prompts = [[{"role": "user", "content": text}] if as_chat else text for text in wanted["Document"]]
         assert (found["prompt"], found["summary"]) == (prompts, list(wanted["summary"]))
     assert splits.train.cache_files and set(mine.rglob("*")) == files
+
+
+def test_objects_are_no_summaries(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"document": "a", "summary": [{"text": "b"}]}\n' * 2)
+    with pytest.raises(UsageError, match=r'"summary" holds objects \(with the keys text\)'):
+        SummaryData(train_file=str(tmp_path / "rows.jsonl")).load(has_chat_template=False)
+
+
+def test_evaluation_says_that_it_reads_no_training_file(tmp_path, caplog):
+    (tmp_path / "rows.csv").write_text("document,summary\na,b\n")
+    data = EvaluationData(train_file="absent.csv", eval_file=str(tmp_path / "rows.csv"))
+    assert list(data.load_held_out(has_chat_template=False)) == ["eval"]
+    assert "no effect here: --train_file" in caplog.text

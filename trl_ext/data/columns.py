@@ -12,7 +12,8 @@ from trl_ext.errors import UsageError, name_rows
 
 def require_texts(table: Dataset, column: str, source: str, content: Callable[[Any], object] | None = None) -> None:
     """Refuse a column with empty cells, or with objects in place of texts. `content` is what counts of a cell."""
-    if isinstance(keys := table.features[column], dict):
+    keys = table.features[column]
+    if isinstance(keys := getattr(keys, "feature", keys) if content else keys, dict):  # a prompt may be a chat
         raise UsageError(
             f'{source}: "{column}" holds objects (with the keys {", ".join(list(keys)[:3])}), not texts. Give each '
             'text a row of its own; from pandas, that is to_json(orient="records").'

@@ -1,15 +1,12 @@
 """Column names as people write them, and a grid of cells as the rows under its header."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from trl_ext.data.arrow import Row
-from trl_ext.errors import UsageError
-
-logger = logging.getLogger(__name__)
+from trl_ext.errors import UsageError, warn_once
 
 SEARCHED_LINES = 30
 _BETWEEN_WORDS = re.compile(r"[\s_\-\u200b\ufeff]+")
@@ -64,13 +61,13 @@ def rows_under_header(lines: Iterable[Line], header_number: int, place: str, too
         if not any(map(str.strip, cells)):
             continue
         if number < header_number:
-            logger.warning("%s %d, stands above the header, and is passed over.", place, number)
+            warn_once(f"{place} {number}, stands above the header, and is passed over.")
         elif not header:
             header = _names(cells, f"{place} {number}")
         elif any(map(str.strip, cells[len(header) :])):
             raise UsageError(f"{place} {number}, has {len(cells)} cells under a header of {len(header)}. {too_wide}")
         elif len(header) > 1 and all(map(_is_named, cells, header)) and len(cells) >= len(header):
-            logger.warning("%s %d, repeats the header, and is passed over.", place, number)
+            warn_once(f"{place} {number}, repeats the header, and is passed over.")
         else:
             named = dict(zip(header, cells + [""] * (len(header) - len(cells)), strict=False))
             named.pop("", None)  # such as the index that pandas writes

@@ -25,7 +25,7 @@ def read_json(path: Path, newest_version: int) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
         raise UsageError(f"{path} cannot be read ({error}). Pass a folder that trl_ext wrote.") from error
-    check_format_version(content.get("format_version"), newest_version, path)
+    check_format_version(content.get("format_version") if isinstance(content, dict) else None, newest_version, path)
     return content
 
 

@@ -3,15 +3,12 @@
 import codecs
 import gzip
 import io
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from trl_ext.data.limits import MAX_ROW_BYTES, row_too_large
-from trl_ext.errors import UsageError
-
-logger = logging.getLogger(__name__)
+from trl_ext.errors import UsageError, warn_once
 
 _PIECE = 2**20
 _MARKS = {
@@ -81,7 +78,7 @@ def _as_windows_text(piece: str, path: Path, number: int, is_first: bool) -> str
         raise _not_text(path, number)
     text = piece.encode("ascii", "surrogateescape").decode("cp1252")
     if is_first:
-        logger.warning("%s is not UTF-8 (see line %d); reading it as Windows-1252.", path, number)
+        warn_once(f"{path} is not UTF-8 (see line {number}); reading it as Windows-1252.")
     return text
 
 

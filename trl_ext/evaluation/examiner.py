@@ -18,7 +18,7 @@ from trl_ext.rewards.rouge import as_references, rouge_f1
 from trl_ext.rewards.sentences import split_sentences
 from trl_ext.rewards.texts import RewardFunction
 
-ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _NGRAM_ORDERS = (1, 2, 3)
 _ALWAYS = ("length", "sentences", "cut_off", *(f"distinct_{n}" for n in _NGRAM_ORDERS))
 
@@ -77,7 +77,7 @@ class Examiner:
     ) -> None:
         self.reference_column, self.document_column = reference_column, document_column
         named = dict(metrics if isinstance(metrics, Mapping) else zip(distinct_names(metrics), metrics, strict=True))
-        self._built_in = [*((*ROUGE_VARIANTS, "bleu") if reference_column else ()), *_ALWAYS]
+        self._built_in = [*((*_ROUGE_VARIANTS, "bleu") if reference_column else ()), *_ALWAYS]
         if taken := named.keys() & {*self._built_in, "reward", *(["faithfulness"] if faithfulness_model else [])}:
             raise UsageError(f'The Examiner reports "{taken.pop()}" itself. Give your metric another name.')
         if isinstance(faithfulness_model, str):
@@ -113,7 +113,7 @@ class Examiner:
     def _record(self, row: int, text: str, references: list[str]) -> dict[str, Any]:
         scores: dict[str, float | None] = {}
         if self.reference_column:
-            scores = {name: rouge_f1(text, references, name) if references else None for name in ROUGE_VARIANTS}
+            scores = {name: rouge_f1(text, references, name) if references else None for name in _ROUGE_VARIANTS}
         scores["sentences"] = len(split_sentences(text.strip()))
         return {"row": row, "prediction": text, "references": references, "scores": scores}
 

@@ -64,6 +64,11 @@ class DataOptions:
         if (self.eval_file or self.test_file) and not (self.train_file or self.dataset_name):
             raise UsageError("There is data to evaluate on and none to train on. Pass --train_file or --dataset_name.")
 
+    def _say_unused(self, *names: str) -> None:
+        """A command that takes a recipe's flags may have no use for some."""
+        if given := [f"--{name}" for name in names if getattr(self, name)]:
+            logger.warning("These have no effect here: %s.", ", ".join(given))
+
     def _load(self, columns: Collection[str], sample: Callable[[], Dataset], prepare: _Prepare) -> Splits:
         splits = self._prepared(self._sources(columns, sample), prepare)
         if "eval" not in splits:
@@ -147,6 +152,7 @@ class EvaluationData(SummaryData):
         sources = self._sources((self.document_column, self.summary_column), workshop_notes)
         if sources.keys() - {"train"} and ("eval" in sources or not self.train_file):
             sources.pop("train", None)
+            self._say_unused("train_file", "max_train_samples")
         splits = self._prepared(sources, partial(self._prepare, has_chat_template))
         if "train" in splits:
             splits = {"eval": self._hold_out(splits.pop("train"))[1]} | splits
@@ -182,8 +188,10 @@ class ProbeData(DataOptions):
 
     def load(self, has_chat_template: bool) -> tuple[Dataset, str | None]:
         """The rows, and their reference column if they have one."""
+        self._say_unused("eval_file", "test_file", "dataset_eval_split", "dataset_test_split", "max_eval_samples")
         table, source = self._sources((self.document_column, self.summary_column, "prompt"), workshop_notes)["train"]()
-        table, column, names = _first(table, self.num_rows), self.document_column, table.column_names
+        table = _first(_first(table, self.max_train_samples), self.num_rows)
+        column, names = self.document_column, table.column_names
         if column == ProbeData.document_column and column not in names and "prompt" in names:
             column = "prompt"
         require_column(table, column, source, "Pass --document_column.")

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 from peft import PeftModel
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, require_flags
 from trl_ext.models.loading import load_policy, load_tokenizer
 from trl_ext.scripts.model_card import model_card
 from trl_ext.scripts.parsing import parse_options
@@ -38,9 +38,7 @@ class ExportOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
-        for name in ("model_name_or_path", "output_dir"):
-            if not getattr(self, name):
-                raise UsageError(f"--{name} is missing. See --help.")
+        require_flags(self, "model_name_or_path", "output_dir")
         if (target := Path(str(self.output_dir))).exists() and (target.is_file() or any(target.iterdir())):
             raise UsageError(f"{target} is not empty. Pass another --output_dir.")
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_type_hints
 
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from trl import TrlParser
 
 from trl_ext.errors import UsageError, as_usage_error, did_you_mean, exit_on_mistake, require_extra
@@ -113,6 +114,8 @@ def _read_flags(
     for name in (*flags, *(flag.removeprefix("--") for flag in strangers)):
         if name in training_only:
             raise UsageError(f"--{name} is an option of training, and has no effect here. Leave it out.")
+    if strangers and not strangers[0].startswith("-"):
+        raise UsageError(f'"{unknown[0]}" follows no flag. Name its option, and put quotes around text with spaces.')
     if strangers:
         known = (f"--{name}" for name in actions if name not in training_only)
         raise UsageError(f"{strangers[0]} is not an option.{did_you_mean(strangers[0], known)} See --help.")
@@ -120,8 +123,12 @@ def _read_flags(
 
 
 def _require_extras(options: Options) -> None:
-    if "tensorboard" in (options.get("report_to") or ()):
+    trackers = options.get("report_to") or ()
+    if "tensorboard" in trackers:
         require_extra("tensorboard", "tensorboard", "--report_to tensorboard")
+    for name in sorted((INTEGRATION_TO_CALLBACK.keys() - {"wandb"}).intersection(trackers)):
+        if name not in get_available_reporting_integrations():
+            raise UsageError(f"--report_to {name} needs that tracker's package. Install it, or leave it out.")
     if options.get("deepspeed"):
         require_extra("deepspeed", "deepspeed", "--deepspeed")
 

@@ -6,6 +6,7 @@
 The prompt and the decoding default to those of the model's own run. Standard output gets nothing but the results.
 """
 
+import logging
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,8 @@ from trl_ext.scripts.trained import TRAINING_ONLY, as_trained, report_of
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.sft.writer import Writer
 from trl_ext.training.options import check_options, option
+
+logger = logging.getLogger(__name__)
 
 _OUTPUT_VERSION = 1
 _OUTPUT_FORMATS = ("txt", "jsonl", "csv", "tsv")
@@ -96,6 +99,8 @@ def main() -> None:
         target = options.output_file
         with new_file(target, "utf-8-sig" if is_sheet else "utf-8") if target else nullcontext(stdout) as file:
             _write(_predict(options, model, args, Path(scratch)), options.output_format, file)
+        if target:
+            logger.info("The summaries are in %s", target)
 
 
 def _predict(

@@ -11,7 +11,7 @@ import torch
 
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
-from trl_ext.errors import UsageError
+from trl_ext.errors import require_flags
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.slateq import Ranker
 from trl_ext.slateq.cells import CellError, Row, Rows, parse_columns
@@ -42,9 +42,7 @@ class RankOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
-        for name in ("model_name_or_path", "input_file"):
-            if not getattr(self, name):
-                raise UsageError(f"--{name} is missing. See --help.")
+        require_flags(self, "model_name_or_path", "input_file")
 
 
 OPTIONS = (RankOptions,)

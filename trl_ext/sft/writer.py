@@ -43,16 +43,8 @@ class Writer(ExaminedTrainer):
 
     def write(self, rows: Dataset, name: str) -> Iterator[str]:
         """The output for each row's "prompt", in order and as it is ready. Messages call the rows `name`."""
-        args, rows = self.args, self._checked(rows, name)
-        decoding = self._decoding(
-            args.eval_generation_kwargs,
-            max_new_tokens=args.eval_max_completion_length or args.max_completion_length,
-            temperature=args.eval_temperature,
-            top_k=args.eval_top_k,
-            top_p=args.eval_top_p,
-            num_beams=args.eval_num_beams,
-        )
-        size = _BATCHES_SORTED_TOGETHER * args.per_device_eval_batch_size
+        rows, decoding = self._checked(rows, name), self._eval_decoding()
+        size = _BATCHES_SORTED_TOGETHER * self.args.per_device_eval_batch_size
         for start in range(0, len(rows), size):
             places = list(range(start, min(start + size, len(rows))))
             for record in self._examine_rows([rows[place] for place in places], places, decoding):

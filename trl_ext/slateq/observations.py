@@ -23,13 +23,13 @@ USER_KEYS = ("user_features", "user_id", "query")
 ITEM_KEYS = ("item_features", "item_ids", "item_texts")
 FEATURE_KEYS = ("user_features", "item_features")
 TEXT_KEYS = ("query", "item_texts")
-KEYS = (*USER_KEYS, *ITEM_KEYS, "item_mask")
+_KEYS = (*USER_KEYS, *ITEM_KEYS, "item_mask")
 
 
 def to_observation(given: Mapping[str, Any]) -> Observation:
     """Check and convert tensors, arrays or lists. Rows with fewer candidates are padded and masked."""
-    for key in given.keys() - KEYS:
-        raise UsageError(f'"{key}" is not an input.{did_you_mean(str(key), KEYS)} The inputs are: {", ".join(KEYS)}.')
+    for key in given.keys() - _KEYS:
+        raise UsageError(f'"{key}" is not an input.{did_you_mean(str(key), _KEYS)} The inputs are: {", ".join(_KEYS)}.')
     observation, counts = {}, []
     for key, value in given.items():
         if key in ITEM_KEYS:

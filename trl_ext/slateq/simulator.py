@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 from trl_ext.errors import UsageError, name_rows
 from trl_ext.slateq.wordings import item_wordings, user_wordings
 
-NUM_TOPICS = 20
+_NUM_TOPICS = 20
 TOPIC_QUALITY = np.concatenate([np.linspace(-3, 0, 14), np.linspace(0, 3, 6)])
 _QUALITY_SPREAD = 0.1
 _BUDGET = 200.0
@@ -54,15 +54,15 @@ class InterestEvolution(VectorEnv):
             {"query": text, "item_texts": spaces.Tuple([text] * num_candidates)}
             if wordings
             else {
-                "user_features": spaces.Box(-1, 1, (NUM_TOPICS,)),
-                "item_features": spaces.Box(0, 1, (num_candidates, NUM_TOPICS)),
+                "user_features": spaces.Box(-1, 1, (_NUM_TOPICS,)),
+                "item_features": spaces.Box(0, 1, (num_candidates, _NUM_TOPICS)),
             }
         )
         self.single_observation_space = spaces.Dict(inputs)
         self.single_action_space = spaces.MultiDiscrete([num_candidates] * slate_size)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self.interests, self.budget = np.zeros((num_envs, NUM_TOPICS)), np.zeros(num_envs)
+        self.interests, self.budget = np.zeros((num_envs, _NUM_TOPICS)), np.zeros(num_envs)
         self._age, self._has_ended = np.zeros(num_envs, int), np.zeros(num_envs, bool)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -112,14 +112,14 @@ class InterestEvolution(VectorEnv):
         return slate.clip(0, self._num_candidates - 1)
 
     def _replace_users(self, leaving: np.ndarray) -> None:
-        self.interests[leaving] = self.np_random.uniform(-1, 1, (leaving.sum(), NUM_TOPICS))
+        self.interests[leaving] = self.np_random.uniform(-1, 1, (leaving.sum(), _NUM_TOPICS))
         self.budget[leaving], self._age[leaving] = _BUDGET, 0
 
     def _offer(self) -> dict[str, Any]:
         """Draw new candidates, and describe them and the users."""
-        self.topics = self.np_random.integers(NUM_TOPICS, size=(self.num_envs, self._num_candidates))
+        self.topics = self.np_random.integers(_NUM_TOPICS, size=(self.num_envs, self._num_candidates))
         if self._titles is None:
-            one_hot = np.eye(NUM_TOPICS, dtype=np.float32)[self.topics]
+            one_hot = np.eye(_NUM_TOPICS, dtype=np.float32)[self.topics]
             return {"user_features": self.interests.astype(np.float32), "item_features": one_hot}
         titles = self._titles[self.topics, self.np_random.integers(self._titles.shape[1], size=self.topics.shape)]
         first, second = np.argsort(-self.interests, axis=1)[:, :2].T

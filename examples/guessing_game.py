@@ -25,6 +25,6 @@ class GuessTheDigit:
 if __name__ == "__main__":
     model = sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2"
     steps = int(sys.argv[2]) if len(sys.argv) > 2 else 200
-    limits = {"max_steps": steps, "max_turns": 4, "max_completion_length": 1}
+    limits: dict[str, Any] = {"max_steps": steps, "max_turns": 4, "max_completion_length": 1}
     args = PPOConfig("runs/guessing", learning_rate=3e-5, use_kl_in_reward=True, **limits)
     PPOTrainer(model, args=args, environment_factory=GuessTheDigit).train()

@@ -71,6 +71,19 @@ def test_sentence_rloo_compares_from_the_same_sentence_onward():
     ]
 
 
+@pytest.mark.parametrize(
+    ("sentence_gamma", "expected"), [(0, [[-4, -4, 2, 2], [4, -2, 0, 0]]), (0.5, [[-3, -3, 2, 2], [3, -2, 0, 0]])]
+)
+def test_sentence_gamma_discounts_later_sentences_and_not_later_tokens(sentence_gamma, expected):
+    # Sentences pay 1 and 2; 5 and then a stop. At 0.5, the first sentences are worth 1 + 1 and 5.
+    rewards, ends = tensor([[0.0, 1, 0, 2], [5, 0, 0, 0]]), tensor([[0, 1, 0, 1], [1, 0, 0, 0]])
+    mask = tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+    inputs = AdvantageInputs(
+        rewards=rewards, mask=mask, sentence_ends=ends, group_size=2, sentence_gamma=sentence_gamma
+    )
+    assert estimate_advantages("sentence_rloo", inputs).tolist() == expected
+
+
 def test_sentence_rloo_without_sentences_is_rloo():
     inputs = AdvantageInputs(rewards=tensor([[0.0, 1], [0, 4], [0, 7]]), mask=torch.ones(3, 2), group_size=3)
     assert torch.equal(estimate_advantages("sentence_rloo", inputs), estimate_advantages("rloo", inputs))

@@ -3,6 +3,7 @@ import torch
 from transformers import GenerationConfig
 
 from tests import tiny
+from trl_ext.models import sampling
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.sampling import beam_search, sample
 
@@ -67,3 +68,15 @@ def test_sampling_settings_shape_the_distribution(settings, shares):
     logits = torch.tensor([0.15, 0.3, 0.5, 0.05]).log().expand(1000, 4)
     tokens = decoding(**settings).choose(logits, torch.arange(1000) / 1000)
     assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(shares, abs=2e-3)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock_caches(kind, monkeypatch):
+    model, prompts = tiny.model(kind), PROMPTS * 3
+    uniforms, settings = torch.rand(15, 150), decoding(max_new_tokens=150, constraints={"min_new_tokens": 70})
+    ours = sample(model, prompts, settings, uniforms, with_logps=True)
+    monkeypatch.setattr(sampling, "make_room", lambda cache: None)
+    monkeypatch.setattr(sampling.SharedCrossAttention, "of", lambda *_: None)
+    stock = sample(model, prompts, settings, uniforms, with_logps=True)
+    assert ours.completion_ids == stock.completion_ids and len({len(ids) for ids in ours.completion_ids}) > 4
+    torch.testing.assert_close(ours.scores, stock.scores, atol=1e-4, rtol=0)

@@ -45,9 +45,10 @@ def test_a_larger_coefficient_ends_with_a_smaller_kl(tmp_path, switch, coefficie
 
 
 def test_the_adaptive_controller_ends_near_its_target(tmp_path):
-    control = {"use_kl_in_reward": True, "kl_coef": 0.03, "kl_ctrl": "adaptive", "target_kl": 0.5, "kl_horizon": 64}
-    run = learn(tmp_path, max_steps=120, learning_rate=5e-3, **control)
-    assert mean(tiny.logged(run, "kl")[-30:]) == pytest.approx(0.5, rel=0.25)
+    control = {"use_kl_in_reward": True, "kl_coef": 0.3, "kl_ctrl": "adaptive", "target_kl": 0.5, "kl_horizon": 256}
+    kl = tiny.logged(learn(tmp_path, max_steps=140, **control), "kl")
+    assert mean(kl[:30]) < 0.25  # the first coefficient is too high; later, KL swings around the target
+    assert mean(kl[-80:]) == pytest.approx(0.5, rel=0.25)
 
 
 def test_the_entropy_bonus_keeps_the_policy_wide(tmp_path):

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 Prompt = str | list[dict[str, Any]]
 
 _CHECK_BATCH = 256
+_ROLES = ("system", "user", "assistant", "tool")
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
 
@@ -116,6 +117,9 @@ class PromptEncoder:
                     f"{name}: the prompt of row {row} is {prompt!r:.60}. Give text, or a list of messages that each "
                     'have a "role" and text as "content".'
                 )
+            for role in (str(message["role"]) for message in prompt) if is_chat else ():
+                if role not in _ROLES and (meant := role.strip().lower()) in _ROLES:
+                    raise UsageError(f'{name}: row {row} has the role "{role}", unknown to templates. Write "{meant}".')
             if is_chat and not self.tokenizer.chat_template:
                 raise UsageError(f"{name} holds chats, and the tokenizer has no chat template. Give prompts as text.")
 

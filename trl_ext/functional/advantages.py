@@ -6,17 +6,19 @@ from torch import Tensor
 from trl_ext.functional.masked import at_least_float32, masked
 
 
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float | Tensor, lam: float) -> tuple[Tensor, Tensor]:
     """Generalized advantage estimates, not yet whitened, and value targets, all `(batch, tokens)`.
 
     Masked tokens (padding, the other speaker's turn) are not time steps: credit passes over them undiscounted.
+    A tensor as `gamma` gives each token its own discount of what comes after it.
     """
     valid = mask.bool()
     rewards, values = masked(at_least_float32(rewards), valid), masked(at_least_float32(values), valid)
     advantages = torch.zeros_like(rewards + values)
     next_value = next_advantage = advantages.new_zeros(len(advantages))
+    discounts = torch.as_tensor(gamma, dtype=advantages.dtype, device=advantages.device).expand_as(advantages)
     for t in reversed(range(rewards.shape[1])):
-        advantage = rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
+        advantage = rewards[:, t] - values[:, t] + discounts[:, t] * (next_value + lam * next_advantage)
         next_advantage = torch.where(valid[:, t], advantage, next_advantage)
         next_value = torch.where(valid[:, t], values[:, t], next_value)
         advantages[:, t] = next_advantage
@@ -24,7 +26,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     return advantages, advantages + values
 
 
-def reward_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+def reward_to_go(rewards: Tensor, mask: Tensor, gamma: float | Tensor) -> Tensor:
     """The discounted sum of each token's reward and all later ones, all `(batch, tokens)`."""
     return gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)[1]
 

@@ -22,6 +22,7 @@ class AdvantageInputs:
     """`(batch, tokens)`, set on the policy's own tokens. A row with none set takes no part in baselines."""
     group_size: int = 1
     gamma: float = 1.0
+    sentence_gamma: float = 1.0
     lam: float = 0.95
     scale_rewards: str = "group"
     values: Tensor | None = None
@@ -35,6 +36,13 @@ class AdvantageInputs:
     def totals(self) -> Tensor:
         """`(batch,)`, each completion's summed reward."""
         return masked(self.rewards, self.mask).sum(1)
+
+    @property
+    def discounts(self) -> Tensor | float:
+        """For each token, the discount of all that follows it: `gamma`, times `sentence_gamma` at a sentence's end."""
+        if self.sentence_ends is None or self.sentence_gamma == 1:
+            return self.gamma
+        return self.gamma * torch.where(self.sentence_ends.bool(), self.sentence_gamma, 1.0)
 
     @property
     def scored(self) -> Tensor:
@@ -98,7 +106,7 @@ def _centred_totals(inputs: AdvantageInputs) -> Tensor:
 def _whitened_gae(inputs: AdvantageInputs) -> Tensor:
     if inputs.values is None:
         raise UsageError('The estimator "gae" needs `values`.')
-    advantages, _ = gae(inputs.rewards, inputs.values, inputs.mask, inputs.gamma, inputs.lam)
+    advantages, _ = gae(inputs.rewards, inputs.values, inputs.mask, inputs.discounts, inputs.lam)
     return masked_whiten(advantages, inputs.mask)
 
 
@@ -122,7 +130,7 @@ def _rloo(inputs: AdvantageInputs) -> Tensor:
 
 @register_estimator("reinforce_plus_plus")
 def _reinforce_plus_plus(inputs: AdvantageInputs) -> Tensor:
-    return masked_whiten(reward_to_go(inputs.rewards, inputs.mask, inputs.gamma), inputs.mask)
+    return masked_whiten(reward_to_go(inputs.rewards, inputs.mask, inputs.discounts), inputs.mask)
 
 
 @register_estimator("reinforce_plus_plus_baseline", needs_group=True)
@@ -146,7 +154,7 @@ def _sentence_rloo(inputs: AdvantageInputs) -> Tensor:
     valid = inputs.mask.bool()
     ends = torch.zeros_like(valid) if inputs.sentence_ends is None else inputs.sentence_ends.bool() & valid
     sentence = ends.cumsum(1) - ends.long()
-    to_go = reward_to_go(inputs.rewards, valid, inputs.gamma)
+    to_go = reward_to_go(inputs.rewards, valid, inputs.discounts)
     seen = valid.cumsum(1)
     seen_at_last_end = pad(masked(seen, ends).cummax(1).values[:, :-1], (1, 0))
     opens = valid & (seen == seen_at_last_end + 1)

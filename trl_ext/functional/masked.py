@@ -13,6 +13,11 @@ def masked(x: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask.bool(), x, 0)
 
 
+def spread(values: Tensor, mask: Tensor) -> Tensor:
+    """`values`, one for each set place of the boolean mask and in its order, in a tensor of its shape; 0 elsewhere."""
+    return values.new_zeros(mask.shape).masked_scatter(mask, values)
+
+
 def masked_mean(x: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
     """The mean of the valid tokens, of all or along `dim`; 0 where there are none."""
     return masked(x, mask).sum(dim) / mask.bool().sum(dim).clamp(min=1)

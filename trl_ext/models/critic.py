@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 
 from trl_ext.errors import UsageError, check_format_version
 from trl_ext.models.loading import Policy, load_config, naming_failure
-from trl_ext.models.scoring import Batch, teacher_forced_inputs, written_tokens
+from trl_ext.models.scoring import Batch, teacher_forced_inputs
 from trl_ext.models.weights import unpartitioned_loading, write_weights
 
 logger = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ class Critic(nn.Module):
         self.trains_policy = True
         """Whether a value head's gradient flows into the policy; not while the critic warms up."""
 
-    def forward(self, policy_states: Tensor, batch: Batch) -> Tensor:
+    def forward(self, policy_states: Tensor | None, batch: Batch) -> Tensor:
         """`(valid tokens,)` values from the policy's `(valid tokens, width)` states, or from the batch itself."""
         if self.backbone is None:
+            assert policy_states is not None
             states = policy_states if self.trains_policy else policy_states.detach()
         else:
-            valid = written_tokens(batch)
-            inputs = teacher_forced_inputs(self.backbone, batch, use_encoder_states=False)
-            states = self.backbone(**inputs).last_hidden_state[:, -valid.shape[1] :][valid]
+            inputs, predicts = teacher_forced_inputs(self.backbone, batch, use_encoder_states=False)
+            states = self.backbone(**inputs).last_hidden_state[:, -predicts.shape[1] :][predicts]
         return self.head(states)[:, 0].float()
 
     @property

@@ -1,6 +1,7 @@
 """Decoding settings. They are complete: nothing is inherited from a checkpoint's generation config."""
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from trl_ext.functional.logits import draw
 
 # The `generation_kwargs` that limit which tokens may come next.
 _CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+# How deep in lists each one's numbers may lie, and an example.
+_FORMS: dict[str, tuple[tuple[int, ...], str]] = {
+    **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), ((0,), "3")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ((1,), "[5, 8]")),
+    "bad_words_ids": ((2,), "[[5], [8, 9]]"),
+    "eos_token_id": ((0, 1), "2 or [2, 5]"),
+}
 
 
 def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> None:
@@ -23,6 +31,16 @@ def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> 
             f"{option} holds {', '.join(unknown)}, which is not supported. It takes eos_token_id, "
             f"{', '.join(_CONSTRAINTS)}; length, temperature, top_k and top_p are options of their own."
         )
+    for name, value in (constraints or {}).items():
+        depths, example = _FORMS[name]
+        if value is not None and not any(_is_numbers(value, depth) for depth in depths):
+            raise UsageError(f"{option} has {name}={value!r:.60}. Give whole numbers from 0, in the form {example}.")
+
+
+def _is_numbers(value: Any, depth: int) -> bool:
+    if depth == 0:
+        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+    return isinstance(value, list | tuple) and all(_is_numbers(each, depth - 1) for each in value)
 
 
 @dataclass(frozen=True, kw_only=True)

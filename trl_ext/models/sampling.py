@@ -1,7 +1,8 @@
 """Writing completions. Each distinct prompt is read once, and finished rows leave the batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 from trl.trainer.utils import pad
 
+from trl_ext.models.caches import SharedCrossAttention, make_room
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy
 from trl_ext.models.scoring import accepts, decoder_start_id, encoder_inputs, position_ids, without_adapter_wrapper
@@ -37,13 +39,17 @@ class ModelReader:
         self._cache: Any = None
         self._takes_positions = accepts(model, "position_ids")
         self._last_logits_only = {"logits_to_keep": 1} if accepts(model, "logits_to_keep") else {}
+        self._shared: SharedCrossAttention | None = None
         self.encoder_states: Tensor | None = None
 
     def step(self, tokens: Tensor | None) -> Tensor:
         build = self._decoder_inputs if self._model.config.is_encoder_decoder else self._causal_inputs
-        output = self._model(**build(tokens), cache=self._cache, use_cache=True)
+        with self._shared.active() if self._shared else nullcontext():
+            output = self._model(**build(tokens), cache=self._cache, use_cache=True)
         self._cache = output.cache
         if tokens is None:
+            make_room(self._cache)
+            self._shared = SharedCrossAttention.of(self._model, self._mask)
             self.encoder_states = output.get("encoder_last_hidden_state")
         return output.logits[:, -1].float()
 
@@ -66,7 +72,9 @@ class ModelReader:
         return {"encoder_outputs": encoded, "attention_mask": self._mask, "decoder_input_ids": tokens[:, None]}
 
     def keep(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(rows)
+        if self._shared:
+            self._shared.keep(rows)
+        (self._cache.self_attention_cache if self._shared else self._cache).reorder_cache(rows)
         self._mask = self._mask[rows]
         if self.encoder_states is not None:
             self.encoder_states = self.encoder_states[rows]
@@ -78,6 +86,8 @@ class Samples:
     """Each ends with its stop token, unless it was cut off."""
     encoder_states: Tensor | None = None
     """An encoder-decoder's `(batch, prompt tokens, width)` encodings, padded on the right."""
+    scores: dict[str, Tensor] = field(default_factory=dict)
+    """If asked for, `logps` and `values`, `(batch, max_new_tokens)`. Past a completion's end they mean nothing."""
 
 
 @torch.no_grad()
@@ -89,11 +99,14 @@ def sample(
     *,
     restrict: Callable[[Tensor, Tensor], Reader] | None = None,
     on_any_rank: Callable[[Tensor], bool] | None = None,
+    with_logps: bool = False,
+    value_head: Callable[[Tensor], Tensor] | None = None,
 ) -> Samples:
     """Complete each prompt. `uniforms`, `(batch, max_new_tokens)` in [0, 1), is all the randomness there is.
 
     `restrict` builds, from padded prompts and their mask, a `Reader` that marks the tokens allowed next.
     Pass `on_any_rank` when each forward pass is a collective: then all ranks take the same number of steps.
+    The log-probabilities are those that `score` gives: at the temperature, before top-k and the other limits.
     """
     device = uniforms.device
     distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
@@ -101,12 +114,17 @@ def sample(
     ids, mask = left_pad(list(distinct), decoding.pad_id, device)
     policy = ModelReader(model, ids, mask)
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
+    wanted = {"logps": with_logps, "values": value_head is not None}
+    scores = {name: torch.zeros_like(uniforms) for name, is_wanted in wanted.items() if is_wanted}
 
-    def next_logits(tokens: Tensor | None) -> Tensor:
-        logits, *allowed = (reader.step(tokens) for reader in readers)
-        return logits.masked_fill(~allowed[0], -torch.inf) if allowed else logits
+    def read(tokens: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The next logits, and the states that they come from."""
+        states: list[Tensor] = []
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: states.append(args[0][:, -1])):
+            logits, *allowed = (reader.step(tokens) for reader in readers)
+        return logits.masked_fill(~allowed[0], -torch.inf) if allowed else logits, states[0]
 
-    logits = next_logits(None)[source]
+    logits, states = (each[source] for each in read(None))
     for reader in readers:
         reader.keep(source)
     encoder_states = policy.encoder_states
@@ -122,9 +140,13 @@ def sample(
     look_every = _STEPS_BETWEEN_LOOKS.get(device.type, _DEVICE_STEPS_BETWEEN_LOOKS)
 
     for step in range(decoding.max_new_tokens):
-        if limits:
-            logits = limits(sequences[rows, : length + step], logits)
-        tokens = decoding.choose(logits, uniforms[rows, step])
+        limited = limits(sequences[rows, : length + step], logits) if limits else logits
+        tokens = decoding.choose(limited, uniforms[rows, step])
+        if with_logps:
+            scaled = logits if decoding.temperature == 1 else logits / decoding.temperature
+            scores["logps"][rows, step] = scaled.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+        if value_head:
+            scores["values"][rows, step] = value_head(states)[:, 0]
         sequences[rows, length + step] = tokens
         running &= ~torch.isin(tokens, stop_ids)
         if step + 1 == decoding.max_new_tokens:
@@ -138,8 +160,8 @@ def sample(
                 rows, running, tokens = rows[kept], running[kept], tokens[kept]
                 for reader in readers:
                     reader.keep(kept)
-        logits = next_logits(tokens)
-    return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states)
+        logits, states = read(tokens)
+    return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states, scores)
 
 
 @torch.no_grad()

@@ -13,7 +13,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from trl_ext.functional.logits import logps_and_entropies
+from trl_ext.functional.masked import spread
 from trl_ext.models.loading import Policy
+from trl_ext.models.packing import plan_packing
 
 Batch = Mapping[str, Tensor]
 """`prompt_ids` and `prompt_mask` padded on the left, `completion_ids` and `completion_mask` on the right, and
@@ -60,26 +62,46 @@ def encoder_inputs(prompt_ids: Tensor, prompt_mask: Tensor) -> dict[str, Tensor]
     return {"input_ids": prompt_ids.gather(1, order), "attention_mask": prompt_mask.gather(1, order)}
 
 
-def teacher_forced_inputs(model: Policy, batch: Batch, use_encoder_states: bool = True) -> dict[str, Any]:
-    """Arguments for `model` whose last `tokens` output positions each predict one completion token."""
-    completion_ids = batch["completion_ids"]
-    if not model.config.is_encoder_decoder:
-        mask = torch.cat([batch["prompt_mask"], batch["completion_mask"][:, :-1]], dim=1)
-        input_ids = torch.cat([batch["prompt_ids"], completion_ids[:, :-1]], dim=1)
-        positions = {"position_ids": position_ids(mask)} if accepts(model, "position_ids") else {}
-        return {"input_ids": input_ids, "attention_mask": mask, "use_cache": False, **positions}
-    inputs: dict[str, Any] = encoder_inputs(batch["prompt_ids"], batch["prompt_mask"])
-    if use_encoder_states and "encoder_states" in batch:
-        del inputs["input_ids"]
-        inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=batch["encoder_states"])
-    start = torch.full_like(completion_ids[:, :1], decoder_start_id(model))
-    return inputs | {"decoder_input_ids": torch.cat([start, completion_ids[:, :-1]], dim=1), "use_cache": False}
+def teacher_forced_inputs(
+    model: Policy, batch: Batch, use_encoder_states: bool = True
+) -> tuple[dict[str, Any], Tensor]:
+    """Arguments for `model`, and the mask of its last output positions that predict the written tokens, in order."""
+    prompt_ids, prompt_mask, completion_ids = batch["prompt_ids"], batch["prompt_mask"], batch["completion_ids"]
+    is_encoder_decoder = model.config.is_encoder_decoder
+    start = prompt_ids[:, -1:]
+    if is_encoder_decoder:
+        start = torch.full_like(start, decoder_start_id(model))
+    read_ids, predicts = torch.cat([start, completion_ids[:, :-1]], dim=1), written_tokens(batch)
+    packing = plan_packing(model.config, prompt_ids, prompt_mask, batch["completion_mask"])
+    rows = packing.first_rows if packing else slice(None)
+    if packing:
+        read_ids, predicts = packing.lay(read_ids), packing.lay(predicts)
+
+    inputs: dict[str, Any]
+    if is_encoder_decoder:
+        inputs = encoder_inputs(prompt_ids[rows], prompt_mask[rows]) | {"decoder_input_ids": read_ids}
+        if use_encoder_states and "encoder_states" in batch:
+            del inputs["input_ids"]
+            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=batch["encoder_states"][rows])
+        if packing:
+            inputs["decoder_attention_mask"] = packing.attention_mask(prompt_mask[rows, :0])
+    else:
+        mask = torch.cat([prompt_mask, batch["completion_mask"][:, :-1]], dim=1)
+        positions, shared = position_ids(mask), prompt_ids.shape[1] - 1
+        if packing:
+            mask = packing.attention_mask(prompt_mask[rows, :shared])
+            positions = torch.cat([positions[rows, :shared], packing.lay(positions[:, shared:])], dim=1)
+        inputs = {"input_ids": torch.cat([prompt_ids[rows, :shared], read_ids], dim=1), "attention_mask": mask}
+        if accepts(model, "position_ids"):
+            inputs["position_ids"] = positions
+    return inputs | {"use_cache": False}, predicts
 
 
 def completion_logits(runner: nn.Module, model: Policy, batch: Batch) -> Tensor:
     """`(valid tokens, vocabulary)` logits, in row order."""
-    with _project_only(model, written_tokens(batch), []):
-        return runner(**teacher_forced_inputs(model, batch)).logits[0]
+    inputs, predicts = teacher_forced_inputs(model, batch)
+    with _project_only(model, predicts, []):
+        return runner(**inputs).logits[0]
 
 
 def score(
@@ -99,22 +121,20 @@ def score(
     valid = written_tokens(batch)
     hidden_states: list[Tensor] = []
 
-    def spread(per_token: Tensor) -> Tensor:
-        return per_token.new_zeros(valid.shape).masked_scatter(valid, per_token)
-
     def finish(module: nn.Module, args: Any, output: Any) -> dict[str, Tensor]:
         targets = batch["completion_ids"][valid]
         logps, entropies = logps_and_entropies(output.logits[0], targets, temperature, allowed)
-        scores = {"logps": spread(logps), "entropies": spread(entropies)}
+        scores = {"logps": spread(logps, valid), "entropies": spread(entropies, valid)}
         if critic is not None:
-            scores["values"] = spread(critic(hidden_states[0], batch))
+            scores["values"] = spread(critic(hidden_states[0], batch), valid)
         if with_aux_loss:
             scores["aux_loss"] = output.aux_loss
         return scores
 
-    inputs = teacher_forced_inputs(model, batch) | ({"output_router_logits": True} if with_aux_loss else {})
+    inputs, predicts = teacher_forced_inputs(model, batch)
+    inputs |= {"output_router_logits": True} if with_aux_loss else {}
     # As a hook, the critic runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
-    with _project_only(model, valid, hidden_states), model.register_forward_hook(finish, prepend=True):
+    with _project_only(model, predicts, hidden_states), model.register_forward_hook(finish, prepend=True):
         return Scores(**runner(**inputs))
 
 

@@ -9,7 +9,11 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from trl.trainer.utils import RepeatSampler
 
-PER_TOKEN_KEYS = ("token_rewards", "advantages", "values", "returns", "policy_mask")
+_PER_TOKEN_KEYS = (
+    *("completion_ids", "completion_mask", "tool_mask", "policy_mask", "sampling_mask"),
+    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
+    *("token_rewards", "advantages", "values", "returns"),
+)
 
 
 class EpochSampler(RepeatSampler):
@@ -26,16 +30,24 @@ class EpochSampler(RepeatSampler):
         yield from super().__iter__()
 
 
-def take_rows(batch: dict[str, Any], rows: slice) -> dict[str, Any]:
+def take_rows(batch: dict[str, Any], rows: Tensor) -> dict[str, Any]:
     return {key: value[rows] if isinstance(value, Tensor) and value.ndim else value for key, value in batch.items()}
 
 
+def by_prompt_length(batch: Mapping[str, Tensor], size: int) -> tuple[Tensor, ...]:
+    """The rows of each micro-batch, such that prompts need little padding and a group stays together."""
+    return batch["prompt_mask"].sum(1).argsort(stable=True).split(size)
+
+
+def is_mostly_prompts(batch: Mapping[str, Tensor]) -> bool:
+    return bool(batch["prompt_mask"].sum() > batch["completion_mask"].sum())
+
+
 def trim(batch: dict[str, Any], multiple: int | None) -> dict[str, Any]:
-    """Drop the prompt columns that are padding in every row, and cut our tensors as TRL has cut its own."""
-    width = batch["completion_ids"].shape[1]
-    length = int(batch["prompt_mask"].sum(1).max())
-    length += -length % (multiple or 1)
-    trimmed = {key: batch[key][:, :width] for key in PER_TOKEN_KEYS if key in batch}
+    """Drop the columns that are padding in every row."""
+    longest = (max(int(batch[key].sum(1).max()), 1) for key in ("prompt_mask", "completion_mask"))
+    length, width = (size + -size % (multiple or 1) for size in longest)
+    trimmed = {key: batch[key][:, :width] for key in _PER_TOKEN_KEYS if key in batch}
     trimmed |= {key: batch[key][:, -length:] for key in ("prompt_ids", "prompt_mask")}
     if "encoder_states" in batch:
         trimmed["encoder_states"] = batch["encoder_states"][:, :length]

@@ -37,6 +37,12 @@ class PPOConfig(TextOptions, GRPOConfig):
         "or one that you registered.",
     )
     gamma: float = option(1.0, "The discount per token.", low=0, high=1)
+    sentence_gamma: float = option(
+        1.0,
+        "A further discount after each scored sentence or turn. At 0, a sentence answers for its own score alone.",
+        low=0,
+        high=1,
+    )
     lam: float = option(0.95, "GAE's lambda.", low=0, high=1)
     num_generations: int | None = option(
         None, "Completions for each prompt. By default 8 for estimators that compare a group, and else 1.", low=1

@@ -91,6 +91,7 @@ class CreditAssigner:
             mask=mask,
             group_size=args.num_generations or 1,
             gamma=args.gamma,
+            sentence_gamma=args.sentence_gamma,
             lam=args.lam,
             scale_rewards=args.scale_rewards,
             values=rollout.values,
@@ -99,7 +100,7 @@ class CreditAssigner:
         )
         credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
         if rollout.values is not None:
-            _, credit["returns"] = gae(rewards, rollout.values, mask, args.gamma, args.lam)
+            _, credit["returns"] = gae(rewards, rollout.values, mask, inputs.discounts, args.lam)
             metrics["value_mean"] = masked_mean(rollout.values, mask).item()
             metrics["explained_variance"] = explained_variance(rollout.values, credit["returns"], mask).item()
         return credit, metrics

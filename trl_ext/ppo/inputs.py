@@ -74,7 +74,7 @@ def as_episode_rows(dataset: Any, name: str) -> Any:
         return {key: as_episode_rows(each, key) for key, each in dataset.items()}
     if not isinstance(dataset, Dataset | IterableDataset):
         return dataset
-    columns = dataset.column_names or next(iter(dataset), {})
+    columns: Any = dataset.column_names or next(iter(dataset), {})
     if taken := [column for column in ("seed", "turns") if column in columns]:
         raise UsageError(f'{name} has a column "{taken[0]}", a name that episodes need for themselves. Rename it.')
     if "prompt" in columns:

@@ -1,7 +1,7 @@
 """The models of a PPO run, together: policy, critic, reference and NLPO's copy."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.models import prepare_deepspeed
 
 from trl_ext.errors import UsageError
+from trl_ext.functional.masked import spread
 from trl_ext.models.critic import Critic, build_critic
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
@@ -116,20 +117,36 @@ class PPOModels:
         if self._args.keep_history or "policy_mask" not in batch:
             return batch, lambda result: result
         turns, written = split_turns(batch), written_tokens(batch)
-        return turns, lambda each: each.new_zeros(written.shape).masked_scatter(written, each[written_tokens(turns)])
+        return turns, lambda each: spread(each[written_tokens(turns)], written)
 
     def _score(self, runner: nn.Module, batch: Batch, allowed: Tensor | None, with_aux_loss: bool = False) -> Scores:
         with self._accelerator.autocast():
             how: dict[str, Any] = {"allowed": allowed, "critic": self.critic, "with_aux_loss": with_aux_loss}
             return score(runner, self.policy, batch, self._args.temperature, **how)
 
+    def scores_from_sampling(self) -> dict[str, Any]:
+        """Arguments that have `sample` score what it writes, where that can stand in for a pass of the policy.
+
+        In half precision, reading token by token rounds otherwise than the update does, and the first ratio would not
+        be 1. A sharded critic can only run inside the policy's own pass.
+        """
+        accelerator, critic = self._accelerator, self.critic
+        is_exact = accelerator.mixed_precision == "no" and self.policy.dtype == torch.float32
+        if not is_exact or accelerator.distributed_type in ("DEEPSPEED", "FSDP"):
+            return {}
+        return {"with_logps": True, "value_head": critic.head if critic and critic.backbone is None else None}
+
     @torch.no_grad()
-    def score_rollout(self, batch: Batch) -> dict[str, Tensor]:
-        """The `logps` of the sampling policy and, where the run has them, `values` and `ref_logps`."""
+    def score_rollout(self, batch: Batch, known: Collection[str] = ()) -> dict[str, Tensor]:
+        """Of the sampling policy's `logps`, and the run's `values` and `ref_logps`, those that are not `known`."""
         batch, restore = self._as_read(batch)
-        allowed = self._allowed(batch)
-        scores = self._score(self.policy, batch, allowed)
-        result = {"logps": scores.logps} | ({} if scores.values is None else {"values": scores.values})
+        allowed = self._allowed(batch) if self.reference or "logps" not in known else None
+        result = {}
+        if "logps" not in known:
+            scores = self._score(self.policy, batch, allowed)
+            result = {"logps": scores.logps} | ({} if scores.values is None else {"values": scores.values})
+        elif self.critic and "values" not in known:
+            result["values"] = spread(self.critic(None, batch), written_tokens(batch))
         if reference := self.reference:
             with reference.active(), self._accelerator.autocast():
                 scored = score(reference.runner, reference.model, batch, self._args.temperature, allowed=allowed)

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from trl import GRPOTrainer
 
 from trl_ext.data.prompts import Prompt, prompt_text
-from trl_ext.functional.masked import masked_mean
+from trl_ext.functional.masked import masked, masked_mean
 from trl_ext.models.decoding import Decoding
-from trl_ext.ppo.batches import EpochSampler, take_rows, trim
+from trl_ext.ppo.batches import EpochSampler, by_prompt_length, is_mostly_prompts, take_rows, trim
 from trl_ext.ppo.credit import CreditAssigner, ScoredRollout
 from trl_ext.ppo.episodes import Episode
 from trl_ext.ppo.models import PPOModels
@@ -22,6 +22,8 @@ from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer, Written
 from trl_ext.training.examined import ExaminedTrainer
 from trl_ext.training.ranks import gather_rows, on_any_rank, own_rows
+
+_ROUNDING = 2e-4  # between float32 log-probabilities from sampling and from one pass
 
 
 @dataclass
@@ -37,6 +39,7 @@ class _Draft:
     cut_off: list[bool] = field(default_factory=list)
     episodes: list[Episode] = field(default_factory=list)
     encoder_states: Tensor | None = None
+    sampled_scores: dict[str, Tensor] = field(default_factory=dict)
     gradebook: Gradebook = field(default_factory=lambda: Gradebook({}, []))
 
 
@@ -52,6 +55,7 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         self._num_rollouts = 0
         self._sampler: EpochSampler | None = None
         self._draft = _Draft()
+        self._new_rollout: dict[str, Any] | None = None
         self._samples: list[dict[str, Any]] = []
 
     def _get_train_sampler(self, dataset: Dataset | None = None) -> EpochSampler:
@@ -67,7 +71,14 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         super()._run_epoch(model=model, epoch=epoch, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
-        return trim(super()._prepare_inputs(generation_batch), self.pad_to_multiple_of)
+        inputs = super()._prepare_inputs(generation_batch)
+        rollout, self._new_rollout = self._new_rollout, None
+        # TRL has shuffled the rows and sorted them by completion length, which is the better plan for short prompts.
+        if rollout and self.model.training and is_mostly_prompts(rollout):
+            parts = by_prompt_length(rollout, len(inputs["prompt_ids"]))
+            self._buffered_inputs: Any = [take_rows(rollout, parts[index]) for index in torch.randperm(len(parts))]
+            inputs = self._buffered_inputs[self._step % self.args.steps_per_generation]
+        return trim(inputs, self.pad_to_multiple_of)
 
     # Sampling
 
@@ -80,8 +91,10 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         rows = own_rows(self.accelerator, len(prompt_ids))
         seeds = [(self._num_rollouts, row) for row in range(rows.start, rows.stop)]
         nlpo = self._models.nlpo
+        how = self._models.scores_from_sampling() if self._needs_model_scores else {}
         with self._writing() as model:
-            samples = self._complete(model, prompt_ids, self._sampling(), seeds, restrict=nlpo and nlpo.reader)
+            samples = self._complete(model, prompt_ids, self._sampling(), seeds, restrict=nlpo and nlpo.reader, **how)
+        self._draft.sampled_scores = samples.scores
         if self.args.freeze_encoder:
             self._draft.encoder_states = samples.encoder_states
         return samples.completion_ids, None, None
@@ -146,15 +159,29 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
             record["sentences"] = gradebook.sentence_rows(row)
         return records
 
+    @property
+    def _needs_model_scores(self) -> bool:
+        """Not when one optimizer step learns from a whole rollout, and computes the same log-probabilities itself."""
+        is_on_policy = self.args.gradient_accumulation_steps % self.args._micro_steps_per_rollout == 0
+        return not is_on_policy or bool(self._models.critic or self._models.reference)
+
     def _model_scores(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        args = self.args
-        is_on_policy = args.gradient_accumulation_steps % args._micro_steps_per_rollout == 0
-        if is_on_policy and not (self._models.critic or self._models.reference):
-            return {}  # the update computes the same log-probabilities
-        size = args.per_device_train_batch_size
-        parts = [take_rows(batch, slice(start, start + size)) for start in range(0, len(batch["prompt_ids"]), size)]
-        scored = [self._models.score_rollout(trim(part, self.pad_to_multiple_of)) for part in parts]
-        return {name: torch.cat([part[name] for part in scored]) for name in scored[0]}
+        if not self._needs_model_scores:
+            return {}
+        mask = batch["completion_mask"]
+
+        def fitted(per_token: Tensor) -> Tensor:
+            return pad(per_token, (0, mask.shape[1] - per_token.shape[1]))
+
+        known = {name: masked(fitted(each), mask) for name, each in self._draft.sampled_scores.items()}
+        parts = by_prompt_length(batch, self.args.per_device_train_batch_size)
+        trimmed = (trim(take_rows(batch, rows), self.pad_to_multiple_of) for rows in parts)
+        scored = [self._models.score_rollout(part, known) for part in trimmed]
+        in_order = torch.cat(parts).argsort()
+        scores = known | {name: torch.cat([fitted(part[name]) for part in scored])[in_order] for name in scored[0]}
+        if "ref_logps" in scores and torch.allclose(scores["logps"], scores["ref_logps"], atol=_ROUNDING, rtol=0):
+            scores["logps"] = scores["ref_logps"]  # or, while nothing is rewarded, Adam would follow the rounding
+        return scores
 
     def _greedy_totals(self) -> tuple[Tensor, list[bool]]:
         """The reward of each prompt's greedy completion, and whether that was cut off."""
@@ -209,7 +236,7 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         batch |= {"tool_mask": trained[rows, :width], "num_items_in_batch": trained.sum()}
         self._log_rollout(rollout, credit["advantages"], metrics)
         self._num_rollouts += 1
-        self._draft = _Draft()
+        self._draft, self._new_rollout = _Draft(), batch
         return batch
 
     def _log_rollout(self, rollout: ScoredRollout, advantages: Tensor, metrics: dict[str, float]) -> None:

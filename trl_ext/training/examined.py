@@ -100,9 +100,9 @@ class ExaminedTrainer(WritingTrainer):
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def _examine(self, dataset: Dataset, split: str) -> Examination:
+    def _eval_decoding(self) -> Decoding:
         args = self.args
-        decoding = self._decoding(
+        return self._decoding(
             args.eval_generation_kwargs,
             max_new_tokens=args.eval_max_completion_length or args.max_completion_length,
             temperature=args.eval_temperature,
@@ -110,11 +110,14 @@ class ExaminedTrainer(WritingTrainer):
             top_p=args.eval_top_p,
             num_beams=args.eval_num_beams,
         )
+
+    def _examine(self, dataset: Dataset, split: str) -> Examination:
+        args = self.args
         # Every rank takes equally many rows; those past the end are repeats, and are left out of the result.
         share = -(-len(dataset) // args.world_size)
         places = [args.process_index + index * args.world_size for index in range(share)]
         rows = [dataset[place % len(dataset)] for place in places]
-        records = self._examine_rows(rows, places, decoding)
+        records = self._examine_rows(rows, places, self._eval_decoding())
         gathered = dict(gather_object(list(zip(places, records, strict=True))))
         records = [gathered[place] for place in range(len(dataset))]
         self._write_predictions(records, split)

@@ -11,6 +11,8 @@ from trl_ext.training.options import RunOptions, option
 
 @dataclass
 class TextOptions(RunOptions):
+    """Prompts and evaluation."""
+
     max_prompt_length: int | None = option(
         None, "The most tokens of a prompt, template included. By default, what the model has room for.", low=1
     )

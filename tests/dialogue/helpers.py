@@ -17,7 +17,7 @@ from trl_ext.dialogue.sample import sample_dialogues
 RECIPE = "recipes/dialogue_ppo.py"
 # Rollouts of 16 dialogues, each learned from in two steps.
 QUICK = ("--max_steps", 6, "--per_device_train_batch_size", 8, "--steps_per_generation", 2, "--save_steps", 3)
-QUICK += ("--eval_strategy", "no", "--max_turns", 8, "--report_to", "none", "--disable_tqdm", "true")
+QUICK += ("--eval_strategy", "no", "--max_turns", 12, "--report_to", "none", "--disable_tqdm", "true")
 SMALL = ("--hidden_size", 32, "--num_layers", 1)
 
 

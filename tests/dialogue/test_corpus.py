@@ -89,6 +89,7 @@ def test_zipped_and_plain_files_read_alike(tmp_path, database):
         ({"A": {"goal": {"hotel": {}}}}, "dialogue A: its goal names no domain"),
         ({"A": {"goal": {"bus": {"info": {}}}}}, '"bus", for which there is no database'),
         ({"A": {"goal": {"hotel": {"reqt": ["pool"]}}}}, 'the slot "pool"'),
+        ({"A": {"goal": {"hotel": {"info": {"area": None}}}}}, 'no value for "area"'),
         ({"A": DIALOGUE | {"log": [{"dialog_act": {"Inform": NOTHING}}]}}, "dialogue A: .* is not an act"),
     ],
 )

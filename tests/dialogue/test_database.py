@@ -19,6 +19,7 @@ def found(database, domain, **constraints):
         ("Hotel", {"Area": "east", "Price": "cheap"}, [0]),
         ("Hotel", {"Area": " EAST "}, [0, 1]),
         ("Hotel", {"Area": "center"}, [2]),
+        ("Hotel", {"Area": "ｅａｓｔ", "Name": "the\xa0alder\xa0hotel."}, [0]),
         ("Hotel", {"Area": "do n't care", "Price": "none", "Type": "guest house", "Day": "friday"}, [0, 1, 2]),
         ("Hotel", {"Parking": "free", "Stars": "four star"}, [0, 1, 2]),
         ("Hotel", {"Internet": "yes"}, []),
@@ -87,5 +88,5 @@ def test_a_wrong_folder_and_broken_json_are_named(tmp_path):
     with pytest.raises(UsageError, match="holds no database"):
         Database.load(tmp_path / "nowhere")
     (tmp_path / "hotel_db.json").write_text("[{")
-    with pytest.raises(UsageError, match=r"hotel_db\.json cannot be read"):
+    with pytest.raises(UsageError, match=r"hotel_db\.json is not plain JSON: .* line 1 .* near '\[\{'"):
         Database.load(tmp_path)

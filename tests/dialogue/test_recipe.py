@@ -77,7 +77,7 @@ def test_transcripts_put_failures_first_each_with_a_reason(finished):
 
 @pytest.mark.parametrize(("model", "stage"), [("imitation", "before"), ("checkpoint-6", "after")])
 def test_evaluating_alone_repeats_the_report(tmp_path, finished, town_dir, model, stage):
-    flags = ("--config", "dialogue_multiwoz.yaml", "--data_dir", town_dir, "--max_turns", 8, "--report_to", "none")
+    flags = ("--config", "dialogue_multiwoz.yaml", "--data_dir", town_dir, "--max_turns", 12, "--report_to", "none")
     report = run_recipe(tmp_path, *flags, "--model_name_or_path", finished / model, "--eval_only")
     assert "before" not in report
     assert report["after"] == pytest.approx(read_report(finished)[stage])
@@ -86,12 +86,20 @@ def test_evaluating_alone_repeats_the_report(tmp_path, finished, town_dir, model
 def test_ppo_mends_what_imitation_got_wrong(tmp_path, finished, town_dir):
     """The town's clerk tells facts unasked, and is slow to admit that nothing matches."""
     start = ("--model_name_or_path", finished / "imitation", "--skip_imitation", "--data_dir", town_dir, *QUICK)
-    longer = ("--max_steps", 60, "--per_device_train_batch_size", 32, "--save_strategy", "no", "--learning_rate", 3e-3)
+    longer = (
+        "--max_steps",
+        48,
+        "--per_device_train_batch_size",
+        32,
+        "--steps_per_generation",
+        8,
+        "--save_strategy",
+        "no",
+    )
     kl_in_reward = ("--use_kl_loss", "false", "--kl_loss_coef", 0.001, "--use_kl_in_reward")
     report = run_recipe(tmp_path, *start, *longer, *kl_in_reward)
-    assert report["after"]["reward"] > report["before"]["reward"] + 0.1
-    rollouts = list(logged(tmp_path, "env/success_rate").values())
-    assert sum(rollouts[-5:]) > sum(rollouts[:5]) + 5 * 0.1
+    assert report["after"]["success_rate"] > report["before"]["success_rate"] + 0.1
+    assert report["after"]["inform_precision"] > report["before"]["inform_precision"]
 
 
 def test_a_resumed_run_ends_the_same_and_does_not_imitate_again(tmp_path, finished, flags):
@@ -119,7 +127,9 @@ def test_another_model_with_an_adapter_is_trained_and_served(tmp_path, town_dir)
     base = tiny.saved(tmp_path / "base", tiny.model("llama", vocab_size=len(vocabulary)), words=vocabulary, chat=True)
     model = ("--model_name_or_path", base, "--use_peft", "--lora_target_modules", "q_proj", "v_proj")
     short = ("--imitation_max_epochs", 1, "--max_steps", 1, "--max_completion_length", 3, "--max_eval_samples", 4)
-    report = run_recipe(tmp_path / "run", "--data_dir", town_dir, *QUICK, *model, *short, "--steps_per_generation", 8)
+    report = run_recipe(
+        tmp_path / "run", "--data_dir", town_dir, *QUICK, *model, *short, "--gradient_accumulation_steps", 2
+    )
     assert (report["config"]["learning_rate"], report["imitation"]["converged"]) == (1e-5, False)
     assert list(logged(tmp_path / "run", "kl").values()) == [pytest.approx(0, abs=1e-6)]
     assert DialoguePolicy.from_pretrained(tmp_path / "run").respond([["Request", "Hotel", "Phone", "?"]])
@@ -168,13 +178,12 @@ def test_the_same_seed_gives_the_same_dialogues_in_a_new_process(tmp_path, finis
     "config", ["multi_gpu", *(pytest.param(f"deepspeed_zero{stage}", marks=pytest.mark.matrix) for stage in (2, 3))]
 )
 def test_two_ranks_in_the_built_in_town(tmp_path, config):
-    cpu = ("--use_cpu",) if config == "multi_gpu" else ("--ddp_backend", "gloo")
     short = ("--imitation_max_epochs", 2, "--max_steps", 2, "--max_eval_samples", 21)
-    processes.run(RECIPE, "--output_dir", tmp_path, *QUICK, *SMALL, *short, *cpu, config=config)
+    processes.run(RECIPE, "--output_dir", tmp_path, *QUICK, *SMALL, *short, config=config)
     report = read_report(tmp_path)
     assert (report["world_size"], (tmp_path / "transcripts-after.txt").read_text().count("== test")) == (2, 21)
     assert tiny.changed(weights(tmp_path / "imitation"), weights(tmp_path))
     alone = run_recipe(
-        tmp_path / "alone", "--model_name_or_path", tmp_path, "--eval_only", *short[-2:], "--max_turns", 8, *QUICK[-4:]
+        tmp_path / "alone", "--model_name_or_path", tmp_path, "--eval_only", *short[-2:], "--max_turns", 12, *QUICK[-4:]
     )
     assert alone["after"] == pytest.approx(report["after"])

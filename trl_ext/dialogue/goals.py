@@ -9,7 +9,7 @@ from typing import Any
 from trl_ext.dialogue.acts import read_slot
 from trl_ext.dialogue.database import TIMES, Database, Entry
 from trl_ext.dialogue.ontology import DOMAINS, searchable
-from trl_ext.dialogue.values import UNKNOWN, clock, fold
+from trl_ext.dialogue.values import NONE, UNKNOWN, clock, fold, normalize
 from trl_ext.errors import UsageError
 
 _NOT_DETAILS = ("invalid", "pre_invalid")
@@ -63,8 +63,10 @@ def _read_errand(domain: str, part: Mapping[str, Any], database: Database) -> Er
         return found
 
     def values(name: str, allowed: Sequence[str]) -> dict[str, str]:
-        given = (part.get(name) or {}).items()
-        return {slot(key, allowed): str(value) for key, value in given if key not in _NOT_DETAILS}
+        given = {key: value for key, value in (part.get(name) or {}).items() if key not in _NOT_DETAILS}
+        if empty := [key for key, value in given.items() if normalize(value) == NONE]:
+            raise UsageError(f'its goal for {domain.lower()} has no value for "{empty[0]}"')
+        return {slot(key, allowed): str(value) for key, value in given.items()}
 
     requests = [slot(name, [*spec.facts, "Ref"]) for name in part.get("reqt") or ()]
     first, booking = values("fail_info", searchable(domain)), values("book", spec.details)

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accelerate.state import AcceleratorState
 from datasets import Dataset
 from peft import PeftConfig
 from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
+from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 from trl import SFTConfig, SFTTrainer
@@ -151,6 +153,16 @@ def imitate(
         record = {"turns": len(train), "held_out_losses": losses, "best_epoch": best_epoch, "converged": has_converged}
         write_json(folder / _RECORD_FILE, record | {"seconds": seconds}, _RECORD_VERSION)
     trainer.accelerator.wait_for_everyone()
+    if trainer.is_deepspeed_enabled:
+        _hand_deepspeed_back(run)
+
+
+def _hand_deepspeed_back(run: RunOptions) -> None:
+    """accelerate and transformers each keep one DeepSpeed set-up a process, and PPO brings its own."""
+    AcceleratorState._reset_state()
+    unset_hf_deepspeed_config()
+    if run.deepspeed:
+        set_hf_deepspeed_config(run.hf_deepspeed_config)
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

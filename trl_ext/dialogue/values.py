@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 
 NONE, DONTCARE, UNKNOWN = "none", "dontcare", "?"
 
@@ -21,7 +22,8 @@ _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?(\d\d))? ?(?:([
 @functools.lru_cache(maxsize=2**16)
 def fold(text: str) -> str:
     """What two spellings of one thing share: no case, spaces, punctuation or leading article."""
-    letters = re.sub(r"[\W_]", "", re.sub(r"^\s*the\s+", "", text.casefold()).replace("&", "and"))
+    text = unicodedata.normalize("NFKC", text).casefold()
+    letters = re.sub(r"[\W_]", "", re.sub(r"^\s*the\s+", "", text).replace("&", "and"))
     return _SYNONYMS.get(letters, letters)
 
 

@@ -102,6 +102,14 @@ def test_a_run_is_set_up_started_watched_inspected_and_stopped(browser, tmp_path
         expect(page.locator("#run-status")).to_contain_text(saved.name)
         expect(page.locator("#log")).not_to_contain_text("Traceback")
 
+        (tmp_path / "runs" / "newer").mkdir()
+        (tmp_path / "runs" / "newer" / "metrics.jsonl").touch()
+        page.get_by_label("Compare with").click()
+        page.get_by_role("option", name="newer").click()
+        expect(page.locator(".legend span")).to_have_text(["summarize-1", "newer"])
+        page.reload()
+        expect(page.locator(".legend span")).to_have_text(["summarize-1", "newer"])
+
         open_tab(page, "Inspect")
         expect(page.locator("#samples article").first).to_contain_text(re.compile(r"Before, step 0.*After", re.DOTALL))
         expect(page.locator("#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()

@@ -113,6 +113,7 @@ def test_a_file_without_a_header_finds_its_recipe_and_keeps_no_secret():
         ("", "has none"),
         ("- a\n- b", "has none"),
         ("a: [", "not YAML"),
+        ("seed:\xa01\nlam: 1", "no-break spaces"),
         ("learning_rat: 1", 'Did you mean "learning_rate"'),
         ("seed: 1\nseed: 2", 'Line 2 sets "seed" twice'),
         ("seed:", "seed has no value"),

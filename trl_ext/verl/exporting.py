@@ -109,7 +109,7 @@ def _batches(source: _Source, processes: int) -> tuple[dict[str, Any], int]:
 
 
 def _data(source: _Source) -> dict[str, Any]:
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for split, theirs in (("train", "train"), ("eval", "val")):
         path = source[f"{split}_file"]
         overrides |= {f"data.{theirs}_files": path, f"data.{theirs}_max_samples": source[f"max_{split}_samples"]}

@@ -115,5 +115,6 @@ def _choices(names: list[str], run: Run, shown: list[Run], asked_for: str | None
         metrics = []
     if (listed := repr((names, metrics))) == offered and asked_for:
         return [gr.skip()] * 4
-    chosen = gr.Dropdown(choices=names) if asked_for else gr.Dropdown(choices=names, value=run.name)
+    # The first refresh of a reloaded page may have left before the remembered choice was put back.
+    chosen = gr.Dropdown(choices=names) if asked_for or not offered else gr.Dropdown(choices=names, value=run.name)
     return [chosen, gr.Dropdown(choices=names), gr.Dropdown(choices=metrics), listed]

@@ -93,7 +93,8 @@ def _load(text: str) -> dict[str, Any]:
     except UsageError:
         raise
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UsageError(f"This is not YAML that can be read: {error}") from error
+        hint = "\nIt has no-break spaces, as text from a web page may. Retype them." * ("\xa0" in text)
+        raise UsageError(f"This is not YAML that can be read: {error}{hint}") from error
     return options
 
 

@@ -56,8 +56,8 @@ def charts(runs: Sequence[Run], metrics: Sequence[str]) -> list[Chart]:
     logged = set(metric_names(runs))
     if wanted := [name for name in metrics if name in logged]:
         return [_chart(name, runs) for name in wanted]
-    usual: list[Chart] = []
-    for chart in (_chart(name, runs) for name in _USUAL if name in logged):
+    usual, own = list[Chart](), set(metric_names(runs[:1])) or logged
+    for chart in (_chart(name, runs) for name in _USUAL if name in own):
         is_repeat = any((chart.lines, chart.latest) == (each.lines, each.latest) for each in usual)
         if not (is_repeat and chart.metric == "eval_rouge1"):  # it is eval_reward again where ROUGE is the reward
             usual.append(chart)

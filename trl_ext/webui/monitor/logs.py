@@ -10,7 +10,8 @@ _ESCAPES = re.compile(r"\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))"
 _LAUNCHERS_TRACEBACK = re.compile(
     r"^Traceback \(most recent call last\):\n(  .*\n)+"
     r"(subprocess\.CalledProcessError: .*'--config'.*"
-    r"|torch\.distributed\.\S+ChildFailedError: *\n=+\n(.*\n)*?=+$)",
+    r"|torch\.distributed\.\S+ChildFailedError: *\n=+\n(.*\n)*?=+$)"
+    r"|^E\d+ .* failed \(exitcode: 143\) .*",  # how a stop that was asked for ends
     re.MULTILINE,
 )
 _MESSAGE = re.compile(r"^(?:\[rank\d+\]: )?(?:error: (.+)|([\w.]+(?:Error|Exception): .+))", re.MULTILINE)

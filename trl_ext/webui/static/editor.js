@@ -225,6 +225,7 @@ const actions = {
 };
 
 element.addEventListener("click", ({ target }) => {
+  if (target.matches(".help")) target.classList.toggle("whole");
   const button = target.closest("button");
   if (!button || !review) return;
   const { do: action, panel, format } = button.dataset;

@@ -115,6 +115,8 @@ def test_a_run_is_set_up_started_watched_inspected_and_stopped(browser, tmp_path
         expect(page.locator("#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
         colours = "marks => marks.map(mark => getComputedStyle(mark).backgroundColor)"
         assert len(set(page.locator("#samples article mark").evaluate_all(colours))) > 1
+        page.get_by_role("button", name="Score", exact=True).click()
+        expect(page.locator("#scored .error", has_text="Type one")).to_be_visible()
         page.get_by_role("textbox", name="Reference").fill("The cat sat.")
         page.get_by_role("textbox", name="Summary").fill("The cat sat. Dogs bark all day.")
         page.get_by_role("button", name="Score", exact=True).click()

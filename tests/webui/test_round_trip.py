@@ -45,7 +45,7 @@ def test_every_field_survives_yaml(name, tmp_path):
     options = every_field(recipe)
     (tmp_path / "config.yaml").write_text(text := write_config(options, name), encoding="utf-8")
     by_the_parser = parsed(name, ["--config", str(tmp_path / "config.yaml")])
-    assert len(options) > 150 and by_the_parser == options
+    assert len(options) > 150 and shown(recipe, by_the_parser) == shown(recipe, options)
     for draft in (draft_of(recipe, by_the_parser), read_config(text, get_recipe("ppo"))[0]):
         assert draft.recipe is recipe
         assert {name: recipe.fields[name].parse(text) for name, text in draft.texts.items()} == options

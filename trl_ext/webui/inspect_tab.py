@@ -26,7 +26,9 @@ class InspectTab:
         self._samples = html_pane("samples")
         gr.HTML(render("heading", title="Try the rewards", text="What the rewards under Configure would pay."))
         with gr.Row(elem_classes="controls"):
-            self._texts = [gr.Textbox(label=label, lines=4) for label in ("Document", "Reference", "Summary")]
+            self._texts = [
+                gr.Textbox(label=name, lines=4, min_width=260) for name in ("Document", "Reference", "Summary")
+            ]
         self._score = gr.Button("Score", variant="primary", elem_classes="compact")
         self._scored = html_pane("scored")
         explanation = "trl-ext check scores degenerate texts beside the reference, on the first rows of your data."

@@ -36,8 +36,8 @@ class RunTab:
             self._resume = gr.Button("Resume", interactive=False, min_width=130)
         self._message, self._status = html_pane("run-message"), html_pane("run-status")
         with gr.Row(elem_classes="controls"):
-            self._others = run_chooser("Compare with", multiselect=True)
-            self._metrics = run_chooser("Curves to show, instead of the usual", multiselect=True)
+            self._others = run_chooser("Compare with", multiselect=True, min_width=260)
+            self._metrics = run_chooser("Curves to show, instead of the usual", multiselect=True, min_width=260)
         self._curves = html_pane("curves")
         with gr.Row(elem_classes="beside"):
             self._log, self._comparison = html_pane("log"), html_pane("comparison")

@@ -61,3 +61,9 @@ def test_a_run_trains_on_the_cut_prompt_and_rewards_see_the_whole(tmp_path):
     run = tiny.trained(tmp_path, rewards=whole, data=Dataset.from_dict({"prompt": [DOCUMENT] * 8}), **options)
     assert run.batches[0]["prompt_ids"][0].tolist() == tiny.ids("b cat dog c")
     assert tiny.logged(run, "reward") == [1, 1]
+
+
+def test_a_role_in_another_case_is_refused():
+    chats = Dataset.from_dict({"prompt": [[{"role": "User", "content": "a"}]]})
+    with pytest.raises(ValueError, match=r'row 0 has the role "User".*Write "user"'):
+        PromptEncoder(tiny.tokenizer(chat=True), None, "error").check(chats, "rows")

@@ -4,7 +4,7 @@ from transformers import GenerationConfig
 
 from tests import tiny
 from trl_ext.models import sampling
-from trl_ext.models.decoding import Decoding
+from trl_ext.models.decoding import Decoding, check_constraints
 from trl_ext.models.sampling import beam_search, sample
 
 PROMPTS = [tiny.ids(text) for text in ("a", "b c d a b", "a", "d c", "cat dog a")]
@@ -80,3 +80,9 @@ def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock
     stock = sample(model, prompts, settings, uniforms, with_logps=True)
     assert ours.completion_ids == stock.completion_ids and len({len(ids) for ids in ours.completion_ids}) > 4
     torch.testing.assert_close(ours.scores, stock.scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("limits", [{"min_new_tokens": "3"}, {"suppress_tokens": 3}, {"bad_words_ids": [3]}])
+def test_a_limit_in_the_wrong_form_is_refused(limits):
+    with pytest.raises(ValueError, match=f"generation_kwargs has {next(iter(limits))}=.* in the form"):
+        check_constraints(limits, "generation_kwargs")

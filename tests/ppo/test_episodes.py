@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import processes, tiny
+from trl_ext import PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.ppo import Step
 from trl_ext.ppo.batches import split_turns
@@ -193,6 +194,16 @@ def test_a_run_resumes_inside_a_rollout_of_episodes(tmp_path):
     assert len(resumed.batches) == 2 and not tiny.changed(tiny.weights(whole.model), tiny.weights(resumed.model))
 
 
+def test_a_run_without_data_resumes_at_another_batch_size(tmp_path):
+    def run(**options):
+        given = {"environment_factory": Countdown, "processing_class": tiny.tokenizer()}
+        trainer = PPOTrainer(tiny.model(), args=tiny.arguments(tmp_path, save_strategy="steps", **options), **given)
+        return trainer.train().global_step
+
+    assert run(max_steps=1) == 1
+    assert run(max_steps=2, per_device_train_batch_size=4, resume_from_checkpoint=True) == 2
+
+
 def answering(step):
     return type("Broken", (Countdown,), {"step": lambda self, text: step})
 
@@ -206,6 +217,7 @@ def answering(step):
         ({"environment": answering(Step("b", float("nan")))}, "reward for .* is nan"),
         ({"environment": answering(Step("b", metrics={"why": "late"}))}, "why for .* is 'late'"),
         ({"environment": answering(Step("")), "keep_history": False}, "nothing to read"),
+        ({"truncation": "drop", "keep_history": False}, "cannot be dropped"),
         ({"policy": "t5"}, "Set keep_history to false"),
         ({"data": Dataset.from_dict({"seed": [1] * 8})}, 'a column "seed"'),
         ({"environment": None, "max_turns": 3}, "max_turns applies to episodes"),

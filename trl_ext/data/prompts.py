@@ -75,7 +75,10 @@ class PromptEncoder:
             return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         said = (("user", "?"), ("assistant", _PLACEHOLDER), ("user", text))
         rendered = self._render_chat([{"role": role, "content": content} for role, content in said])
-        ids = self.tokenizer(rendered.partition(_PLACEHOLDER)[2], add_special_tokens=False, verbose=False)["input_ids"]
+        between, last = rendered.partition(_PLACEHOLDER)[2], self.tokenizer.decode([last_id])
+        if last.strip() and between.lstrip().startswith(last):
+            between = between.lstrip()  # some templates put a space before their end of turn
+        ids = self.tokenizer(between, add_special_tokens=False, verbose=False)["input_ids"]
         return list(ids[1:] if ids[:1] == [last_id] else ids)  # the policy has closed its turn itself
 
     def check(self, dataset: Dataset, name: str) -> Dataset:

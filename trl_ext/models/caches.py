@@ -17,12 +17,11 @@ class _RoomyLayer(DynamicLayer):
     def __init__(self, layer: DynamicLayer) -> None:
         self.__dict__.update(vars(layer))
         self._rooms: list[Tensor] = []
-        self._keys_given: Tensor | None = None
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.keys.shape[-2]
         end = start + key_states.shape[-2]
-        if self.keys is not self._keys_given or end > self._rooms[0].shape[-2]:  # rows were dropped, or it is full
+        if not self._rooms or end > self._rooms[0].shape[-2]:
             self._rooms = [
                 nn.functional.pad(old, (0, 0, 0, end - start + _SPARE_TOKENS)) for old in (self.keys, self.values)
             ]
@@ -30,8 +29,11 @@ class _RoomyLayer(DynamicLayer):
             room[..., start:end, :] = new
         self.keys: Tensor = self._rooms[0][..., :end, :]
         self.values: Tensor = self._rooms[1][..., :end, :]
-        self._keys_given = self.keys
         return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        super().reorder_cache(beam_idx)
+        self._rooms = []  # now, or every layer would hold its old rows beside the new
 
 
 def make_room(cache: Any) -> None:
@@ -59,7 +61,8 @@ class SharedCrossAttention:
         modules = [module for name, module in model.named_modules() if name.endswith(".EncDecAttention")]
         config: Any = model.config
         is_known = config.model_type in ("t5", "mt5") and config._attn_implementation == "sdpa"
-        return cls(modules, prompt_mask) if is_known else None
+        is_split = len(set(getattr(model, "hf_device_map", {}).values())) > 1
+        return cls(modules, prompt_mask) if is_known and not is_split else None
 
     def keep(self, rows: Tensor) -> None:
         self._prompts = self._prompts[rows]

@@ -109,9 +109,9 @@ class CreditAssigner:
         """Standardize, clip and penalize each completion's total, keeping its sentences in proportion."""
         args, scores = self._args, masked(scores, mask)
         if args.standardize_rewards:
-            scores = (
-                scores - on_last_token(torch.full_like(scores[:, 0], self._moments.mean), mask)
-            ) / self._moments.std
+            # Discounted by sentence, a shift on the last token would be a price on stopping.
+            mean = self._moments.mean if args.sentence_gamma == 1 else 0.0
+            scores = (scores - on_last_token(torch.full_like(scores[:, 0], mean), mask)) / self._moments.std
         if args.reward_clip:
             scores = scores * (args.reward_clip / scores.sum(1, keepdim=True).abs()).clamp(max=1)
         if args.missing_eos_penalty:

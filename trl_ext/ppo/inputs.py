@@ -1,5 +1,6 @@
 """Checking and loading what `PPOTrainer` is given."""
 
+import warnings
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -11,6 +12,7 @@ from trl_ext.errors import UsageError
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.episodes import environment
 from trl_ext.rewards.combined import RewardSet
+from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.training.options import changed_options
@@ -27,6 +29,8 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
         raise UsageError("An environment's turns are sampled by PPOTrainer itself. Drop rollout_func and use_vllm.")
     if environment_factory is None and (idle := sorted(changed_options(args) & {"max_turns", "keep_history"})):
         raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory, or leave it unset.")
+    if environment_factory is not None and args.truncation == "drop" and not args.keep_history:
+        raise UsageError('An observation that is too long cannot be dropped. Set truncation to "left", say.')
     if environment_factory is not None and args.reward_manager == "dapo":
         raise UsageError('reward_manager="dapo" penalizes one long completion. Let the environment charge for length.')
     if rollout_func and (args.estimator.needs_greedy or args.nlpo_top_p):
@@ -51,6 +55,8 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         else each
         for each, tokenizer in zip(given, tokenizers, strict=True)
     ]
+    if args.sentence_gamma < 1 and not has_environment and not any(isinstance(f, Instructor) for f in functions):
+        warnings.warn("sentence_gamma: no effect without an instructor or an environment.", stacklevel=3)
     weights = args.reward_weights
     if weights is not None and len(weights) != len(functions):
         raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")

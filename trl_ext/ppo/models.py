@@ -132,7 +132,8 @@ class PPOModels:
         """
         accelerator, critic = self._accelerator, self.critic
         is_exact = accelerator.mixed_precision == "no" and self.policy.dtype == torch.float32
-        if not is_exact or accelerator.distributed_type in ("DEEPSPEED", "FSDP"):
+        is_rounded = self._args.tf32 or getattr(self.policy, "is_quantized", False)
+        if not is_exact or is_rounded or accelerator.distributed_type in ("DEEPSPEED", "FSDP"):
             return {}
         return {"with_logps": True, "value_head": critic.head if critic and critic.backbone is None else None}
 

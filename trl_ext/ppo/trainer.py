@@ -82,7 +82,7 @@ class PPOTrainer(MultiTurnTrainer):
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
         check_policy(policy, args, peft_config)
         self._prompt_encoder = build_prompt_encoder(args, policy, tokenizer)
-        player = None
+        player, self._has_own_rows = None, train_dataset is not None
         if environment_factory is not None:
             if args.keep_history and policy.config.is_encoder_decoder:
                 raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
@@ -163,6 +163,9 @@ class PPOTrainer(MultiTurnTrainer):
         frozen_adapter = self._models.frozen_adapter_weights()
         super()._save(output_dir, state_dict and state_dict | frozen_adapter)
         self._models.save_beside_policy(Path(output_dir or self.args.output_dir), self.args.should_save)
+
+    def _train_fingerprint(self) -> str | None:
+        return super()._train_fingerprint() if self._has_own_rows else None
 
     def _layout(self) -> dict[str, Any]:
         return {name: getattr(self.args, name) for name in _LAYOUT}

@@ -180,19 +180,22 @@ class ExaminedTrainer(WritingTrainer):
             return {"after": after.metrics}
         return {"before": before.metrics, "after": after.metrics, "gain": after.gains_since(before)}
 
+    def _train_fingerprint(self) -> str | None:
+        return fingerprint(self.train_dataset)
+
     def _save_run_state(self, folder: Path) -> None:
         if self.args.should_save:
             before = {split: examination.to_dict() for split, examination in self._before.items()}
             write_json(
                 folder / _BEFORE_FILE,
-                {"splits": before, "train_data": fingerprint(self.train_dataset)},
+                {"splits": before, "train_data": self._train_fingerprint()},
                 _BEFORE_VERSION,
             )
 
     def _check_resumable(self, checkpoint: Path) -> None:
         super()._check_resumable(checkpoint)
         trained_on = read_json(checkpoint / _BEFORE_FILE, _BEFORE_VERSION)["train_data"]
-        if trained_on != fingerprint(self.train_dataset) and not self.args.ignore_data_skip:
+        if trained_on != self._train_fingerprint() and not self.args.ignore_data_skip:
             raise UsageError(
                 f"{checkpoint} was trained on other rows than these. Pass the data options of that run, or set "
                 "ignore_data_skip to go on with the new data from its start."

@@ -1,0 +1,68 @@
+"""The time that the ROUGE instructor and credit assignment take for a rollout, and how it grows.
+
+python benchmarks/credit_cost.py --train_file train.jsonl.gz --speed speed.json
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from trl_ext import PPOConfig
+from trl_ext.data.files import read_table
+from trl_ext.ppo.credit import CreditAssigner, ScoredRollout
+from trl_ext.rewards import RougeInstructor
+from trl_ext.rewards.combined import RewardSet
+from trl_ext.rewards.managers import Manager, RewardInputs
+from trl_ext.rewards.texts import Answer
+
+ROLLOUT, TOKENS, ROUNDS = 32, 48, 5
+
+
+def timed(rows: list[dict[str, Any]], width: int, tokenizer: Any, config: PPOConfig) -> tuple[float, float]:
+    """Seconds from token ids to advantages, and the mean number of sentences. Abstracts stand in for completions."""
+    texts = [" ".join(rows[(place + step) % len(rows)]["document"] for step in range(6)) for place in range(len(rows))]
+    completions = [ids[:width] for ids in tokenizer(texts, verbose=False).input_ids]
+    start = time.perf_counter()
+    answers = [Answer(tokenizer, [], ids) for ids in completions]
+    written: list[Any] = [answer.text for answer in answers]
+    inputs = RewardInputs.of([row | {"prompt": ""} for row in rows], written, written, completion_ids=completions)
+    gradebook = RewardSet([RougeInstructor()], None, Manager()).grade(inputs)
+    scores, ends = gradebook.on_tokens(answers, [range(len(ids)) for ids in completions], width, True)
+    rollout = ScoredRollout(mask=torch.ones_like(scores), scores=scores, sentence_ends=ends, cut_off=scores[:, :1] * 0)
+    CreditAssigner(config).assign(rollout)
+    return time.perf_counter() - start, ends.sum().item() / len(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--train_file", required=True)
+    parser.add_argument("--speed", type=Path, help="speed.py's output, to give the time as a share of a rollout")
+    args = parser.parse_args()
+    table = read_table(args.train_file, ["document", "summary"]).select_columns(["document", "summary"])
+    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    with tempfile.TemporaryDirectory() as folder:
+        config = PPOConfig(folder, adv_estimator="sentence_rloo", num_generations=4)
+    cases = {"one rollout": (ROLLOUT, TOKENS), "10 x rows": (10 * ROLLOUT, TOKENS), "10 x text": (ROLLOUT, 10 * TOKENS)}
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in cases}
+    for number in range(ROUNDS):  # on other rows each time, so that no cache has seen them
+        rows = list(table.shuffle(seed=number, keep_in_memory=True).take(sum(count for count, _ in cases.values())))
+        for name, (count, width) in cases.items():
+            results[name].append(timed([rows.pop() for _ in range(count)], width, tokenizer, config))
+    seconds = {name: median(each for each, _ in found) for name, found in results.items()}
+    for name, found in results.items():
+        growth, sentences = seconds[name] / seconds["one rollout"], mean(each for _, each in found)
+        print(f"{name}: {1000 * seconds[name]:.0f} ms, {growth:.1f} times, {sentences:.1f} sentences a row")
+    if args.speed:
+        rate = json.loads(args.speed.read_text())["rows"]["t5_default_recipe"]["ours"]["completions_per_second"]
+        print(f"{seconds['one rollout'] * rate['median'] / ROLLOUT:.1%} of a rollout of the shipped config")
+
+
+if __name__ == "__main__":
+    main()

@@ -4,6 +4,7 @@ import csv
 import re
 import runpy
 import shlex
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
@@ -54,10 +55,21 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], **BY_NAME)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name == "dialogue.md" else ())
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+)
 def test_python_examples_run(page, model):
     code = "\n".join(blocks(page, "python")).replace("google-t5/t5-small", model)
     Path("example.py").write_text(re.sub(r"max_steps=\d+", "max_steps=2", code))
+    if "runs/woz" in code:  # the built-in town stands in for MultiWOZ
+        shutil.copytree(ROOT / "trl_ext" / "dialogue" / "sample_town", "multiwoz")
+        brief = ("--max_steps", 1, "--imitation_max_epochs", 1, "--max_eval_samples", 2, "--report_to", "none")
+        call("recipes/dialogue_ppo.py", *brief, "--output_dir", "runs/woz")
     built_in = set(ESTIMATORS)
     runpy.run_path("example.py")
     for name in ESTIMATORS.keys() - built_in:

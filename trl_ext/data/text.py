@@ -69,8 +69,8 @@ def _wide_encoding(start: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding
-    zeros = tuple(byte == 0 for byte in start)  # without a mark, the header's first letters give UTF-16 away
-    return {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}.get(zeros)
+    zeros = "".join("x" if byte else "0" for byte in start)  # without a mark, the first letters give UTF-16 away
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
 
 
 def _as_windows_text(piece: str, path: Path, number: int, is_first: bool) -> str:

@@ -83,6 +83,7 @@ def test_nothing_in_the_text_is_run(tmp_path):
         ("'critic.model.path=${actor_rollout_ref.model.path}'", "another of verl's options"),
         ("actor_rollout_ref.rollout.name=sglang", "only vllm"),
         ("--config-name=mine", "no config file"),
+        ("trainer.nnodes=2", "all 16 GPUs"),
         ("some.new_key=1", "no equivalent"),
     ],
 )
@@ -117,7 +118,7 @@ def test_any_text_is_converted_or_refused(pieces):
 
 
 @given(
-    name=st.text("ab \"'\\${}()=,[];摘1", min_size=1).filter(str.strip),
+    name=st.text("ab \"'\\${}()=,[];~摘1", min_size=1).filter(str.strip),
     estimator=st.sampled_from(["gae", "grpo", "rloo", "reinforce_plus_plus", "remax"]),
     sizes=st.tuples(*[st.sampled_from([1, 2, 4])] * 4),
     processes=st.sampled_from([1, 2, 8, 16]),
@@ -139,6 +140,16 @@ def test_an_export_says_our_defaults_where_verls_differ_and_lists_what_it_loses(
     assert f"algorithm.lam={PPOConfig.lam}" in command.arguments
     notes = " ".join(command.not_carried_over)
     assert "missing_eos_penalty=0.5" in notes and "The reward rouge1" in notes
+
+
+def test_a_path_from_home_is_quoted_for_hydra():
+    assert 'data.train_files="~/a.parquet"' in to_verl({"train_file": "~/a.parquet"}).arguments
+
+
+def test_clipping_that_is_off_here_is_not_exported_as_a_limit_of_zero():
+    command = to_verl({"max_grad_norm": 0, "cliprange_value": None})
+    assert not any("grad_clip" in word for word in command.arguments)
+    assert {"max_grad_norm", "cliprange_value"} <= {note.partition("=")[0] for note in command.not_carried_over}
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from tests.processes import ENVIRONMENT, ROOT, free_port
+from tests import processes
+from tests.processes import ROOT, free_port
 
+ENVIRONMENT = processes.ENVIRONMENT | {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
 PATIENCE = 240  # seconds; only a broken test waits this long
 _QUIET_BROWSER = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

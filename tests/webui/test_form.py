@@ -31,6 +31,12 @@ def test_each_kind_of_recipe_has_its_own_panels():
     assert "Imitation" in titles["dialogue"] and "Ranker" in titles["slateq"]
 
 
+@pytest.mark.parametrize(("name", "title"), [("summarize", "Algorithm"), ("ppo", "Algorithm"), ("dialogue", "PPO")])
+def test_the_two_discounts_stand_together(name, title):
+    (panel,) = (panel for panel in panels_of(get_recipe(name)) if panel.title == title)
+    assert " gamma sentence_gamma " in " ".join(field.name for field in panel.common)
+
+
 def test_a_new_option_gets_a_folded_field_from_its_dataclass():
     @dataclass
     class Later:
@@ -151,3 +157,16 @@ def test_a_converted_verl_command_is_a_valid_form_that_converts_back(overrides):
     reviewed = editor.review(draft, is_trusted=False)
     assert reviewed["errors"] == []
     assert set(overrides.split()) <= set(reviewed["exports"]["verl"]["text"].split())
+
+
+def test_a_converted_verl_command_keeps_every_checkpoint_as_verl_does():
+    draft, _ = editor.load_verl("python3 -m verl.trainer.main_ppo trainer.save_freq=5")
+    assert plan("ppo", **draft.texts).changed["save_total_limit"] is None
+
+
+def test_a_model_that_cannot_be_looked_at_goes_to_verl_with_the_defaults_of_a_causal_one():
+    exported = review(model_name_or_path="some/model", sentence_gamma="0.5")["exports"]["verl"]
+    rate = plan(model_name_or_path="some/model").values("learning_rate")["causal"]
+    assert f"actor_rollout_ref.actor.optim.lr={rate}" in exported["text"].split()
+    assert "some/model to be causal" in exported["notes"][0]
+    assert "sentence_gamma=0.5: it has no equivalent." in exported["notes"]

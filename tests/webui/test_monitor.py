@@ -13,6 +13,8 @@ from tests.webui.forms import plan
 from tests.webui.serving import wait_until
 from trl_ext.data.stored import write_json
 from trl_ext.errors import UsageError
+from trl_ext.training.checkpoints import seal
+from trl_ext.webui.form import starting
 from trl_ext.webui.form.starting import resume_run, start_run
 from trl_ext.webui.markup import render
 from trl_ext.webui.monitor.curves import charts
@@ -38,6 +40,11 @@ def logged(folder, values, name="reward", ending=""):
 def sample(row, *scores):
     sentences = [{"instructor": "mine", "sentence": f"<b>{score}</b>", "score": score} for score in scores]
     return {"row": row, "prediction": "", "references": [], "sentences": sentences, "scores": {"reward": sum(scores)}}
+
+
+def checkpoint_in(folder):
+    write_json(folder / "checkpoint-1" / "trainer_state.json", {}, 1)
+    seal(folder / "checkpoint-1", {})
 
 
 def spawned(library, folder, code):
@@ -136,15 +143,30 @@ def test_cancelling_a_run_ends_its_workers_too(library, tmp_path):
         ({"accelerate_config": "multi_node"}, "several machines"),
         ({"resume_from_checkpoint": "auto"}, "needs output_dir"),
         ({"output_dir": "used"}, "already holds a run"),
+        ({"output_dir": "used", "resume_from_checkpoint": "auto"}, "already holds a run"),
+        ({"output_dir": "used", "resume_from_checkpoint": "other/checkpoint-1"}, "already holds a run"),
+        ({"output_dir": "used", "resume_from_checkpoint": "mistyped"}, "no whole checkpoint"),
         ({"output_dir": "used/report.json/below"}, "cannot be written"),
     ],
 )
 def test_a_run_that_cannot_start_here_is_refused(texts, message, library, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_json(tmp_path / "used" / "report.json", {}, 1)
+    checkpoint_in(tmp_path / "other")
     with pytest.raises(UsageError, match=message):
         start_run(plan(**texts), library)
-    assert not library.all()
+    assert not library.all() and not Run(tmp_path / "used").control.exists()
+
+
+def test_a_run_that_never_overwrote_its_folder_does_not_resume_the_earlier_one(library, tmp_path, monkeypatch):
+    monkeypatch.setattr(starting, "spawn", lambda run, _, *rest: spawn(run, [sys.executable, "-S", "-c", "0"], *rest))
+    checkpoint_in(tmp_path / "runs" / "a")
+    start_run(plan(output_dir=str(tmp_path / "runs" / "a"), overwrite_output_dir="true"), library)
+    wait_until(lambda: not library.get("a").is_live)
+    with pytest.raises(UsageError, match="was to overwrite"):
+        resume_run(library.get("a"), library)
+    library.get("a").progress_file.touch()  # it did train, so the checkpoint is its own
+    assert "resume_from_checkpoint: auto" in resume_run(library.get("a"), library).config_file.read_text()
 
 
 @pytest.mark.slow

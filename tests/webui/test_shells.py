@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from tests.processes import ENVIRONMENT, ROOT
+from tests.processes import ROOT
 from tests.webui.forms import AWKWARD, parsed, plan
-from tests.webui.serving import PATIENCE, program
+from tests.webui.serving import ENVIRONMENT, PATIENCE, program
 from trl_ext.webui.form.commands import launch_lines, write_command
 
 pytestmark = pytest.mark.slow

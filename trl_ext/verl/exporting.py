@@ -74,6 +74,11 @@ def to_verl(options: Mapping[str, Any], num_processes: int = 1) -> VerlCommand:
     for key, (name, _, default) in (pair for table in tables for pair in table.items()):
         is_unset = name == "project" and source[name] == _DEFAULTS[name]
         overrides[key] = None if is_unset or source[name] == default else source[name]
+    if (source["max_grad_norm"] or 0) <= 0:  # no clipping here; verl would clip every gradient to nothing
+        del overrides[f"{ACTOR}.grad_clip"]
+        source.leave("max_grad_norm", "verl always clips gradients. Its limit will be 1.")
+    if source["adv_estimator"] == "gae" and source["cliprange_value"] is None:
+        source.leave("cliprange_value", "verl always clips values. Its limit will be 0.5.")
     batches, steps_per_rollout = _batches(source, num_processes)
     overrides |= batches | _data(source) | _models(source) | _loss(source) | _rewards(source)
     overrides |= _sampling(source) | _schedule(source, steps_per_rollout) | _trainer(source, num_processes)

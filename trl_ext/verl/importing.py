@@ -73,7 +73,10 @@ def from_verl(command: str) -> Conversion:
             options |= source.take_same(table)
         for key in [key for key in table if key in source.remaining]:
             source.leave(key, f"it has no effect unless {switch} is {' or '.join(map(str, values))}.")
-    processes = source.count("trainer.n_gpus_per_node", 8) * source.count("trainer.nnodes", 1)
+    machines = source.count("trainer.nnodes", 1)
+    processes = source.count("trainer.n_gpus_per_node", 8) * machines
+    if machines > 1:
+        source.leave("trainer.nnodes", f"num_processes counts all {processes} GPUs. Launch with multi_node.yaml.")
     batches, steps_per_rollout = _batches(source, options, processes)
     options |= batches | _data(source) | _lora(source) | _loss(source, options) | _rewards(source, options)
     options |= _sampling(source) | _schedule(source, options, steps_per_rollout) | _trainer(source)
@@ -85,7 +88,9 @@ def from_verl(command: str) -> Conversion:
     for name in ("model_name_or_path", "critic_model_name_or_path"):
         if (options.get(name) or "").startswith("~"):
             source.notes.append(f"{name} starts with ~, which is not expanded in a model's path. Write it in full.")
-    return Conversion({name: value for name, value in options.items() if value is not None}, processes, source.notes)
+    # verl keeps every checkpoint. Left unsaid, the recipe's own limit would delete some.
+    said = {name: value for name, value in options.items() if value is not None or name == "save_total_limit"}
+    return Conversion(said, processes, source.notes)
 
 
 def _batches(source: _Source, options: dict[str, Any], processes: int) -> tuple[dict[str, Any], int]:

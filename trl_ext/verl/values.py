@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-_BARE = re.compile(r"[A-Za-z_~/][A-Za-z0-9_\-/.~]*")
+_BARE = re.compile(r"[A-Za-z_/][A-Za-z0-9_\-/.]*")  # Hydra refuses a ~ outside quotes
 _KEYWORDS = ("null", "none", "true", "false", "inf", "nan")
 
 

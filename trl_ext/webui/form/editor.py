@@ -94,10 +94,14 @@ def _verl_export(plan: Plan) -> dict[str, Any]:
         return {"text": "", "notes": ["verl has no equivalent of this recipe."]}
     if plan.errors:
         return {"text": "", "notes": ["Mend the config first."]}
+    options, notes = plan.chosen, []
+    if "causal" in plan.variants:  # the model's kind is not known, and only this one can go to verl
+        options = plan.without_launch(plan.variants["causal"])
+        notes.append(f"verl trains no encoder-decoder models. This takes {options['model_name_or_path']} to be causal.")
     try:
         rewards = {"reward_funcs": plan.recipe.fields["reward_funcs"].default}
-        command = to_verl(rewards | plan.chosen, plan.launch.num_processes)
+        command = to_verl(rewards | options, plan.launch.num_processes)
     except UsageError as error:
         return {"text": "", "notes": [str(error)]}
     lines = [command.arguments[:3], *([word] for word in command.arguments[3:])]
-    return {"text": write_command(lines, "bash"), "notes": command.not_carried_over}
+    return {"text": write_command(lines, "bash"), "notes": notes + command.not_carried_over}

@@ -43,7 +43,7 @@ _PPO: Layout = {
         "reward_* standardize_rewards mask_truncated_completions metrics faithfulness_model",
     ),
     "Algorithm": (
-        "adv_estimator gamma lam sentence_gamma scale_rewards loss_type entropy_coef",
+        "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",
         "importance_* sapo_* vespo_* *entropy* off_policy_* *advantage* *gamma* *lam",
     ),
     "Trainer": (_TRAINER, ""),

@@ -56,7 +56,7 @@ class Plan:
             self._defaults = recipe_defaults(self.recipe, given, reads_files)
         self.edited = self._without_redundant(given)
         self.variants = {kind: with_defaults(each, self.edited) for kind, each in self._defaults.items()}
-        self.changed = {name: value for name, value in self.edited.items() if not self._is_of_launch(name)}
+        self.changed = self.without_launch(self.edited)
         self._note_parked(self._without_redundant(typed).keys() & self.idle.keys())
         self.launch = self._launch()
         self.config = self._validate()
@@ -66,7 +66,10 @@ class Plan:
         """The options that hold for any kind of model."""
         first, *others = self.variants.values()
         agreed = {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
-        return {name: value for name, value in agreed.items() if not self._is_of_launch(name)}
+        return self.without_launch(agreed)
+
+    def without_launch(self, options: Options) -> Options:
+        return {name: value for name, value in options.items() if self.recipe.fields[name].owner is not Launch}
 
     def values(self, name: str) -> dict[str, Any]:
         """An option's value, for each kind of model."""
@@ -109,9 +112,6 @@ class Plan:
 
     def _all_values(self, chosen: Options) -> Options:
         return {name: chosen.get(name, field.default) for name, field in self.recipe.fields.items()}
-
-    def _is_of_launch(self, name: str) -> bool:
-        return self.recipe.fields[name].owner is Launch
 
     def _note_parked(self, names: set[str]) -> None:
         for condition in sorted({self.idle[name] for name in names}):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from trl_ext.errors import UsageError
-from trl_ext.training.checkpoints import refuse_used_folder
+from trl_ext.training.checkpoints import refuse_used_folder, resolve_resume
 from trl_ext.webui.form.config_files import read_config, write_config
 from trl_ext.webui.form.plan import Draft, Plan
 from trl_ext.webui.form.recipes import get_recipe
@@ -30,7 +30,10 @@ def start_run(plan: Plan, library: Library) -> Run:
         for other in library.all().values():
             if other.is_live and (other.folder.resolve() == run.folder.resolve() or other.record["config"] == config):
                 raise UsageError(f"{other.name} is running with this config or in this folder. Stop it, or wait.")
-        if not (_resumes(plan) or plan.chosen.get("overwrite_output_dir")):
+        # The recipe would refuse too, but only after this launch had replaced the earlier run's config and record.
+        checkpoint = resolve_resume(plan.chosen.get("resume_from_checkpoint"), run.folder)
+        is_in_place = checkpoint is not None and checkpoint.resolve().parent == run.folder.resolve()
+        if not (is_in_place or plan.chosen.get("overwrite_output_dir")):
             refuse_used_folder(run.folder)
         launcher = [sys.executable, "-P", "-m", "accelerate.commands.launch", "--config_file", str(plan.launch.path)]
         launcher += [*plan.launch.flags, *(_meeting_point() if plan.launch.num_processes > 1 else [])]
@@ -50,6 +53,12 @@ def resume_run(run: Run, library: Library) -> Run:
     if not run.config_file.is_file():
         raise UsageError(f"{run.name} was not started here. Set resume_from_checkpoint to it under Configure.")
     draft, _ = read_config(run.config_file.read_text(encoding="utf-8"), get_recipe(run.record["recipe"]))
+    was_to_replace = draft.texts.get("overwrite_output_dir") == "true" and "resume_from_checkpoint" not in draft.texts
+    if was_to_replace and run.checkpoint and not run.progress_file.exists():
+        raise UsageError(
+            f"{run.name} ended before it trained, and {run.checkpoint} is of the run that it was to overwrite. "
+            "Start it again under Configure."
+        )
     again = {"output_dir": str(run.folder), "overwrite_output_dir": "false"}
     # A run that began from another's checkpoint, and has none of its own yet, begins there again.
     if run.checkpoint or "resume_from_checkpoint" not in draft.texts:

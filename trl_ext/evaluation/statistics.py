@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import regex
 from sacrebleu.metrics.bleu import BLEU
-from scipy.stats import t as student_t
+from scipy.special import stdtrit
 
 from trl_ext.rewards.sentences import split_words
 
@@ -77,5 +77,5 @@ def paired_gain(before: Measurement, after: Measurement) -> dict[str, float | No
     if len(differences) < 2:
         return {"gain": gain, "low": None, "high": None}
     error = np.std(differences, ddof=1) / math.sqrt(len(differences))
-    margin = float(student_t.ppf((1 + _CONFIDENCE) / 2, len(differences) - 1) * error)
+    margin = float(stdtrit(len(differences) - 1, (1 + _CONFIDENCE) / 2) * error)
     return {"gain": gain, "low": gain - margin, "high": gain + margin}

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -31,8 +32,12 @@ def naming_failure(what: str, name: object) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0].removesuffix(".") + "."
+        path = Path(str(name))
+        is_meant_as_path = str(name).startswith((".", "/")) or (len(path.parts) > 1 and Path(path.parts[0]).is_dir())
+        if is_meant_as_path and not path.exists():
+            cause = "there is no such folder."
         raise UsageError(
             f'The {what} "{name}" cannot be loaded: {cause} Pass a Hub id, or a folder that holds a saved model.'
         ) from error

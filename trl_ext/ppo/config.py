@@ -161,9 +161,8 @@ class PPOConfig(TextOptions, GRPOConfig):
         self.beta: float = 0.0
 
     def _check_batch_sizes(self) -> None:
-        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
         derived = ("generation_batch_size", "steps_per_generation")
-        for name in (*sizes, *derived, "num_generations", "num_iterations", "max_completion_length"):
+        for name in (*derived, "num_generations", "num_iterations", "max_completion_length"):
             value = getattr(self, name)
             if name not in derived if value is None else value < 1:
                 raise UsageError(f"{name}={value} is impossible. Pass 1 or more.")

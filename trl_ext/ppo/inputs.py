@@ -113,7 +113,7 @@ def check_train_dataset(dataset: Any, encoder: PromptEncoder, args: PPOConfig) -
         count = len(dataset)
     if count < prompts:
         raise UsageError(
-            f"train_dataset has {count} rows, and one rollout needs {prompts} prompts "
+            f"train_dataset has {count} row{'s' * (count != 1)}, and one rollout needs {prompts} prompts "
             f"({args.generation_batch_size} completions / {args.num_generations} num_generations). "
             "Add rows, lower the batch size, or raise num_generations."
         )

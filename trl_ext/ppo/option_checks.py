@@ -107,10 +107,6 @@ def check_combinations(config: "PPOConfig") -> None:
             "epsilon and epsilon_high are distances from a ratio of 1. Set them to 0 or more.",
         ),
         (
-            config.max_steps == 0 or (config.max_steps < 0 and config.num_train_epochs <= 0),
-            "The run would take no step. Set max_steps or num_train_epochs above 0.",
-        ),
-        (
             estimator.needs_group and config.num_generations == 1,
             f"{named} compares a prompt's completions. Set num_generations to 2 or more.",
         ),

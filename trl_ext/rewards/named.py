@@ -74,5 +74,10 @@ def _import_file(path: Path) -> ModuleType:
         raise UsageError(f"{path} does not exist. Check the path of the reward or metric.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        raise UsageError(
+            f"{error.filename}, line {error.lineno}, is not valid Python: {error.msg}. Mend it."
+        ) from error
     return module

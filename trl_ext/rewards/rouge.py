@@ -1,19 +1,21 @@
 """ROUGE in any script, and the instructor that pays it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
-
-from nltk.stem.porter import PorterStemmer
-from rouge_score.rouge_scorer import RougeScorer
 
 from trl_ext.errors import UsageError
 from trl_ext.rewards.instructor import PrefixInstructor
 from trl_ext.rewards.sentences import split_sentences, split_words
 from trl_ext.rewards.texts import Completion, completion_text, get_column
 
-_stem = lru_cache(maxsize=2**16)(PorterStemmer().stem)
+
+@cache
+def _stemmer() -> Callable[[str], str]:
+    from nltk.stem.porter import PorterStemmer  # here, since nltk adds a second to the start of every command
+
+    return lru_cache(maxsize=2**16)(PorterStemmer().stem)
 
 
 class _StemmingTokenizer:
@@ -22,11 +24,14 @@ class _StemmingTokenizer:
     @staticmethod
     @lru_cache(maxsize=2**10)
     def tokenize(text: str) -> list[str]:
-        return [_stem(word) if len(word) > 3 and word.isascii() else word for word in split_words(text)]
+        stem = _stemmer()
+        return [stem(word) if len(word) > 3 and word.isascii() else word for word in split_words(text)]
 
 
 @cache
-def _scorer(variant: str) -> RougeScorer:
+def _scorer(variant: str) -> Any:
+    from rouge_score.rouge_scorer import RougeScorer  # which imports nltk
+
     return RougeScorer([variant], tokenizer=_StemmingTokenizer())
 
 

@@ -6,7 +6,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -42,6 +41,8 @@ def plot_curves(log_history: Sequence[Mapping[str, Any]], metrics: Sequence[str]
     curves = {name: points for name, points in curves.items() if points}
     columns = min(max(len(curves), 1), 3)
     rows = max(-(-len(curves) // columns), 1)
+    from matplotlib.figure import Figure  # here, so that commands start sooner
+
     figure = Figure(figsize=(4 * columns, 2.6 * rows), layout="constrained")
     for index, (name, points) in enumerate(curves.items(), start=1):
         axes = figure.add_subplot(rows, columns, index, title=name, xlabel="step")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 
 class Estimate(NamedTuple):
@@ -33,7 +33,7 @@ def self_normalized(values: np.ndarray, weights: np.ndarray, session: np.ndarray
     if count < 2:
         return Estimate(mean, np.nan, np.nan, effective_rows)
     influence = np.bincount(session, (weights * (values - means) / totals).sum(1))
-    margin = float(stats.t.ppf(0.975, count - 1) * np.sqrt(np.square(influence).sum() * count / (count - 1)))
+    margin = float(stdtrit(count - 1, 0.975) * np.sqrt(np.square(influence).sum() * count / (count - 1)))
     return Estimate(mean, mean - margin, mean + margin, effective_rows)
 
 

@@ -127,6 +127,7 @@ class RunOptions(_BaseConfig):
     def __post_init__(self) -> None:
         check_options(self)
         self._check_json_options()
+        self._check_counts()
         self._as_given = {name: getattr(self, name) for name in _FITTED_TO_HARDWARE}
         self._fit_to_hardware()
         super().__post_init__()
@@ -142,6 +143,14 @@ class RunOptions(_BaseConfig):
                     raise UsageError(
                         f"{name}={text!r} is not valid JSON ({error}). Put its keys in double quotes."
                     ) from error
+
+    def _check_counts(self) -> None:
+        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+        for name, least in (*((size, 1) for size in sizes), ("seed", 0)):
+            if (value := getattr(self, name)) is None or value < least:
+                raise UsageError(f"{name}={value} is impossible. Pass {least} or more.")
+        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
+            raise UsageError("The run would take no step. Set max_steps or num_train_epochs above 0.")
 
     def _fit_to_hardware(self) -> None:
         on_cpu = self.use_cpu or not torch.accelerator.is_available()

@@ -194,7 +194,12 @@ class RunTrainer(Trainer):
             )
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        try:
+            scheduler = super().create_scheduler(num_training_steps, optimizer)
+        except TypeError as error:
+            if not self.args.lr_scheduler_kwargs:
+                raise
+            raise UsageError(f"lr_scheduler_kwargs do not fit lr_scheduler_type: {error}. Change one.") from error
         groups = (optimizer or self.optimizer).param_groups
         self._optimizer_settings = [{key: group[key] for key in _SETTINGS if key in group} for group in groups]
         return scheduler

@@ -1,0 +1,44 @@
+"""Mistakes that every trainer here refuses in one message."""
+
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from trl_ext.errors import UsageError
+from trl_ext.models.loading import load_policy
+from trl_ext.rewards.named import RewardLoader
+from trl_ext.training.options import RunOptions
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"per_device_eval_batch_size": 0}, "per_device_eval_batch_size=0 is impossible"),
+        ({"seed": -1}, "seed=-1 is impossible"),
+        ({"num_train_epochs": 0}, "would take no step"),
+    ],
+)
+def test_impossible_counts(options, message):
+    with pytest.raises(UsageError, match=message):
+        RunOptions(**options)
+
+
+def test_a_scheduler_argument_that_does_not_exist(tmp_path):
+    with pytest.raises(UsageError, match=r"lr_scheduler_kwargs do not fit.*zzz"):
+        tiny.trained(tmp_path, lr_scheduler_type="cosine", lr_scheduler_kwargs={"zzz": 1})
+
+
+def test_a_model_folder_that_is_missing_or_cut(tmp_path):
+    with pytest.raises(UsageError, match="no such folder"):
+        load_policy(str(tmp_path / "mien"))
+    weights = Path(tiny.saved(tmp_path / "mine", tiny.model()), "model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:100])
+    with pytest.raises(UsageError, match='mine" cannot be loaded'):
+        load_policy(str(weights.parent))
+
+
+def test_a_reward_file_that_is_not_python(tmp_path):
+    (tmp_path / "mine.py").write_text("\ndef reward(:\n")
+    with pytest.raises(UsageError, match=r"mine\.py, line 2, is not valid Python"):
+        RewardLoader(reference_column="summary").load(f"{tmp_path}/mine.py:reward")

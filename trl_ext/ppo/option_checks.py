@@ -72,7 +72,7 @@ CONDITIONS: list[tuple[str, Callable[["PPOConfig"], object], tuple[str, ...]]] =
     ("log_completions", lambda c: c.log_completions, ("num_completions_to_print", "log_unique_prompts")),
 ]
 
-_TRL_CHOICES = {
+TRL_CHOICES = {
     "loss_type": ("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"),
     "scale_rewards": ("group", "batch", "none"),
     "importance_sampling_level": ("token", "sequence"),
@@ -85,7 +85,7 @@ def refuse_unsupported(config: "PPOConfig") -> None:
 
 
 def check_combinations(config: "PPOConfig") -> None:
-    for name, choices in _TRL_CHOICES.items():
+    for name, choices in TRL_CHOICES.items():
         if getattr(config, name) not in choices:
             raise UsageError(f"{name}={getattr(config, name)!r} is not one of: {', '.join(choices)}.")
     if not config.use_vllm:

@@ -32,7 +32,7 @@ class RewardLoader:
     def load(self, name: str) -> RewardFunction:
         kind, _, rest = name.partition(":")
         if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", name):
-            return _from_file(Path(in_file[1]), in_file[2] or "compute_score")
+            return from_file(Path(in_file[1]), in_file[2] or "compute_score")
         if re.fullmatch(r"rouge(\d|L|Lsum)?", name):
             instructor = RougeInstructor(self.reference_column, "rouge1" if name == "rouge" else name)
             instructor.__name__ = instructor.variant
@@ -57,9 +57,9 @@ def _model_and_label(name: str) -> tuple[str, str | None]:
     return (model, label) if colon and not Path(name).exists() and len(model) > 1 else (name, None)
 
 
-def _from_file(path: Path, name: str) -> RewardFunction:
+def from_file(path: Path, name: str) -> RewardFunction:
     """A function or an instance; a class is built with no arguments."""
-    module = _import_file(path.expanduser().resolve())
+    module = import_file(path.expanduser().resolve())
     found: Callable[..., RewardFunction] | None = getattr(module, name, None)
     if not callable(found):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
@@ -68,7 +68,7 @@ def _from_file(path: Path, name: str) -> RewardFunction:
 
 
 @cache
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"trl_ext_user_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"{path} does not exist. Check the path of the reward or metric.")

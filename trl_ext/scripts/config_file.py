@@ -17,12 +17,12 @@ from trl_ext.shipped import RECIPE_CONFIGS, find_shipped
 
 logger = logging.getLogger(__name__)
 
-_CONFIG_VERSION = 1
+CONFIG_VERSION = 1
 _MAX_CHARACTERS = 2**20
 _MAX_ALIASES = 16  # each may double the size of a value
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     """Reads `1e-5` as a number, which YAML 1.1 does not, and stops early at what no config needs."""
 
     _depth = _aliases = 0
@@ -40,7 +40,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-_Loader.add_implicit_resolver(
+Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 
@@ -51,7 +51,7 @@ def read_config(
     """`name` is a path, or the name of a shipped config. Its `env` goes into the environment, as in TRL."""
     path = find_shipped(name, RECIPE_CONFIGS, "--config")
     entries = _entries(path)
-    check_format_version(entries.pop("format_version", (None, 1))[1], _CONFIG_VERSION, path)
+    check_format_version(entries.pop("format_version", (None, 1))[1], CONFIG_VERSION, path)
     _, variables = entries.pop("env", (None, None))
     if not isinstance(variables, dict | None):
         raise UsageError(f"{path}: env must hold lines of `NAME: value`, indented below it.")
@@ -79,7 +79,7 @@ def _entries(path: Path) -> dict[str, tuple[Any, Any]]:
     """Each key's node, which has the text as it was typed, and the value that YAML makes of it."""
     entries: dict[str, tuple[Any, Any]] = {}
     try:
-        loader = _Loader(_text(path))
+        loader = Loader(_text(path))
         loader.name = str(path)
         layout = loader.get_single_node()
         if not isinstance(layout, yaml.MappingNode):

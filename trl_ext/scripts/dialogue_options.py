@@ -19,7 +19,7 @@ from trl_ext.dialogue.sample import SAMPLE_SIZES, sample_dialogues
 from trl_ext.dialogue.tracker import RuleTracker
 from trl_ext.dialogue.user import AgendaUser
 from trl_ext.errors import UsageError
-from trl_ext.rewards.named import _from_file
+from trl_ext.rewards.named import from_file
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.training.options import changed_options, check_options, option
 
@@ -109,7 +109,7 @@ def _own(name: str, role: str, methods: Sequence[str]) -> Callable[[], Any]:
     path, _, attribute = name.rpartition(":")
     if not path.endswith(".py") or not Path(path).expanduser().is_file():
         raise UsageError(f"--{role} {name} names no Python file that exists. Write it as file.py:Class.")
-    built = _from_file(Path(path), attribute)
+    built = from_file(Path(path), attribute)
     if not all(hasattr(built, method) for method in methods):
         raise UsageError(f"--{role} {name} must be a class with the methods {' and '.join(methods)}.")
     return type(built)

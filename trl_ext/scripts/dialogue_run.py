@@ -20,7 +20,7 @@ from trl_ext.scripts.dialogue_options import DialogueTask, goal_rows
 from trl_ext.scripts.dialogue_start import IMITATION_FOLDER
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
-from trl_ext.scripts.text_run import _EvaluateFirst
+from trl_ext.scripts.text_run import EvaluateFirst
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[
     """`options` are the recipe's other dataclasses, for the report."""
     splits = {"eval": None} | ({"test": goal_rows(task.test)} if task.test else {})
     show_progress(trainer, _SHOWN)
-    trainer.add_callback(_EvaluateFirst(trainer, splits))
+    trainer.add_callback(EvaluateFirst(trainer, splits))
     seconds = trainer.train().metrics["train_runtime"]
     trainer.save_model()
     for split, rows in splits.items():

@@ -22,7 +22,7 @@ from trl_ext.scripts.threads import undo_launchers_thread_limit
 Options = dict[str, Any]
 
 # Two ways to say one thing: setting one drops the other from the weaker sources.
-_RIVALS = {
+RIVALS = {
     "generation_batch_size": "steps_per_generation",
     "steps_per_generation": "generation_batch_size",
     "num_train_epochs": "max_steps",
@@ -65,9 +65,9 @@ def parse_options(
         print(format_help(parser.prog, description, classes, defaults, training_only, flags["help"]))
         sys.exit(0)
     from_file = read_config(flags.pop("config"), actions, hints, training_only) if "config" in flags else {}
-    chosen = _merge(defaults, from_file, flags)
+    chosen = merge(defaults, from_file, flags)
     if adapt_defaults:
-        chosen = _merge(defaults, adapt_defaults(chosen), from_file, flags)
+        chosen = merge(defaults, adapt_defaults(chosen), from_file, flags)
     if run_name and not chosen.get("output_dir"):
         chosen["output_dir"] = _default_output_dir(run_name, chosen.get("resume_from_checkpoint"))
     if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in from_file | flags:
@@ -133,11 +133,11 @@ def _require_extras(options: Options) -> None:
         require_extra("deepspeed", "deepspeed", "--deepspeed")
 
 
-def _merge(*sources: Options) -> Options:
+def merge(*sources: Options) -> Options:
     merged: Options = {}
     for source in sources:
-        for name in source.keys() & _RIVALS.keys():
-            merged.pop(_RIVALS[name], None)
+        for name in source.keys() & RIVALS.keys():
+            merged.pop(RIVALS[name], None)
         merged |= source
     return merged
 

@@ -43,7 +43,7 @@ def summary_template(options: Options) -> Options:
     return {"prompt_template": "Summarize this text.\n\n{document}\n\nSummary:"}
 
 
-class _EvaluateFirst(TrainerCallback):
+class EvaluateFirst(TrainerCallback):
     """Measures "before" once the model is placed and the trackers run. A resumed run has it from its checkpoint."""
 
     def __init__(self, trainer: ExaminedTrainer, splits: dict[str, Dataset | None]) -> None:
@@ -60,7 +60,7 @@ def train_and_report(trainer: ExaminedTrainer, test_dataset: Dataset | None, opt
     args = trainer.args
     splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
     show_progress(trainer, _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN))
-    trainer.add_callback(_EvaluateFirst(trainer, splits))
+    trainer.add_callback(EvaluateFirst(trainer, splits))
     seconds = trainer.train().metrics["train_runtime"]
     trainer.save_model()
 

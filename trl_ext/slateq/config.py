@@ -39,7 +39,7 @@ _REFUSED = {
 }
 REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names}
 # option: (the option that switches it on, the values that do)
-_NEEDS = {
+NEEDS = {
     "huber_delta": ("td_loss", ("huber",)),
     "priority_alpha": ("replay", ("prioritized",)),
     "priority_beta": ("replay", ("prioritized",)),
@@ -144,8 +144,8 @@ class SlateQConfig(RunOptions):
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing = False
         super().__post_init__()
-        for name in sorted(changed & _NEEDS.keys()):
-            switch, values = _NEEDS[name]
+        for name in sorted(changed & NEEDS.keys()):
+            switch, values = NEEDS[name]
             if getattr(self, switch) not in values:
                 raise UsageError(
                     f"{name} has no effect with {switch}={getattr(self, switch)!r}. "

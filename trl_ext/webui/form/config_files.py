@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from trl_ext.errors import UsageError, check_format_version, did_you_mean
-from trl_ext.scripts.config_file import _CONFIG_VERSION, _Loader
+from trl_ext.scripts.config_file import CONFIG_VERSION, Loader
 from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.launch import Launch
 from trl_ext.webui.form.plan import Draft
@@ -27,13 +27,13 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)
-_Dumper.yaml_implicit_resolvers = _Loader.yaml_implicit_resolvers  # so that the text "1e-5" gets its quotes
+_Dumper.yaml_implicit_resolvers = Loader.yaml_implicit_resolvers  # so that the text "1e-5" gets its quotes
 
 
 def write_config(options: Options, recipe: str | None = None, launch: Launch | None = None) -> str:
     header = {"recipe": recipe} if recipe else {}
     header |= vars(launch) if launch and launch != Launch() else {}
-    body = {"format_version": _CONFIG_VERSION, **options}
+    body = {"format_version": CONFIG_VERSION, **options}
     lines = yaml.dump(body, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
     return "".join(f"# {name}: {value}\n" for name, value in header.items()) + lines
 
@@ -42,7 +42,7 @@ def read_config(text: str, current: Recipe) -> tuple[Draft, list[str]]:
     """The form that a file describes, and notes on what was left out. Without a header, its options name the recipe."""
     text = re.sub(r"\A\s*```.*\n|\n```\s*\Z", "", text.lstrip("\ufeff"))
     options, header, notes = _load(text), dict(_HEADER.findall(text)), []
-    check_format_version(options.pop("format_version", 1), _CONFIG_VERSION, "The file")
+    check_format_version(options.pop("format_version", 1), CONFIG_VERSION, "The file")
     for name in [name for name in ("env", *SECRETS) if name in options]:
         del options[name]
         notes.append(f"{name}: the form holds no secrets or variables. Set them in the shell that starts the run.")
@@ -82,7 +82,7 @@ def _load(text: str) -> dict[str, Any]:
     try:
         if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > _MOST_ALIASES:
             raise UsageError(f"The file has more than {_MOST_ALIASES} aliases. Write their values out.")
-        loader = _Loader(text)
+        loader = Loader(text)
         if not isinstance(layout := loader.get_single_node(), yaml.MappingNode):
             raise UsageError("A config holds lines of `option: value`, and this has none. Is it the right file?")
         for key, node in layout.value:

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import try_to_load_from_cache
 
 from trl_ext.scripts.model_options import ModelOptions
-from trl_ext.scripts.parsing import _RIVALS, Options, _merge
+from trl_ext.scripts.parsing import RIVALS, Options, merge
 from trl_ext.webui.form.launch import launch_defaults
 from trl_ext.webui.form.recipes import Recipe
 
@@ -17,34 +17,34 @@ STAND_INS = {
     "encoder-decoder": str(Path(__file__).parent / "stand_ins" / "encoder_decoder"),
     "causal": str(Path(__file__).parent / "stand_ins" / "causal"),
 }
-RIVALS = _RIVALS | {other: one for one, other in _RIVALS.items()}
+RIVAL_OF = RIVALS | {other: one for one, other in RIVALS.items()}
 """For an option, the one that says the same thing in another way."""
 
 
 def recipe_defaults(recipe: Recipe, given: Options, reads_files: bool) -> dict[str, Options]:
     """The recipe's own defaults, for each kind of model that this one may be."""
-    base, chosen = recipe.defaults | launch_defaults(given), _merge(recipe.defaults, given)
+    base, chosen = recipe.defaults | launch_defaults(given), merge(recipe.defaults, given)
     if not (adapt := recipe.adapt_defaults):
         return {"": base}
     if not recipe.class_of(ModelOptions) or (recipe.is_dialogue and not chosen.get("model_name_or_path")):
-        return {"": _merge(base, adapt(chosen))}
+        return {"": merge(base, adapt(chosen))}
 
     def for_model(folder: str) -> Options:
         if recipe.is_dialogue:
-            return _merge(base, _by_tokenizer(adapt, folder, (Path(folder) / "config.json").stat().st_mtime_ns))
-        return _merge(base, adapt(chosen | _only_data(folder)))
+            return merge(base, _by_tokenizer(adapt, folder, (Path(folder) / "config.json").stat().st_mtime_ns))
+        return merge(base, adapt(chosen | _only_data(folder)))
 
     with suppress(Exception):  # a half-typed name, or a config that transformers cannot read, is a model unknown
         if reads_files and (folder := _local_folder(chosen["model_name_or_path"], chosen.get("model_revision"))):
             return {"": for_model(folder)}
     if recipe.is_dialogue:
-        return {"pretrained": _merge(base, recipe.pretrained_defaults), "trained here": base}
+        return {"pretrained": merge(base, recipe.pretrained_defaults), "trained here": base}
     return {kind: for_model(folder) for kind, folder in STAND_INS.items()}
 
 
 def with_defaults(defaults: Options, given: Options) -> Options:
     """The options that the recipe's parser would hand to the dataclasses."""
-    chosen = _merge(defaults, given)
+    chosen = merge(defaults, given)
     if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in given:
         chosen["save_steps"] = chosen["eval_steps"]
     return chosen

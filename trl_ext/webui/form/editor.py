@@ -7,7 +7,7 @@ from trl_ext.errors import UsageError
 from trl_ext.verl import from_verl, to_verl
 from trl_ext.webui.form.commands import launch_lines, write_command
 from trl_ext.webui.form.config_files import draft_of, read_config, write_config
-from trl_ext.webui.form.defaults import RIVALS
+from trl_ext.webui.form.defaults import RIVAL_OF
 from trl_ext.webui.form.explanations import batch_arithmetic, panel_notes
 from trl_ext.webui.form.panels import panels_of
 from trl_ext.webui.form.plan import Draft, Plan
@@ -27,7 +27,7 @@ def form_of(recipe: Recipe, is_trusted: bool) -> str:
         recipe=recipe,
         recipes=all_recipes().values(),
         panels=panels_of(recipe),
-        rivals=RIVALS,
+        rivals=RIVAL_OF,
         suggestions=_SUGGESTIONS,
         is_trusted=is_trusted,
     )

@@ -12,12 +12,12 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.functional.estimators import ESTIMATORS
-from trl_ext.ppo.option_checks import _TRL_CHOICES
+from trl_ext.ppo.option_checks import TRL_CHOICES
 
 Kind = Literal["switch", "integer", "number", "text", "list", "json"]
 
 # Where a dataclass checks its choices in code.
-_CHOICES = {"adv_estimator": ESTIMATORS, **_TRL_CHOICES}
+_CHOICES = {"adv_estimator": ESTIMATORS, **TRL_CHOICES}
 _KINDS: dict[Any, Kind] = {bool: "switch", int: "integer", float: "number"}
 
 

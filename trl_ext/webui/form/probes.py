@@ -12,7 +12,7 @@ from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.managers import Manager, RewardInputs
-from trl_ext.rewards.named import RewardLoader, _import_file
+from trl_ext.rewards.named import RewardLoader, import_file
 from trl_ext.rewards.texts import RewardFunction, without_reasoning
 from trl_ext.scripts import check
 from trl_ext.scripts.data_options import DataOptions
@@ -59,7 +59,7 @@ def score_text(plan: Plan, document: str, reference: str, summary: str) -> dict[
         max_length=options.reward_max_length,
         dtype=options.reward_dtype,
     )
-    _import_file.cache_clear()  # a user's own reward is read again, since it may have been edited
+    import_file.cache_clear()  # a user's own reward is read again, since it may have been edited
     functions = [loader.load(name) if ".py" in name else _kept(loader, name) for name in options.reward_funcs]
     weights = plan.chosen.get("reward_weights")
     if weights and len(weights) != len(functions):

@@ -49,7 +49,7 @@ def _is_among(switch: str, values: tuple[str, ...]) -> Callable[[Any], bool]:
 _SLATEQ: list[Condition] = [
     *(
         (f"{switch}={' or '.join(values)}", _is_among(switch, values), (name,))
-        for name, (switch, values) in slateq._NEEDS.items()
+        for name, (switch, values) in slateq.NEEDS.items()
     ),
     ("dataset_name", lambda c: c.dataset_name, ("dataset_config",)),
     ("logs", lambda c: c.train_file or c.dataset_name, (*slateq.LOG_OPTIONS, "eval_file", "items_file", "log_columns")),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset, DatasetDict, config
 from hypothesis import given
@@ -26,6 +27,11 @@ def workbook(**sheets):
         for row in rows:
             sheet.append(list(row))
     book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def parquet(columns, names):
+    pq.write_table(pa.table(columns, names=names), content := io.BytesIO())
     return content.getvalue()
 
 
@@ -133,6 +139,39 @@ def test_what_is_passed_over_or_guessed_is_said(tmp_path, caplog):
         assert caplog.text.count(notice) == 1
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("texts", [["„groß“ für"], ["JOSÉ’S", "café"], ["café", "«\xa0été\xa0»", "JOSÉ’S"]])
+def test_windows_text_that_is_partly_utf8_by_chance(tmp_path, texts, encoding):
+    rows = read(tmp_path, "a.csv", "\n".join(["document", *texts]).encode(encoding))
+    assert [row["document"] for row in rows] == texts
+
+
+def test_utf8_that_could_be_windows_text_is_utf8(tmp_path):
+    assert read(tmp_path, "a.csv", "document\nɒ".encode()) == [{"document": "ɒ"}]
+
+
+def test_quotes_that_join_whole_rows_of_a_tsv_are_named(tmp_path, caplog):
+    read(tmp_path, "tabs.tsv", FORMS["tabs.tsv"])
+    assert not caplog.text
+    read(tmp_path, "a.tsv", b'document\tsummary\n"Stop\ta\nb\tc\nIt is 5"\td\n')
+    assert "line 2, opens a quote that joins several lines" in caplog.text
+
+
+def test_a_workbooks_styled_blank_row_is_blank(tmp_path):
+    book = openpyxl.load_workbook(io.BytesIO(FORMS["plain.xlsx"]))
+    book["rows"]["A9"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    assert read_table(tmp_path / "a.xlsx").to_list() == ROWS
+
+
+@pytest.mark.parametrize("state", ["{", "{}"])
+def test_a_damaged_folder_is_named(tmp_path, state):
+    Dataset.from_list(ROWS).save_to_disk(tmp_path / "folder")
+    (tmp_path / "folder" / "state.json").write_text(state)
+    with pytest.raises(UsageError, match="folder is damaged"):
+        read_table(tmp_path / "folder")
+
+
 def test_a_title_is_passed_over_though_no_name_is_known(tmp_path):
     assert read(tmp_path, "a.csv", b"My export\n\ntext;abstract\na, b;c\n") == [{"text": "a, b", "abstract": "c"}]
 
@@ -216,6 +255,10 @@ def test_a_column_may_be_empty_until_its_last_row_or_mix_one_text_with_several(t
         ("a.csv", "document\né\n".encode() + b"\xe9\n", "line 3, is not valid text"),
         ("a.csv", b"document,summary\n", "has no rows"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.jsonl", b'{"a": "b"}\n{"\\ud83d": 1}\n', "line 2: .*half of a character"),
+        ("a.xlsx", workbook(rows=[COLUMNS, ["=1", "=2"], "cd"]), "row 2, holds formulas with no saved value"),
+        ("a.parquet", parquet([["a"], ["b"]], ["x", "x"]), 'two columns named "x"'),
+        ("a.parquet", parquet([pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))], ["x"]), '"x" has the type'),
         ("a.parquet", b"text", "cannot be read"),
         ("a.docx", b"text", "unknown ending"),
     ],

@@ -29,6 +29,13 @@ def test_objects_are_no_summaries(tmp_path):
         SummaryData(train_file=str(tmp_path / "rows.jsonl")).load(has_chat_template=False)
 
 
+@pytest.mark.parametrize("column", ["document", "summary"])
+def test_bytes_are_no_texts(tmp_path, column):
+    Dataset.from_list([{"document": "a", "summary": "b", column: b"c"}] * 2).to_parquet(tmp_path / "rows.parquet")
+    with pytest.raises(UsageError, match=f'"{column}" holds bytes'):
+        SummaryData(train_file=str(tmp_path / "rows.parquet")).load(has_chat_template=False)
+
+
 def test_evaluation_says_that_it_reads_no_training_file(tmp_path, caplog):
     (tmp_path / "rows.csv").write_text("document,summary\na,b\n")
     data = EvaluationData(train_file="absent.csv", eval_file=str(tmp_path / "rows.csv"))

@@ -7,6 +7,7 @@ from yaml import safe_dump
 
 from tests import processes
 from trl_ext import PPOConfig
+from trl_ext.scripts import evaluate, predict
 from trl_ext.scripts.data_options import SummaryData
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import parse_options
@@ -74,6 +75,14 @@ def test_an_option_of_training_is_refused_as_a_flag_and_named_in_a_file(tmp_path
     assert "passed over: gamma, lora_r" in caplog.text
     with pytest.raises(ValueError, match="--gamma is an option of training"):
         parse(tmp_path, "seed: 1", "--gamma", "0.5", training_only={"gamma"})
+
+
+@pytest.mark.parametrize("command", [evaluate, predict], ids=["evaluate", "predict"])
+@pytest.mark.parametrize("name", ["summarize_scitldr", "summarize_cnn_dailymail"])
+def test_a_runs_own_file_serves_the_commands_that_use_its_model(command, name):
+    flags = ["--config", name, "--input_file" if command is predict else "--eval_file", "new.csv"]
+    _, model, *_ = parse_options(command.OPTIONS, {}, flags, training_only=command.TRAINING_ONLY)
+    assert "t5" in model.model_name_or_path
 
 
 def help_text(capsys, *flags):

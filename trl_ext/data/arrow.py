@@ -103,6 +103,7 @@ class Columns:
         arrays = {}
         for name, column in self._columns.items():
             try:
+                name.encode()  # a key, too, may hold half of a character
                 arrays[name] = column.convert([row.cells.get(name) for row in rows])
             except _UNFIT as error:
                 raise self._misfit(name, rows, error) from error
@@ -111,12 +112,15 @@ class Columns:
     def _misfit(self, name: str, rows: list[Row], error: Exception) -> UsageError:
         for row in rows:
             try:
+                if name in row.cells:
+                    name.encode()
                 self._columns[name].convert([row.cells.get(name)])
             except _UNFIT as its_error:
                 error = its_error
                 break
         place = f"{self._source}, line {row.line}"
         if isinstance(error, UnicodeError):
+            name = name.encode(errors="replace").decode()
             return UsageError(f'{place}: "{name}" holds half of a character, as in a cut emoji. Remove it.')
         return UsageError(
             f'{place}: the values of column "{name}" do not share one type ({error}). Give every row the same kind.'

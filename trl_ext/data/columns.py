@@ -18,6 +18,8 @@ def require_texts(table: Dataset, column: str, source: str, content: Callable[[A
             f'{source}: "{column}" holds objects (with the keys {", ".join(list(keys)[:3])}), not texts. Give each '
             'text a row of its own; from pandas, that is to_json(orient="records").'
         )
+    if isinstance(keys, Value) and "binary" in keys.dtype:
+        raise UsageError(f'{source}: "{column}" holds bytes, not texts. Decode them, and save it as strings.')
     content = content or (lambda cell: cell.strip() if isinstance(cell, str) else cell)
     cells = (cell for batch in table.select_columns(column).iter(BATCH_ROWS) for cell in batch[column])
     if empty := [row for row, cell in enumerate(cells) if cell != cell or (cell != 0 and not content(cell))]:

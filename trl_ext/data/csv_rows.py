@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from trl_ext.data.decimals import with_plain_numbers
 from trl_ext.data.headers import SEARCHED_LINES, Line, header_fit, rows_under_header
 from trl_ext.data.limits import MAX_ROW_BYTES, row_too_large
 from trl_ext.data.text import read_lines
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -58,11 +57,24 @@ def _find_header(path: Path, expected: Collection[str]) -> tuple[int, dict[str, 
 
 def _has_bare_quotes(path: Path, header_number: int, dialect: dict[str, Any]) -> bool:
     """Many programs write TSV with no quoting. Such a file is no valid CSV, and has equally many tabs in each line."""
-    with suppress(UsageError):
-        for _ in _records(path, header_number, dialect):
-            pass
-        return False
-    return len({text.count("\t") for text in islice(read_lines(path), header_number - 1, None) if text.strip()}) == 1
+
+    def is_even() -> bool:
+        texts = islice(read_lines(path), header_number - 1, None)
+        return len({text.count("\t") for text in texts if text.strip()}) == 1
+
+    try:
+        records = _records(path, header_number, dialect)
+        joined = min(
+            (number for number, cells in records if number > header_number and "\n" in "".join(cells)), default=0
+        )
+    except UsageError:
+        return is_even()
+    if joined and is_even():
+        warn_once(
+            f"{path}, line {joined}, opens a quote that joins several lines into one row, though each looks like a "
+            "row. If they are rows, remove that quote."
+        )
+    return False
 
 
 def _records(path: Path, header_number: int, dialect: dict[str, Any]) -> Iterator[Line]:

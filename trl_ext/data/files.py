@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, load_from_disk
+from datasets import Dataset, Features, load_from_disk
 
 from trl_ext.data.arrow import BATCH_ROWS, Columns, Row, to_dataset
 from trl_ext.data.csv_rows import csv_rows
@@ -103,7 +103,10 @@ def _read_folder(path: Path) -> Dataset:
         raise UsageError(f"{path} holds several splits. Pass it as --dataset_name, or pass the folder of one split.")
     if not (path / "state.json").exists():
         raise UsageError(f"{path} is a folder that datasets did not save. Pass a file in it, or use --dataset_name.")
-    return load_from_disk(str(path))
+    try:
+        return load_from_disk(str(path))
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"{path} is damaged ({type(error).__name__}: {error}). Save it again.") from error
 
 
 def _read_file(path: Path, ending: str, expected: Collection[str], numbers: Collection[str]) -> Dataset:
@@ -126,4 +129,19 @@ def _read_file(path: Path, ending: str, expected: Collection[str], numbers: Coll
 def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
     with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         check_schema(file.schema_arrow, path)
+        _check_columns(file.schema_arrow, path)
         yield from file.iter_batches(BATCH_ROWS, use_threads=False)
+
+
+def _check_columns(schema: pa.Schema, path: Path) -> None:
+    """Parquet allows more than datasets does."""
+    for column in schema:
+        if len(schema.get_all_field_indices(column.name)) > 1:
+            raise UsageError(f'{path} has two columns named "{column.name}". Rename one of them.')
+        try:
+            Features.from_arrow_schema(pa.schema([column]))
+        except (ValueError, NotImplementedError) as error:
+            raise UsageError(
+                f'{path}: column "{column.name}" has the type {column.type}, which datasets cannot hold. '
+                "Save the file without it, or with it as JSON text."
+            ) from error

@@ -18,6 +18,9 @@ _MARKS = {
 # Python's "surrogateescape" keeps each byte that is not UTF-8 as one of these code points.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _UTF8_CHARACTER = re.compile("[^\0-\x7f\udc80-\udcff]")
+# In Windows-1252, a letter before closing punctuation is valid UTF-8 by chance: „groß“, «été\xa0».
+_CLOSING = "…‘’“”–—™®\xa0«»".encode("cp1252")
+_BY_CHANCE = re.compile(b"[\xc7-\xcd\xd2-\xd6\xda-\xdf][%b]|[\xe0-\xef][%b]{2}" % (_CLOSING, _CLOSING))
 _NO_WESTERN_WORD = re.compile("[\udca1-\udcff]{5}")  # Cyrillic, Greek or CJK in an encoding of its own
 _FENCE = re.compile(r"```\w*\s*")
 
@@ -41,28 +44,49 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def _decoded(path: Path) -> Iterator[str]:
+    number, seen_utf8, first_stray = 1, False, 0
+    try:
+        for piece, is_wide in _pieces(path):
+            if "\0" in piece:
+                raise UsageError(f"{path}, line {number}, holds binary data. Save the file as UTF-8 text.")
+            if not (is_wide or piece.isascii()):
+                has_strays = bool(_STRAY_BYTE.search(piece))
+                seen_utf8 = seen_utf8 or _shows_utf8(piece) or not (has_strays or first_stray or _strays_follow(path))
+                # A file that is partly UTF-8 is damaged, not Windows text: guessing would garble the valid part.
+                if seen_utf8 and (has_strays or first_stray):
+                    raise _not_text(path, first_stray or number)
+                if not seen_utf8:
+                    piece = _as_windows_text(piece, path, number, is_first=not first_stray)
+                    first_stray = first_stray or number
+            yield piece
+            number += piece.endswith("\n")
+    except UnicodeError as error:
+        raise _not_text(path, number) from error
+
+
+def _pieces(path: Path) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is UTF-16 or UTF-32. Else it is UTF-8, with any stray bytes kept."""
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         encoding = _wide_encoding(stream.peek(4)[:4])
         text = io.TextIOWrapper(stream, encoding or "utf-8-sig", errors="strict" if encoding else "surrogateescape")
-        number, seen_utf8, first_stray = 1, False, 0
-        try:
-            while piece := text.readline(_PIECE):
-                if "\0" in piece:
-                    raise UsageError(f"{path}, line {number}, holds binary data. Save the file as UTF-8 text.")
-                if not piece.isascii():
-                    has_strays = bool(_STRAY_BYTE.search(piece))
-                    seen_utf8 = seen_utf8 or bool(_UTF8_CHARACTER.search(piece))
-                    # A file that is partly UTF-8 is damaged, not Windows text: guessing would garble the valid part.
-                    if seen_utf8 and (has_strays or first_stray):
-                        raise _not_text(path, first_stray or number)
-                    if has_strays:
-                        piece = _as_windows_text(piece, path, number, is_first=not first_stray)
-                        first_stray = first_stray or number
-                yield piece
-                number += piece.endswith("\n")
-        except UnicodeError as error:
-            raise _not_text(path, number) from error
+        while piece := text.readline(_PIECE):
+            yield piece, bool(encoding)
+
+
+def _shows_utf8(piece: str) -> bool:
+    characters = _UTF8_CHARACTER.finditer(piece)
+    return any(not _BY_CHANCE.fullmatch(character[0].encode()) for character in characters)
+
+
+def _strays_follow(path: Path) -> bool:
+    """Where the text so far fits both encodings, the first piece that fits only one decides."""
+    for piece, _ in _pieces(path):
+        if _shows_utf8(piece):
+            return False
+        if _STRAY_BYTE.search(piece):
+            return True
+    return False
 
 
 def _wide_encoding(start: bytes) -> str | None:
@@ -76,7 +100,7 @@ def _wide_encoding(start: bytes) -> str | None:
 def _as_windows_text(piece: str, path: Path, number: int, is_first: bool) -> str:
     if _NO_WESTERN_WORD.search(piece):
         raise _not_text(path, number)
-    text = piece.encode("ascii", "surrogateescape").decode("cp1252")
+    text = piece.encode("utf-8", "surrogateescape").decode("cp1252")
     if is_first:
         warn_once(f"{path} is not UTF-8 (see line {number}); reading it as Windows-1252.")
     return text

@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from datetime import datetime, time
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from openpyxl import load_workbook
+from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils.escape import unescape
 
 from trl_ext.data.arrow import Row
@@ -33,14 +35,17 @@ def xlsx_rows(path: Path, expected: Collection[str], number_columns: Collection[
         with ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
                 raise UsageError(f"{path} unpacks to over 1 GiB, the limit for a workbook. Save it as CSV.")
-        with warnings.catch_warnings(action="ignore"):  # about styles and charts
-            workbook = load_workbook(path, read_only=True, data_only=True)
-        with closing(workbook):
+        with closing(_open(path, saved_values=True)) as workbook:
             yield from _rows(workbook, path, expected, number_columns)
     except UsageError:
         raise
     except (BadZipFile, KeyError, IndexError, SyntaxError, TypeError, ValueError) as error:
         raise UsageError(f"{path} cannot be read ({error}). Save it again as .xlsx, with no password.") from error
+
+
+def _open(path: Path, saved_values: bool) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # about styles and charts
+        return load_workbook(path, read_only=True, data_only=saved_values)
 
 
 def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collection[str]) -> Iterator[Row]:
@@ -56,8 +61,25 @@ def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collect
         logger.info('%s has several sheets; reading "%s".', path, title)
     place, wanted = f'{path}, sheet "{title}", row', set(map(fold, expected))
 
+    @cache
+    def rows_with_formulas() -> set[int]:
+        with closing(_open(path, saved_values=False)) as written:
+            return {number for number, cells in _cells(written[title]) if any(cell.data_type == "f" for cell in cells)}
+
+    def lines() -> Iterator[Line]:
+        for number, cells in _cells(workbook[title]):
+            texts = [_text(cell) for cell in cells]
+            # Such a row looks blank. A formula that was computed to an empty text has another type.
+            is_unset = not any(texts) and {cell.data_type for cell in cells if cell is not EMPTY_CELL} == {"n"}
+            if is_unset and number in rows_with_formulas():
+                raise UsageError(
+                    f"{place} {number}, holds formulas with no saved value. Open the workbook in a spreadsheet "
+                    "program, and save it."
+                )
+            yield Line(number, texts)
+
     def rows() -> Iterator[Row]:
-        return rows_under_header(_lines(workbook[title]), -fits[title].earliness, place, "Give each column a name.")
+        return rows_under_header(lines(), -fits[title].earliness, place, "Give each column a name.")
 
     for row in with_plain_numbers(rows, numbers, ".", place):
         for name, cell in row.cells.items():
@@ -66,9 +88,13 @@ def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collect
         yield row._replace(cells={name: str(cell) for name, cell in row.cells.items()})
 
 
-def _lines(sheet: Any) -> Iterator[Line]:
+def _cells(sheet: Any) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # some programs state a size that would cut rows off
-    for number, cells in enumerate(sheet.iter_rows(), start=1):
+    return enumerate(sheet.iter_rows(), start=1)
+
+
+def _lines(sheet: Any) -> Iterator[Line]:
+    for number, cells in _cells(sheet):
         yield Line(number, [_text(cell) for cell in cells])
 
 

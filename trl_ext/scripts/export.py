@@ -62,7 +62,7 @@ def main() -> None:
         model.to(getattr(torch, options.dtype)).save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         (draft / "README.md").write_text(card, encoding="utf-8")
-        # `predict` and `evaluate` take the prompt and the columns from these two.
+        # `predict` and `evaluate` take their defaults from these two.
         if config := find_file(name, CONFIG_FILE):
             shutil.copyfile(config, draft / CONFIG_FILE)
         if report:

@@ -11,7 +11,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, nullcontext, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
@@ -24,11 +24,12 @@ from trl_ext.data.files import FILE_FORMS, ending_of, existing, read_table, requ
 from trl_ext.data.output import new_file, write_csv, write_jsonl
 from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
-from trl_ext.scripts.data_options import DataOptions
-from trl_ext.scripts.model_options import ModelOptions
+from trl_ext.scripts import trained
+from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
+from trl_ext.scripts.model_options import MetricOptions, ModelOptions
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
-from trl_ext.scripts.trained import TRAINING_ONLY, as_trained, report_of
+from trl_ext.scripts.trained import as_trained, report_of
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.sft.writer import Writer
 from trl_ext.training.options import check_options, option
@@ -77,6 +78,8 @@ class PredictOptions:
 
 OPTIONS = (PredictOptions, ModelOptions, WarmStartConfig)
 DEFAULTS = SUMMARY_DEFAULTS | {"per_device_eval_batch_size": RUN_DEFAULTS["per_device_eval_batch_size"]}
+_OF_A_RUN = {spec.name for each in (SummaryData, PromptData, MetricOptions) for spec in fields(each)}
+TRAINING_ONLY = (trained.TRAINING_ONLY | _OF_A_RUN) - {spec.name for spec in fields(PredictOptions)}
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def main() -> None:
         model=start.model,
         args=args,
         train_dataset=varied_goal_rows(task.train, at_least=args.generation_batch_size),
-        eval_dataset=goal_rows(task.held_out),
+        eval_dataset=goal_rows(task.validation),
         processing_class=start.tokenizer,
         peft_config=start.peft_config,
         environment_factory=task.environment,

@@ -7,6 +7,7 @@ python benchmarks/studies/credit_synthetic.py
 """
 
 import argparse
+import gc
 import random
 import re
 from typing import Any
@@ -51,14 +52,15 @@ class SecretWords(Instructor):
 
 
 def train(run: Run, args: argparse.Namespace) -> Result:
+    gc.freeze()  # Trainer collects garbage at each start, which would take longer than these runs
     count = int(run.task.split()[0])
-    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(["<end>", *WORDS])}))
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate([*WORDS, "<end>"])}))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     torch.manual_seed(run.seed)
-    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 40, "vocab_size": len(WORDS) + 1}
-    words_only = {"suppress_tokens": [0]}
+    # The model has no output for "<end>". Suppressing it would bias GAE: see docs/estimators.md.
+    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 40, "vocab_size": len(WORDS)}
     options = {
-        **{"max_completion_length": 2 * count, "generation_kwargs": words_only, "eval_generation_kwargs": words_only},
+        "max_completion_length": 2 * count,
         **{"per_device_train_batch_size": ROLLOUT, "num_generations": 8, "max_steps": args.rollouts},
         **{"eval_steps": 4, "eval_temperature": 1.0, "per_device_eval_batch_size": 64, "use_cpu": True, "bf16": False},
         **{"learning_rate": run.learning_rate, "lr_scheduler_type": "constant", "seed": run.seed},
@@ -67,7 +69,7 @@ def train(run: Run, args: argparse.Namespace) -> Result:
     prompts = Dataset.from_dict({"prompt": WORDS * 8})
     result = learning_curve(
         options | ARMS[run.arm],
-        model=GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, tie_word_embeddings=False)),
+        model=GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, tie_word_embeddings=False)),
         processing_class=PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>"),
         reward_funcs=SecretWords(count, run.seed),
         train_dataset=prompts,

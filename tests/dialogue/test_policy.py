@@ -36,6 +36,13 @@ def test_a_dialogue_in_another_simulators_habits(data_dir):
     assert answer(policy, "Hotel-Request(Post)")[-1] == ("Inform", "Hotel", "Post", "p111")
 
 
+def test_a_request_that_the_model_missed_is_answered_when_it_is_repeated(database):
+    policy = DialoguePolicy(lambda _: "more", database)
+    more, post = acts("general-reqmore()"), ("Inform", "Hotel", "Post", "p111")
+    first, second, third = (answer(policy, "Hotel-Request(Post)") for _ in range(3))
+    assert (first, second[-1], third) == (more, post, more)
+
+
 def test_gibberish_is_counted_and_the_answer_is_never_empty(database):
     policy = DialoguePolicy(lambda _: "lorem ipsum", database)
     assert [policy.respond([]), policy.respond([["Inform", "Bus", "x", 1]])] == [
@@ -49,10 +56,14 @@ def test_serving_says_what_evaluation_saw(finished, town_dir):
     compared = 0
     for line in (finished / "predictions/test-step-6.jsonl").read_text().splitlines():
         policy.reset()
+        before = []
         for turn in json.loads(line)["turns"]:
             user, system = turn["details"]["user"], turn["details"]["system"]
             if any(act[0] == "NoBook" for act in system):  # only the simulator's houses are ever full
                 break
+            if any(act[0] == "Request" and act in before for act in user):  # the rules answer that in service
+                break
+            before = user
             assert policy.respond(user) == (system or [["reqmore", "general", "none", "none"]])
             compared += any(act[0] == "Inform" for act in system)
     assert compared > 20

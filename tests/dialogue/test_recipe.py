@@ -132,7 +132,9 @@ def test_another_model_with_an_adapter_is_trained_and_served(tmp_path, town_dir)
     )
     assert (report["config"]["learning_rate"], report["imitation"]["converged"]) == (1e-5, False)
     assert list(logged(tmp_path / "run", "kl").values()) == [pytest.approx(0, abs=1e-6)]
-    assert DialoguePolicy.from_pretrained(tmp_path / "run").respond([["Request", "Hotel", "Phone", "?"]])
+    policy = DialoguePolicy.from_pretrained(tmp_path / "run")
+    replies = [policy.respond([["Request", "Hotel", "Phone", "?"]]) for _ in range(2)]
+    assert ["Inform", "Hotel", "Phone"] in [act[:3] for reply in replies for act in reply]
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,12 @@ def test_a_model_folder_that_is_missing_or_cut(tmp_path):
         load_policy(str(weights.parent))
 
 
+def test_a_class_that_needs_arguments(tmp_path):
+    (tmp_path / "needy.py").write_text("class Mine:\n    def __init__(self, size): ...\n")
+    with pytest.raises(UsageError, match=r"Mine cannot be built without arguments.*size"):
+        RewardLoader(reference_column="summary").load(f"{tmp_path}/needy.py:Mine")
+
+
 def test_a_reward_file_that_is_not_python(tmp_path):
     (tmp_path / "mine.py").write_text("\ndef reward(:\n")
     with pytest.raises(UsageError, match=r"mine\.py, line 2, is not valid Python"):

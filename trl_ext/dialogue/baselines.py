@@ -22,6 +22,8 @@ def baselines(seed: int) -> dict[str, Writer]:
         "dawdling": lambda state_text: "more" if random.random() < 0.25 else follow_rules(state_text),
         "reciting": lambda state_text: f"{follow_rules(state_text)} {_EVERY_FACT}",
         "random": lambda _: " ".join(random.sample(words.ACT_WORDS, random.randint(1, MOST_ACTS))),
+        "random, up to ten acts": lambda _: " ".join(random.sample(words.ACT_WORDS, random.randint(1, 10))),
+        "blind reciting": lambda _: f"{_EVERY_FACT} {words.BOOK}",
         "silent": lambda _: "",
         "goodbye": lambda _: "bye",
     }

@@ -28,6 +28,7 @@ class DialoguePolicy:
         self._write, self._manager = write, DialogueManager(database, tracker)
         self.unparsed_acts = 0
         """How many words of the model were no acts, since it was loaded."""
+        self._unanswered: set[tuple[str, str]] = set()
 
     @classmethod
     def from_pretrained(
@@ -63,6 +64,7 @@ class DialoguePolicy:
     def reset(self) -> None:
         """Start a new dialogue."""
         self._manager.reset()
+        self._unanswered = set()
 
     def respond(self, user_acts: Iterable[Sequence[Any]]) -> list[list[str]]:
         """The system's acts, never none. An act is `[intent, domain, slot, value]`."""
@@ -71,9 +73,17 @@ class DialoguePolicy:
         # Training dialogues end at the user's goodbye, so PPO never teaches a reply to it.
         if any(act.intent == "bye" for act in heard) and not any(act.domain in DOMAINS for act in heard):
             return [list(Act("bye", GENERAL))]
-        replies = [self._manager.say(prompt, self._write(prompt.text)) for prompt in prompts]
+        requests = {(act.domain, act.slot) for act in heard if act.intent == "Request"}
+        # A greedy model that missed a request would miss it again each time, so the rules answer its repeat.
+        stuck = {domain for domain, _ in requests & self._unanswered}
+        replies = [
+            self._manager.say(prompt, (follow_rules if prompt.domain in stuck else self._write)(prompt.text))
+            for prompt in prompts
+        ]
         self.unparsed_acts += sum(reply.unparsed for reply in replies)
         acts = [act for reply in replies for act in reply.acts]
+        told = {act.slot for act in acts if act.intent != "Request"}
+        self._unanswered = {request for request in requests if request[1] not in told}
         courtesies = dict.fromkeys(act for act in acts if act.domain == GENERAL)
         ordered = [*(act for act in acts if act.domain != GENERAL), *courtesies]
         return [list(act) for act in ordered or [Act("reqmore", GENERAL)]]

@@ -64,7 +64,12 @@ def from_file(path: Path, name: str) -> RewardFunction:
     if not callable(found):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise UsageError(f'{path} defines no "{name}" (it has: {", ".join(known)}). Write {path}:NAME.')
-    return found() if isinstance(found, type) else found
+    if not isinstance(found, type):
+        return found
+    try:
+        return found()
+    except TypeError as error:
+        raise UsageError(f"{path}:{name} cannot be built without arguments: {error}. Give them defaults.") from error
 
 
 @cache

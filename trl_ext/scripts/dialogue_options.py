@@ -31,6 +31,9 @@ class DialogueTask:
     database: Database
     train: list[Dialogue]
     held_out: list[Dialogue]
+    """All of them tell imitation when to stop."""
+    validation: list[Dialogue]
+    """Those of `held_out` whose goals are evaluated."""
     test: list[Dialogue]
     environment: Callable[[], DialogueEnvironment]
     manager: DialogueManager
@@ -90,6 +93,7 @@ class DialogueData:
         return DialogueTask(
             database,
             dialogues[count:],
+            dialogues[:count],
             dialogues[:count][: self.max_eval_samples],
             test[: self.max_eval_samples],
             lambda: DialogueEnvironment(database, user(), tracker(), max_turns, self.waste_cost),

@@ -57,7 +57,7 @@ def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[
 def evaluate_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any]) -> None:
     split = _reported_split(task)
     show_progress(trainer, _SHOWN)
-    trainer.evaluate(goal_rows(task.test or task.held_out), metric_key_prefix=split)
+    trainer.evaluate(goal_rows(task.test or task.validation), metric_key_prefix=split)
     if trainer.is_world_process_zero():
         _report(trainer, task, options, {"after": trainer.comparison(split)["after"]})
     trainer.accelerator.end_training()
@@ -68,7 +68,7 @@ def _reported_split(task: DialogueTask) -> str:
 
 
 def _report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any], results: dict[str, Any]) -> None:
-    dialogues, output_dir = task.test or task.held_out, Path(trainer.args.output_dir)
+    dialogues, output_dir = task.test or task.validation, Path(trainer.args.output_dir)
     steps = {stage: step for stage, step in (("before", 0), ("after", trainer._weights_step)) if stage in results}
     intervals = {stage: _success_interval(results[stage]["success_rate"], len(dialogues)) for stage in steps}
     results |= {

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 IMITATION_FOLDER = "imitation"
 # With these the policy would read, in PPO, what it reads neither in imitation nor in service.
-_CHANGE_THE_PROMPT = ("keep_history", "prompt_template", "system_prompt", "chat_template_kwargs")
+CHANGE_THE_PROMPT = ("keep_history", "prompt_template", "system_prompt", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Start:
 
 
 def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
-    if refused := [name for name in _CHANGE_THE_PROMPT if getattr(args, name)]:
+    if refused := [name for name in CHANGE_THE_PROMPT if getattr(args, name)]:
         raise UsageError(f"{refused[0]} does not apply: a dialogue policy reads the state text alone. Leave it out.")
     if not model.imitates and (idle := sorted(changed_options(imitation))):
         raise UsageError(f"--{idle[0]} does nothing with --skip_imitation. Leave one of them out.")

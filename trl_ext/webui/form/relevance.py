@@ -7,7 +7,7 @@ from typing import Any
 from trl_ext.errors import UsageError
 from trl_ext.ppo import option_checks
 from trl_ext.scripts.data_options import DataOptions
-from trl_ext.scripts.dialogue_start import _CHANGE_THE_PROMPT
+from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq import config as slateq
@@ -77,7 +77,7 @@ def never_offered(recipe: Recipe) -> set[str]:
 def foreign_options(recipe: Recipe) -> tuple[str, ...]:
     """Options of `PPOConfig` that serve another kind of recipe. The run would refuse them once its model is loaded."""
     if recipe.is_dialogue:
-        return (*_CHANGE_THE_PROMPT, "use_vllm")
+        return (*CHANGE_THE_PROMPT, "use_vllm")
     return ("max_turns", "keep_history") if recipe.is_ppo else ()
 
 

@@ -145,7 +145,7 @@ def test_predict_prints_nothing_but_its_summaries(run):
     assert printed.splitlines() == list(SUMMARIES.values())
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_launch_evaluates_on_two_ranks_as_on_one(tmp_path, run):
     launch = [
         "launch",

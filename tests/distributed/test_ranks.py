@@ -39,9 +39,8 @@ def ranks(request, tmp_path_factory):
     tiny.saved(folder / "reward", tiny.classifier())
     jobs = same_update_jobs(per_device=3) | cell_jobs(folder, "t5", "lora", activation_checkpointing=True)
     jobs |= cell_jobs(folder, "bart", "lora", freeze_encoder=True, nlpo_top_p=0.9, nlpo_refresh_rollouts=1)
-    jobs |= cell_jobs(
-        folder, "gpt2", "head", nlpo_top_p=0.9, nlpo_refresh_rollouts=1, num_iterations=2, max_policy_drift=1e-9
-    )
+    limited = {"nlpo_top_p": 0.9, "nlpo_refresh_rollouts": 1, "top_k": 8, "keep_sampling_mask": True}
+    jobs |= cell_jobs(folder, "gpt2", "head", num_iterations=2, max_policy_drift=1e-9, **limited)
     jobs["silent rank"] = {"kind": "gpt2", "rewards": ["unscored_on_the_second_rank"]}
     jobs["uneven"] = {"kind": "llama", "uneven": True, "ds3_gather_for_generation": False}
     for keep_history in (True, False):

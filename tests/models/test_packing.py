@@ -72,6 +72,13 @@ def test_so_they_do_with(extra, kind, monkeypatch, tmp_path):
     assert_packing_changes_nothing(model, batch, monkeypatch, folder)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_a_group_is_split_where_one_pack_would_be_too_long(kind, monkeypatch):
+    # With 9 + 6 tokens, six rows attend over 6 * 15**2 pairs. One pack and two would take more, and three take fewer.
+    texts = [f"{word} sat. dog ran. cat </s>" for word in ("cat", "dog", "yes", "no", "a", "b")]
+    assert_packing_changes_nothing(model_of(kind), batch_of(["a b c " * 3] * 6, texts), monkeypatch)
+
+
 @pytest.mark.parametrize(
     ("model", "prompt", "completion"),
     [

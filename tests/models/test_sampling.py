@@ -66,7 +66,7 @@ def test_a_row_is_sampled_the_same_alone_and_in_a_batch_that_drops_finished_rows
 )
 def test_sampling_settings_shape_the_distribution(settings, shares):
     logits = torch.tensor([0.15, 0.3, 0.5, 0.05]).log().expand(1000, 4)
-    tokens = decoding(**settings).choose(logits, torch.arange(1000) / 1000)
+    tokens, _ = decoding(**settings).choose(logits, torch.arange(1000) / 1000)
     assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(shares, abs=2e-3)
 
 

@@ -6,6 +6,7 @@ from datasets import Dataset
 
 from tests import tiny
 from trl_ext.models import packing
+from trl_ext.ppo import models
 from trl_ext.ppo.models import PPOModels
 
 LENGTHS = [30, 21, 33, 24]
@@ -37,12 +38,13 @@ def assert_same_run(fast, plain):
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-@pytest.mark.parametrize("variant", ["head", "separate_critic", "nlpo", "limits"])
+@pytest.mark.parametrize("variant", ["head", "separate_critic", "nlpo", "limits", "sampling_mask"])
 def test_scores_from_sampling_stand_in_for_a_pass_of_the_policy(kind, variant, tmp_path, monkeypatch):
     options = {
         "separate_critic": {"critic_model_name_or_path": tiny.saved(tmp_path / "critic", tiny.model(kind, seed=1))},
         "nlpo": {"nlpo_top_p": 0.5, "nlpo_min_tokens": 3},
         "limits": {"repetition_penalty": 1.5, "generation_kwargs": {"min_new_tokens": 2}, "pad_to_multiple_of": 3},
+        "sampling_mask": {"keep_sampling_mask": True, "top_p": 0.8, "repetition_penalty": 1.5, "pad_to_multiple_of": 3},
     }.get(variant, {})
     fast = tiny.trainer(tmp_path / "fast", kind, **RUN | options)
     assert len(counting_passes(fast)) == 4
@@ -59,6 +61,19 @@ def test_an_update_reads_each_prompt_once_for_its_whole_group(kind, freeze_encod
     monkeypatch.setattr(packing, "PACKABLE", ())
     plain = tiny.trainer(tmp_path / "plain", kind, freeze_encoder=freeze_encoder, **RUN)
     assert counting_passes(plain) == [8] * 4
+    assert_same_run(fast, plain)
+
+
+def test_gelu_in_one_operation_is_the_models_own(tmp_path, monkeypatch):
+    def trained(name):
+        critic = tiny.saved(tmp_path / "critic", tiny.model(seed=1, initializer_range=0.3))
+        run = tiny.trained(tmp_path / name, tiny.model(initializer_range=0.3), critic_model_name_or_path=critic, **RUN)
+        return run, sum(isinstance(module, torch.nn.GELU) for module in run.model.modules())
+
+    fast, fused = trained("fast")
+    monkeypatch.setattr(models, "fuse_gelu", lambda model: None)
+    plain, unfused = trained("plain")
+    assert (fused, unfused) == (2, 0)
     assert_same_run(fast, plain)
 
 

@@ -26,6 +26,14 @@ def logps_and_entropies(
     return logps, entropies
 
 
+def candidate_columns(targets: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target followed by its `(tokens, k)` candidates, and the mask that leaves out its repeat and every -1."""
+    columns = torch.cat([targets[:, None], candidates], dim=1)
+    is_counted = (columns >= 0) & (columns != targets[:, None])
+    is_counted[:, 0] = True
+    return columns.clamp(min=0), is_counted
+
+
 class _LogpsAndEntropies(torch.autograd.Function):
     """Works a chunk at a time and keeps only the logits, where autograd would keep three more tensors of their size."""
 

@@ -75,17 +75,22 @@ class Decoding:
             processors.append(transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty)))
         return LogitsProcessorList(processors)
 
-    def choose(self, logits: Tensor, uniforms: Tensor) -> Tensor:
-        """The next token of each row, from `(batch, vocabulary)` logits and `(batch,)` numbers in [0, 1)."""
+    def choose(self, logits: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The next token of each row, from `(batch, vocabulary)` logits and `(batch,)` numbers in [0, 1).
+
+        Under top-k, also the `(batch, k)` tokens that it was drawn among, with -1 for those that were ruled out.
+        """
         if self.temperature == 0:
-            return logits.argmax(1)
+            return logits.argmax(1), None
         candidates = None
-        if 0 < self.top_k < logits.shape[1]:
-            logits, candidates = logits.topk(self.top_k)  # all later work is on k numbers, not the vocabulary
+        if self.top_k:  # all later work is on k numbers, not the vocabulary
+            logits, candidates = logits.topk(min(self.top_k, logits.shape[1]))
         logits = logits / self.temperature
         if self.top_p < 1:
             logits = transformers.TopPLogitsWarper(self.top_p)(None, logits)
         if self.min_p:
             logits = transformers.MinPLogitsWarper(self.min_p)(None, logits)
         chosen = draw(logits, uniforms)
-        return chosen if candidates is None else candidates.gather(1, chosen[:, None])[:, 0]
+        if candidates is None:
+            return chosen, None
+        return candidates.gather(1, chosen[:, None])[:, 0], candidates.masked_fill(logits.isneginf(), -1)

@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.activations import NewGELUActivation
 from trl.trainer.utils import create_model_from_path
 
 from trl_ext.errors import UsageError
@@ -91,6 +92,14 @@ def disable_dropout(model: nn.Module) -> None:
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
                 setattr(module, name, 0.0)
+
+
+def fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 and Flan-T5 spell GELU out in eight operations; PyTorch's one takes less time and memory."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, nn.GELU("tanh"))
 
 
 def upcast_trainable_fp16(model: nn.Module) -> None:

@@ -40,19 +40,23 @@ class Packing:
 def plan_packing(
     config: PretrainedConfig, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor
 ) -> Packing | None:
-    """A pack for each run of rows with the same prompt; or None, if the model cannot read one or would gain nothing."""
+    """Packs of neighbouring rows with the same prompt; or None, if the model cannot read one or would gain nothing."""
     is_sliding = getattr(config, "sliding_window", None) is not None
     if config.model_type not in PACKABLE or config._attn_implementation != "sdpa" or is_sliding:
         return None
     present = completion_mask.bool()
     opens = torch.ones_like(present[:, 0])
     opens[1:] = (prompt_ids.diff(dim=0).bool() | prompt_mask.diff(dim=0).bool()).any(1)
-    first_rows = opens.nonzero()[:, 0]
-    if len(first_rows) == len(present):
-        return None
-    sizes = torch.zeros_like(first_rows).index_add(0, opens.cumsum(0) - 1, present.sum(1))
-    width, prompt_width = int(sizes.max()), prompt_ids.shape[1]
-    # Attention grows with the square of a row's length. While it does not grow in all, neither does time or memory.
-    if len(first_rows) * (prompt_width + width) ** 2 > len(present) * (prompt_width + present.shape[1]) ** 2:
-        return None
-    return Packing(first_rows, present, torch.arange(width, device=sizes.device) < sizes[:, None])
+    rows = torch.arange(len(present), device=present.device)
+    place_in_group = rows - (rows * opens).cummax(0).values
+    rows_a_pack, prompt_width = int(place_in_group.max()) + 1, prompt_ids.shape[1]
+    while rows_a_pack > 1:
+        opens = place_in_group % rows_a_pack == 0
+        first_rows = rows[opens]
+        sizes = torch.zeros_like(first_rows).index_add(0, opens.cumsum(0) - 1, present.sum(1))
+        width = int(sizes.max())
+        # Attention grows with the square of a row's length. While it does not grow in all, neither does time or memory.
+        if len(first_rows) * (prompt_width + width) ** 2 <= len(present) * (prompt_width + present.shape[1]) ** 2:
+            return Packing(first_rows, present, torch.arange(width, device=sizes.device) < sizes[:, None])
+        rows_a_pack = (rows_a_pack + 1) // 2
+    return None

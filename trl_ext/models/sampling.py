@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 from trl.trainer.utils import pad
 
+from trl_ext.functional.logits import candidate_columns
 from trl_ext.models.caches import SharedCrossAttention, make_room
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy
@@ -88,6 +89,8 @@ class Samples:
     """An encoder-decoder's `(batch, prompt tokens, width)` encodings, padded on the right."""
     scores: dict[str, Tensor] = field(default_factory=dict)
     """If asked for, `logps` and `values`, `(batch, max_new_tokens)`. Past a completion's end they mean nothing."""
+    candidates: Tensor | None = None
+    """If asked for, the `(batch, max_new_tokens, top_k)` tokens that each one was drawn among, padded with -1."""
 
 
 @torch.no_grad()
@@ -100,13 +103,15 @@ def sample(
     restrict: Callable[[Tensor, Tensor], Reader] | None = None,
     on_any_rank: Callable[[Tensor], bool] | None = None,
     with_logps: bool = False,
+    with_candidates: bool = False,
     value_head: Callable[[Tensor], Tensor] | None = None,
 ) -> Samples:
     """Complete each prompt. `uniforms`, `(batch, max_new_tokens)` in [0, 1), is all the randomness there is.
 
     `restrict` builds, from padded prompts and their mask, a `Reader` that marks the tokens allowed next.
     Pass `on_any_rank` when each forward pass is a collective: then all ranks take the same number of steps.
-    The log-probabilities are those that `score` gives: at the temperature, before top-k and the other limits.
+    The log-probabilities are those that `score` gives: at the temperature, and before top-k and the other limits
+    unless `with_candidates` is set.
     """
     device = uniforms.device
     distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
@@ -116,6 +121,7 @@ def sample(
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
     wanted = {"logps": with_logps, "values": value_head is not None}
     scores = {name: torch.zeros_like(uniforms) for name, is_wanted in wanted.items() if is_wanted}
+    all_candidates = source.new_full((*uniforms.shape, decoding.top_k), -1) if with_candidates else None
 
     def read(tokens: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next logits, and the states that they come from."""
@@ -141,10 +147,12 @@ def sample(
 
     for step in range(decoding.max_new_tokens):
         limited = limits(sequences[rows, : length + step], logits) if limits else logits
-        tokens = decoding.choose(limited, uniforms[rows, step])
+        tokens, candidates = decoding.choose(limited, uniforms[rows, step])
+        if all_candidates is not None and candidates is not None:
+            all_candidates[rows, step, : candidates.shape[1]] = candidates
         if with_logps:
-            scaled = logits if decoding.temperature == 1 else logits / decoding.temperature
-            scores["logps"][rows, step] = scaled.log_softmax(1).gather(1, tokens[:, None])[:, 0]
+            among = candidates if with_candidates else None
+            scores["logps"][rows, step] = _logps(logits, tokens, decoding.temperature, among)
         if value_head:
             scores["values"][rows, step] = value_head(states)[:, 0]
         sequences[rows, length + step] = tokens
@@ -161,7 +169,15 @@ def sample(
                 for reader in readers:
                     reader.keep(kept)
         logits, states = read(tokens)
-    return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states, scores)
+    return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states, scores, all_candidates)
+
+
+def _logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: Tensor | None) -> Tensor:
+    if candidates is not None:
+        columns, is_counted = candidate_columns(tokens, candidates)
+        logits, tokens = logits.gather(1, columns).masked_fill(~is_counted, -torch.inf), torch.zeros_like(tokens)
+    scaled = logits if temperature == 1 else logits / temperature
+    return scaled.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,16 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from trl_ext.functional.logits import logps_and_entropies
+from trl_ext.functional.logits import candidate_columns, logps_and_entropies
 from trl_ext.functional.masked import spread
 from trl_ext.models.loading import Policy
 from trl_ext.models.packing import plan_packing
+from trl_ext.models.vocabulary import can_narrow, narrowed
 
 Batch = Mapping[str, Tensor]
 """`prompt_ids` and `prompt_mask` padded on the left, `completion_ids` and `completion_mask` on the right, and
-optionally a frozen encoder's output as `encoder_states`, and as `policy_mask` the tokens that no environment wrote."""
+optionally a frozen encoder's output as `encoder_states`, as `policy_mask` the tokens that no environment wrote, and
+as `sampling_mask` the `(batch, tokens, k)` tokens that each one was drawn among, padded with -1."""
 
 
 @dataclass(frozen=True)
@@ -117,13 +120,19 @@ def score(
     """Score a batch in one call of `runner`, which is `model` or the DDP or DeepSpeed wrapper around it.
 
     `allowed`, `(valid tokens, vocabulary)`, limits each position's distribution to the tokens that it marks.
+    A batch's `sampling_mask` does so in its place.
     """
     valid = written_tokens(batch)
+    targets, columns = batch["completion_ids"][valid], None
+    if "sampling_mask" in batch:
+        columns, allowed = candidate_columns(targets, batch["sampling_mask"][valid])
+        targets = torch.zeros_like(targets)
+    narrowing = narrowed(model, columns) if columns is not None and can_narrow(model) else None
     hidden_states: list[Tensor] = []
 
     def finish(module: nn.Module, args: Any, output: Any) -> dict[str, Tensor]:
-        targets = batch["completion_ids"][valid]
-        logps, entropies = logps_and_entropies(output.logits[0], targets, temperature, allowed)
+        logits = output.logits[0] if columns is None or narrowing else output.logits[0].gather(1, columns)
+        logps, entropies = logps_and_entropies(logits, targets, temperature, allowed)
         scores = {"logps": spread(logps, valid), "entropies": spread(entropies, valid)}
         if critic is not None:
             scores["values"] = spread(critic(hidden_states[0], batch), valid)
@@ -134,7 +143,11 @@ def score(
     inputs, predicts = teacher_forced_inputs(model, batch)
     inputs |= {"output_router_logits": True} if with_aux_loss else {}
     # As a hook, the critic runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
-    with _project_only(model, predicts, hidden_states), model.register_forward_hook(finish, prepend=True):
+    with (
+        narrowing or nullcontext(),
+        _project_only(model, predicts, hidden_states),
+        model.register_forward_hook(finish, prepend=True),
+    ):
         return Scores(**runner(**inputs))
 
 

@@ -53,6 +53,9 @@ class PPOConfig(TextOptions, GRPOConfig):
         "Skip a rollout's remaining updates once a step's approx_kl to the sampling policy is above this.",
         above=0,
     )
+    keep_sampling_mask: bool = option(
+        False, "With top_k, take probabilities among the tokens that could be drawn, and not the whole vocabulary."
+    )
     disable_dropout: bool = option(True, "Turn dropout off, so that the first probability ratio is 1.")
 
     use_kl_in_reward: bool = option(False, "Subtract KL to the reference from each token's reward.")

@@ -35,6 +35,10 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
         raise UsageError('reward_manager="dapo" penalizes one long completion. Let the environment charge for length.')
     if rollout_func and (args.estimator.needs_greedy or args.nlpo_top_p):
         raise UsageError("A rollout_func does its own sampling, so it cannot serve remax or NLPO. Drop one of them.")
+    if args.keep_sampling_mask and (rollout_func or environment_factory is not None):
+        raise UsageError(
+            "keep_sampling_mask works neither with an environment nor with a rollout_func. Set it to false."
+        )
 
 
 def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool) -> RewardSet:

@@ -16,7 +16,7 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.masked import spread
 from trl_ext.models.critic import Critic, build_critic
 from trl_ext.models.frozen import FrozenPolicy
-from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
+from trl_ext.models.loading import Policy, disable_dropout, fuse_gelu, load_tokenizer, upcast_trainable_fp16
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
 from trl_ext.ppo.batches import split_turns
@@ -54,6 +54,7 @@ class PPOModels:
         self.policy, self._args, self._accelerator = policy, args, accelerator
         earlier_critic = policy._modules.pop("critic", None)
         self.freeze_encoder()
+        fuse_gelu(policy)
         if not args.deepspeed_plugin:  # DeepSpeed keeps float32 master weights itself
             upcast_trainable_fp16(policy)
         self.reference = self._freeze("reference", _changes_nothing(new_adapter)) if args.uses_reference else None
@@ -94,6 +95,7 @@ class PPOModels:
             _check_vocabulary(critic.backbone, tokenizer, name)
         if not is_partitioned(self.policy):
             critic.to(self.policy.get_output_embeddings().weight.device)
+        fuse_gelu(critic)
         self.critic = self.policy.critic = critic
         if not isinstance(self.policy, PeftModel):  # which saves its adapter alone
             own_keys = {CRITIC_PREFIX + key for key in critic.state_dict()}
@@ -156,17 +158,11 @@ class PPOModels:
 
     @torch.no_grad()
     def _allowed(self, batch: Batch) -> Tensor | None:
-        """The tokens that each completion token was chosen among, where NLPO or vLLM limited them."""
-        if self.nlpo:
-            with self._accelerator.autocast():
-                return self.nlpo.for_batch(batch)
-        if "sampling_mask" not in batch:
+        """The tokens that NLPO allowed at each position. A sampling mask holds none but those already."""
+        if not self.nlpo or "sampling_mask" in batch:
             return None
-        valid = batch["completion_mask"].bool()
-        candidates = batch["sampling_mask"][valid]
-        candidates = torch.where(candidates < 0, batch["completion_ids"][valid][:, None], candidates)
-        allowed = valid.new_zeros(len(candidates), self.policy.get_output_embeddings().out_features)
-        return allowed.scatter(1, candidates, True)
+        with self._accelerator.autocast():
+            return self.nlpo.for_batch(batch)
 
     # Saving
 

@@ -64,6 +64,7 @@ CONDITIONS: list[tuple[str, Callable[["PPOConfig"], object], tuple[str, ...]]] =
     ('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),
     ('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
     ('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
+    ("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
     ("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
     ("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
     ("use_vllm", lambda c: c.use_vllm, ("vllm_",)),

@@ -40,6 +40,7 @@ class _Draft:
     episodes: list[Episode] = field(default_factory=list)
     encoder_states: Tensor | None = None
     sampled_scores: dict[str, Tensor] = field(default_factory=dict)
+    candidates: Tensor | None = None
     gradebook: Gradebook = field(default_factory=lambda: Gradebook({}, []))
 
 
@@ -92,9 +93,10 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         seeds = [(self._num_rollouts, row) for row in range(rows.start, rows.stop)]
         nlpo = self._models.nlpo
         how = self._models.scores_from_sampling() if self._needs_model_scores else {}
+        how["with_candidates"] = bool(self.args.keep_sampling_mask and self.args.top_k)
         with self._writing() as model:
             samples = self._complete(model, prompt_ids, self._sampling(), seeds, restrict=nlpo and nlpo.reader, **how)
-        self._draft.sampled_scores = samples.scores
+        self._draft.sampled_scores, self._draft.candidates = samples.scores, samples.candidates
         if self.args.freeze_encoder:
             self._draft.encoder_states = samples.encoder_states
         return samples.completion_ids, None, None
@@ -210,6 +212,8 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
             batch["encoder_states"] = pad(draft.encoder_states, (0, 0, 0, missing))
 
         device, (count, width) = self.accelerator.device, batch["completion_ids"].shape
+        if draft.candidates is not None:
+            batch["sampling_mask"] = pad(draft.candidates, (0, 0, 0, width - draft.candidates.shape[1]), value=-1)
         scores, ends = draft.gradebook.on_tokens(draft.answers, draft.own_positions, width, self.args.sentence_credit)
         is_scored = ~draft.gradebook.totals().isnan().to(device)
         mask = batch.get("policy_mask", batch["completion_mask"]) * is_scored[:, None]

@@ -27,7 +27,7 @@ _PPO: Layout = {
     "Actor": (
         f"model_name_or_path learning_rate epsilon epsilon_high temperature top_k top_p num_iterations {_LORA}",
         f"{_MODEL} {_OPTIMIZER} delta min_p generation_kwargs repetition_penalty freeze_encoder disable_dropout "
-        "max_policy_drift nlpo_* *vllm* ds3_* router_*",
+        "keep_sampling_mask max_policy_drift nlpo_* *vllm* ds3_* router_*",
     ),
     "Reference": (
         "use_kl_in_reward use_kl_loss kl_penalty kl_coef kl_ctrl target_kl kl_horizon kl_loss_type kl_loss_coef",

@@ -77,7 +77,7 @@ def never_offered(recipe: Recipe) -> set[str]:
 def foreign_options(recipe: Recipe) -> tuple[str, ...]:
     """Options of `PPOConfig` that serve another kind of recipe. The run would refuse them once its model is loaded."""
     if recipe.is_dialogue:
-        return (*CHANGE_THE_PROMPT, "use_vllm")
+        return (*CHANGE_THE_PROMPT, "use_vllm", "keep_sampling_mask")
     return ("max_turns", "keep_history") if recipe.is_ppo else ()
 
 

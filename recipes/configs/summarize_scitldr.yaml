@@ -16,6 +16,7 @@ adv_estimator: sentence_rloo
 max_steps: 400
 learning_rate: 3.0e-4
 top_k: 50
+keep_sampling_mask: true
 
 use_kl_in_reward: true
 kl_coef: 0.001

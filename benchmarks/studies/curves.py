@@ -7,19 +7,25 @@ from matplotlib.figure import Figure
 from protocol import Result
 
 
-def plot(results: dict[tuple[str, str], list[Result]], path: Path, metric: str = "reward") -> None:
+def plot(
+    results: dict[tuple[str, str], list[Result]],
+    path: Path,
+    label: str = "held-out reward",
+    source: str = "curve",
+    metric: str = "reward",
+) -> None:
     """A panel for each task, with each arm's mean over the seeds, and their range shaded."""
     tasks = list(dict.fromkeys(task for task, _ in results))
     figure = Figure(figsize=(max(min(5 * len(tasks), 14), 7), 3.8), layout="constrained")
     panels = dict(zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True))
     for (task, arm), seeds in results.items():
-        shortest = min((seed["curve"] for seed in seeds), key=len)
+        shortest = min((seed[source] for seed in seeds), key=len)
         along = [point["completions"] for point in shortest]
-        values = np.array([[point[metric] for point in seed["curve"][: len(along)]] for seed in seeds])
+        values = np.array([[point[metric] for point in seed[source][: len(along)]] for seed in seeds])
         panels[task].plot(along, values.mean(0), label=arm)
         panels[task].fill_between(along, values.min(0), values.max(0), alpha=0.18)
         panels[task].set(title=task, xlabel="completions trained on")
     first = panels[tasks[0]]
-    first.set_ylabel(f"held-out {metric}")
+    first.set_ylabel(label)
     figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=100)

@@ -26,6 +26,10 @@ from trl_ext.data.files import read_table
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 HELD_OUT_ROWS = 200
+_RUN_OPTIONS: dict[str, Any] = {
+    **{"eval_strategy": "steps", "eval_on_start": True, "save_strategy": "no", "activation_checkpointing": False},
+    **{"report_to": "none", "disable_tqdm": True, "num_logged_samples": 0},
+}
 
 Result = dict[str, Any]
 """`curve`, a list of evaluations, each with its `completions` and `reward`; and whatever else a study keeps."""
@@ -67,28 +71,22 @@ def splits(run: Run, args: argparse.Namespace, columns: Sequence[str]) -> tuple[
 
 
 def learning_curve(options: dict[str, Any], **arguments: Any) -> Result:
-    """Train, and evaluate at the start and every `eval_steps`."""
+    """Train, and evaluate every `eval_steps`, and at the start unless the options say otherwise."""
     with tempfile.TemporaryDirectory() as folder:
-        quiet: dict[str, Any] = {
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-            "num_logged_samples": 0,
-        }
-        config = PPOConfig(folder, eval_strategy="steps", eval_on_start=True, **quiet | options)
+        config = PPOConfig(folder, **_RUN_OPTIONS | options)
         trainer = PPOTrainer(args=config, **arguments)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-        files = [Path(folder, "predictions", f"eval-step-{step}.jsonl") for step in (0, trainer.state.global_step)]
-        before, after = ([json.loads(line)["prediction"] for line in file.open(encoding="utf-8")] for file in files)
-    curve = [
-        {name.removeprefix("eval_"): value for name, value in entry.items() if name.startswith("eval_")}
-        | {"completions": entry["step"] * config.per_device_train_batch_size}
-        for entry in trainer.state.log_history
-        if "eval_reward" in entry
-    ]
-    kl = [entry["kl"] for entry in trainer.state.log_history if "kl" in entry]
-    return {"curve": curve, "before": before, "after": after, "kl": kl[-1] if kl else None}
+        result: Result = {"curve": [], "training": []}
+        for entry in trainer.state.log_history:
+            point = {name.removeprefix("eval_"): value for name, value in entry.items()}
+            point["completions"] = entry["step"] * config.per_device_train_batch_size
+            if "eval_reward" in entry:
+                with Path(folder, "predictions", f"eval-step-{entry['step']}.jsonl").open(encoding="utf-8") as file:
+                    result["curve"].append(point | {"texts": [json.loads(line)["prediction"] for line in file]})
+            elif "reward" in entry:
+                result["training"].append(point)
+    return result
 
 
 def final_reward(result: Result) -> float:

@@ -1,4 +1,4 @@
-"""Sentence credit against the same total paid at the end: distilgpt2 learns to summarize CNN/DailyMail.
+"""Sentence credit against the same total paid at the end, on summaries of CNN/DailyMail.
 
 python benchmarks/studies/credit_news.py --train_file train.jsonl.gz --eval_file validation.jsonl.gz
 """
@@ -8,29 +8,25 @@ from statistics import mean
 from typing import Any
 
 from curves import plot
-from protocol import (
-    Result,
-    Run,
-    crossing,
-    final_reward,
-    interval,
-    learning_curve,
-    parser_for,
-    print_table,
-    splits,
-    study,
-)
+from protocol import SEEDS, Result, Run, interval, learning_curve, parser_for, print_table, splits, study
 
 from trl_ext.rewards import EntailmentInstructor, RougeInstructor
 
-LEARNING_RATES = (2e-5, 6e-5)
-SENTENCES, ROLLOUT, MINIBATCH = 4, 64, 16
-KL_BY_TASK = {"ROUGE-1": 0.001, "entailment": 0.005}  # in step with how far each reward can move
+SENTENCES, ROLLOUT, MINIBATCH = 4, 32, 16
+# t5-small was trained on CNN/DailyMail, so its ROUGE has no room to rise. Its samples' entailment has.
+LEARNING_RATES = {"entailment": (3e-4, 1e-3), "ROUGE-1": (5e-5, 1.5e-4)}
+CONTROL = "paid at the end"
 ARMS: dict[str, dict[str, Any]] = {
-    "paid at the end": {"sentence_credit": False},
+    CONTROL: {"sentence_credit": False},
     "sentence_gamma 1": {},
-    "sentence_gamma 0.5": {"sentence_gamma": 0.5},
     "sentence_gamma 0": {"sentence_gamma": 0.0},
+}
+# There is no KL: in the reward, it would be discounted along with the scores, and differ between the arms.
+OPTIONS: dict[str, Any] = {
+    **{"max_prompt_length": 160, "truncation": "right", "max_completion_length": 72},
+    **{"top_k": 50, "keep_sampling_mask": True, "eval_temperature": 1.0, "eval_top_k": 50},
+    **{"generation_batch_size": ROLLOUT, "per_device_train_batch_size": MINIBATCH, "num_generations": 8},
+    **{"adv_estimator": "sentence_rloo", "lr_scheduler_type": "constant", "per_device_eval_batch_size": 64},
 }
 
 
@@ -42,55 +38,54 @@ class SeveralEntailed(EntailmentInstructor):
         return [[score * min(len(row) / SENTENCES, 1) for score in row] for row in rows]
 
 
-def train(run: Run, args: argparse.Namespace) -> Result:
+def run_task(run: Run, args: argparse.Namespace, options: dict[str, Any]) -> Result:
     train_rows, eval_rows = (
         rows.rename_column("article", "prompt") for rows in splits(run, args, ["article", "highlights"])
     )
-    steps = args.rollouts * ROLLOUT // MINIBATCH
-    options = {
-        **{"prompt_template": "{prompt}\nTL;DR:", "max_prompt_length": 256, "truncation": "right"},
-        **{"max_completion_length": 80, "top_k": 50, "eval_temperature": 1.0, "eval_top_k": 50},
-        **{"generation_batch_size": ROLLOUT, "per_device_train_batch_size": MINIBATCH, "num_generations": 8},
-        **{"max_steps": steps, "eval_steps": max(steps // 6, 1), "per_device_eval_batch_size": 128},
-        # In the loss, KL is the same for every arm. In the reward, it would be discounted along with the scores.
-        **{"adv_estimator": "sentence_rloo", "use_kl_loss": True, "kl_loss_coef": KL_BY_TASK[run.task]},
-        **{"learning_rate": run.learning_rate, "lr_scheduler_type": "constant", "seed": run.seed},
-        "activation_checkpointing": False,
-    }
+    if run.task == "ROUGE-1":
+        model, reward = "distilbert/distilgpt2", RougeInstructor("highlights")
+        options = options | {"prompt_template": "{prompt}\nTL;DR:"}
+    else:
+        model, reward = "google-t5/t5-small", SeveralEntailed(window_sentences=1, max_windows=1)
+        options = options | {"prompt_template": "summarize: {prompt}", "freeze_encoder": True}
     return learning_curve(
-        options | ARMS[run.arm],
-        model="distilbert/distilgpt2",
-        reward_funcs=RougeInstructor("highlights") if run.task == "ROUGE-1" else SeveralEntailed(batch_size=512),
+        OPTIONS | {"learning_rate": run.learning_rate, "seed": run.seed} | options,
+        model=model,
+        reward_funcs=reward,
         train_dataset=train_rows,
         eval_dataset=eval_rows.take(min(args.eval_rows, len(eval_rows))),
     )
 
 
+def train(run: Run, args: argparse.Namespace) -> Result:
+    steps = args.rollouts * ROLLOUT // MINIBATCH
+    options = {
+        **{"max_steps": steps, "eval_steps": steps if run.is_tuning else steps // 2, "logging_steps": 4},
+        "eval_on_start": (run.arm, run.seed) == (CONTROL, SEEDS[0]),  # every run starts from the same model
+    }
+    return run_task(run, args, options | ARMS[run.arm])
+
+
 def main() -> None:
     parser = parser_for(__doc__, "credit_news")
-    parser.add_argument("--rollouts", type=int, default=48)
-    parser.add_argument("--eval_rows", type=int, default=256)
+    parser.add_argument("--rollouts", type=int, default=16)
+    parser.add_argument("--eval_rows", type=int, default=128)
     args = parser.parse_args()
-    results = study(train, args, [(task, arm) for task in KL_BY_TASK for arm in ARMS], LEARNING_RATES)
+    results = study(train, args, [(task, arm) for task in LEARNING_RATES for arm in ARMS], LEARNING_RATES)
     rows = []
     for (task, arm), seeds in results.items():
-        control = [final_reward(each) for each in results[task, "paid at the end"]]
-        finals = [final_reward(each) for each in seeds]
-        curve = [
-            {"completions": points[0]["completions"], "reward": mean(point["reward"] for point in points)}
-            for points in zip(*(each["curve"] for each in seeds), strict=True)
-        ]
-        needed = crossing(curve, mean(control) - 1e-9)
+        control = results[task, CONTROL]
+        halfway, after = ([seed["curve"][place]["reward"] for seed in seeds] for place in (-2, -1))
+        leads = [own - other["curve"][-1]["reward"] for own, other in zip(after, control, strict=True)]
         rows.append(
             [
-                *(task, arm, f"{seeds[0]['learning_rate']:g}", f"{curve[0]['reward']:.3f}", interval(finals)),
-                interval([own - other for own, other in zip(finals, control, strict=True)], "+.3f"),
-                "never" if needed is None else f"{needed:.0f}",
-                f"{mean(each['curve'][-1]['sentences'] for each in seeds):.1f}",
+                *(task, arm, f"{seeds[0]['learning_rate']:g}", f"{control[0]['curve'][0]['reward']:.3f}"),
+                *(interval(halfway), interval(after), "" if arm == CONTROL else interval(leads, "+.3f")),
+                f"{mean(seed['curve'][-1]['sentences'] for seed in seeds):.1f}",
             ]
         )
-    print_table(["reward", "arm", "rate", "before", "after", "over the end", "completions to match", "sentences"], rows)
-    plot(results, args.output_dir / "curves.png")
+    print_table(["reward", "arm", "rate", "before", "halfway", "after", "lead, seed by seed", "sentences"], rows)
+    plot(results, args.output_dir / "curves.png", "reward of the samples", "training")
 
 
 if __name__ == "__main__":

@@ -8,10 +8,9 @@ import argparse
 import json
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, stdev
@@ -117,11 +116,12 @@ def study(
     train: Train,
     args: argparse.Namespace,
     arms: Sequence[tuple[str, str]],
-    learning_rates: Sequence[float],
+    learning_rates: Sequence[float] | Mapping[str, Sequence[float]],
     merit: Callable[[Result], Any] = final_reward,
     seeds: Callable[[str], Sequence[int]] = lambda arm: SEEDS,
 ) -> dict[tuple[str, str], list[Result]]:
-    """For each (task, arm), the results of the reported seeds."""
+    """For each (task, arm), the results of the reported seeds. The learning rates may be given by task."""
+    rates = {arm: learning_rates[arm[0]] if isinstance(learning_rates, Mapping) else learning_rates for arm in arms}
     _claim_folder(args)
     with ProcessPoolExecutor(args.workers, get_context("spawn")) as pool:
 
@@ -131,10 +131,10 @@ def study(
                 job.result()
             return {run: json.loads(run.file(args.output_dir).read_text()) for run in runs}
 
-        tuned = results_of([Run(*arm, rate, TUNING_SEED) for arm, rate in product(arms, learning_rates)])
+        tuned = results_of([Run(*arm, rate, TUNING_SEED) for arm in arms for rate in rates[arm]])
         if args.only_tune:
             raise SystemExit
-        best = {arm: max(learning_rates, key=lambda rate: merit(tuned[Run(*arm, rate, TUNING_SEED)])) for arm in arms}
+        best = {arm: max(rates[arm], key=lambda rate: merit(tuned[Run(*arm, rate, TUNING_SEED)])) for arm in arms}
         final = results_of([Run(*arm, best[arm], seed) for arm in arms for seed in seeds(arm[1])])
     return {arm: [result for run, result in final.items() if (run.task, run.arm) == arm] for arm in arms}
 

@@ -70,8 +70,9 @@ def main() -> None:
     parser = parser_for(__doc__, "credit_news")
     parser.add_argument("--rollouts", type=int, default=16)
     parser.add_argument("--eval_rows", type=int, default=128)
+    parser.add_argument("--only", nargs="+", choices=LEARNING_RATES, default=list(LEARNING_RATES))
     args = parser.parse_args()
-    results = study(train, args, [(task, arm) for task in LEARNING_RATES for arm in ARMS], LEARNING_RATES)
+    results = study(train, args, [(task, arm) for task in args.only for arm in ARMS], LEARNING_RATES)
     rows = []
     for (task, arm), seeds in results.items():
         control = results[task, CONTROL]

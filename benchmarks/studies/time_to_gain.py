@@ -91,16 +91,16 @@ def main() -> None:
     parser = parser_for(__doc__, "time_to_gain")
     parser.add_argument("--minutes", type=float, default=12, help="the most that a run may train")
     parser.add_argument("--eval_every", type=int, default=6, help="rollouts")
-    parser.add_argument("--peer_eval_every", type=int, default=4, help="likewise")
+    parser.add_argument("--peer_eval_every", type=int, default=7, help="likewise")
     parser.add_argument("--eval_rows", type=int, default=200)
     parser.add_argument("--peers", type=Path, default=DEFAULT_FOLDER)
     args = parser.parse_args()
     if args.workers > 1:
         parser.error("timed runs need the machine to themselves: leave --workers at 1")
     peer_python(PEER, args.peers)
-    arms = [("SciTLDR", PEER), ("SciTLDR", "trl_ext")]
+    arms = [("SciTLDR", "trl_ext"), ("SciTLDR", PEER)]
     results = study(train, args, arms, LEARNING_RATES, merit, lambda arm: [TUNING_SEED] if arm == PEER else SEEDS)
-    results[arms[0]] = [seed | {"curve": seed["validation"]} for seed in results[arms[0]]]
+    results["SciTLDR", PEER] = [seed | {"curve": seed["validation"]} for seed in results["SciTLDR", PEER]]
     rows = []
     for (_, arm), seeds in results.items():
         curves, cells = [seed["curve"] for seed in seeds], []

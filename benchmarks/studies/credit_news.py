@@ -7,8 +7,9 @@ import argparse
 from statistics import mean
 from typing import Any
 
+import numpy as np
 from curves import plot
-from protocol import SEEDS, Result, Run, interval, learning_curve, parser_for, print_table, splits, study
+from protocol import SEEDS, Result, Run, final_reward, interval, learning_curve, parser_for, print_table, splits, study
 
 from trl_ext.rewards import EntailmentInstructor, RougeInstructor
 
@@ -77,15 +78,17 @@ def main() -> None:
     for (task, arm), seeds in results.items():
         control = results[task, CONTROL]
         halfway, after = ([seed["curve"][place]["reward"] for seed in seeds] for place in (-2, -1))
-        leads = [own - other["curve"][-1]["reward"] for own, other in zip(after, control, strict=True)]
+        control_ends = [final_reward(seed) for seed in control]
+        leads = (interval(np.subtract(own, control_ends).tolist(), "+.3f") for own in (halfway, after))
         rows.append(
             [
                 *(task, arm, f"{seeds[0]['learning_rate']:g}", f"{control[0]['curve'][0]['reward']:.3f}"),
-                *(interval(halfway), interval(after), "" if arm == CONTROL else interval(leads, "+.3f")),
+                *(interval(halfway), interval(after), *(("", "") if arm == CONTROL else leads)),
                 f"{mean(seed['curve'][-1]['sentences'] for seed in seeds):.1f}",
             ]
         )
-    print_table(["reward", "arm", "rate", "before", "halfway", "after", "lead, seed by seed", "sentences"], rows)
+    header = ["reward", "arm", "rate", "before", "halfway", "after", "lead from half", "lead from all", "sentences"]
+    print_table(header, rows)
     plot(results, args.output_dir / "curves.png", "reward of the samples", "training")
 
 

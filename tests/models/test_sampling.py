@@ -3,7 +3,8 @@ import torch
 from transformers import GenerationConfig
 
 from tests import tiny
-from trl_ext.models import sampling
+from tests.models.test_packing import model_of
+from trl_ext.models import packing, sampling
 from trl_ext.models.decoding import Decoding, check_constraints
 from trl_ext.models.sampling import beam_search, sample
 
@@ -80,6 +81,25 @@ def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock
     stock = sample(model, prompts, settings, uniforms, with_logps=True)
     assert ours.completion_ids == stock.completion_ids and len({len(ids) for ids in ours.completion_ids}) > 4
     torch.testing.assert_close(ours.scores, stock.scores, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", packing.PACKABLE)
+def test_between_looks_the_host_reads_no_tensor_and_the_samples_are_those_of_a_plain_mask(model_type, monkeypatch):
+    model, uniforms = model_of(model_type), torch.rand(5, 12)
+    monkeypatch.setattr(sampling, "_STEPS_BETWEEN_LOOKS", {})  # as on a GPU
+
+    def sampled_with_reads(tokens):
+        settings = decoding(max_new_tokens=tokens, top_k=5)
+        with torch.profiler.profile() as profile:
+            samples = sample(model, PROMPTS, settings, uniforms[:, :tokens], with_logps=True, with_candidates=True)
+        return samples, sum(event.name in ("aten::item", "aten::nonzero") for event in profile.events())
+
+    ours, reads = sampled_with_reads(12)
+    assert reads == sampled_with_reads(2)[1]
+    monkeypatch.setattr(packing, "PACKABLE", ())
+    plain, plain_reads = sampled_with_reads(12)
+    assert plain_reads > reads and ours.completion_ids == plain.completion_ids
+    torch.testing.assert_close(ours.scores, plain.scores, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("limits", [{"min_new_tokens": "3"}, {"suppress_tokens": 3}, {"bad_words_ids": [3]}])

@@ -133,7 +133,8 @@ def test_a_frozen_encoder_runs_once_for_each_prompt_and_changes_no_number(tmp_pa
     assert any(".decoder." in f".{name}" for name in moved)
     assert not any(".encoder." in f".{name}" or "shared" in name for name in moved)
     plain = tiny.trained(tmp_path, kind, max_steps=1, **options)
-    torch.testing.assert_close(run.batches[0]["old_per_token_logps"], plain.batches[0]["old_per_token_logps"])
+    for name in ("old_per_token_logps", "ref_per_token_logps"):  # the second comes from the kept encodings
+        torch.testing.assert_close(run.batches[0][name], plain.batches[0][name])
 
 
 def test_no_reference_is_loaded_without_kl_and_no_second_model_with_lora(tmp_path):

@@ -37,12 +37,16 @@ class Packing:
         return ((owners[:, :, None] == owners[:, None, :]) | is_shared).tril()[:, None]
 
 
+def takes_prepared_mask(config: PretrainedConfig) -> bool:
+    is_sliding = getattr(config, "sliding_window", None) is not None
+    return config.model_type in PACKABLE and config._attn_implementation == "sdpa" and not is_sliding
+
+
 def plan_packing(
     config: PretrainedConfig, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor
 ) -> Packing | None:
     """Packs of neighbouring rows with the same prompt; or None, if the model cannot read one or would gain nothing."""
-    is_sliding = getattr(config, "sliding_window", None) is not None
-    if config.model_type not in PACKABLE or config._attn_implementation != "sdpa" or is_sliding:
+    if not takes_prepared_mask(config):
         return None
     present = completion_mask.bool()
     opens = torch.ones_like(present[:, 0])

@@ -15,6 +15,7 @@ from trl_ext.functional.logits import candidate_columns
 from trl_ext.models.caches import SharedCrossAttention, make_room
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy
+from trl_ext.models.packing import takes_prepared_mask
 from trl_ext.models.scoring import accepts, decoder_start_id, encoder_inputs, position_ids, without_adapter_wrapper
 
 # Looking for finished rows makes the host wait for the device, so a GPU looks less often.
@@ -59,7 +60,8 @@ class ModelReader:
         if tokens is not None:
             input_ids = tokens[:, None]
             self._mask = torch.cat([self._mask, torch.ones_like(input_ids)], dim=1)
-        inputs = {"input_ids": input_ids, "attention_mask": self._mask, **self._last_logits_only}
+        mask = self._mask if tokens is None else self._mask_for_one_token()
+        inputs = {"input_ids": input_ids, "attention_mask": mask, **self._last_logits_only}
         if self._takes_positions:
             inputs["position_ids"] = position_ids(self._mask)[:, -input_ids.shape[1] :]
         return inputs
@@ -70,7 +72,12 @@ class ModelReader:
             self._mask = inputs["attention_mask"]
             return inputs | {"decoder_input_ids": torch.full_like(self._mask[:, :1], decoder_start_id(self._model))}
         encoded = BaseModelOutput(last_hidden_state=self.encoder_states)
-        return {"encoder_outputs": encoded, "attention_mask": self._mask, "decoder_input_ids": tokens[:, None]}
+        mask = self._mask_for_one_token()
+        return {"encoder_outputs": encoded, "attention_mask": mask, "decoder_input_ids": tokens[:, None]}
+
+    def _mask_for_one_token(self) -> Tensor:
+        """Transformers asks of a plain mask whether it hides anything, and the host would wait for the answer."""
+        return self._mask[:, None, None, :].bool() if takes_prepared_mask(self._model.config) else self._mask
 
     def keep(self, rows: Tensor) -> None:
         if self._shared:

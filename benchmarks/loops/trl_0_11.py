@@ -33,6 +33,7 @@ def main() -> None:
     for start in count(0, work.ROLLOUT):
         batch = [rows[(start + index) % len(rows)] for index in range(work.ROLLOUT)]
         queries = [torch.tensor(ids, device=work.DEVICE) for ids in tokenizer([r["prompt"] for r in batch]).input_ids]
+        model.eval()  # `step` leaves dropout on, which would slow its sampling and blur its samples
         with trainer.accelerator.autocast():
             responses = trainer.generate(queries, batch_size=work.ROLLOUT, **sampling)
         texts = tokenizer.batch_decode(responses, skip_special_tokens=True)

@@ -26,6 +26,7 @@ from peers import DEFAULT_FOLDER, peer_python
 
 GAIN, PEER, COLUMNS = 0.03, "trl-0.11.4", ["document", "summary"]
 LEARNING_RATES = (1e-4, 3e-4)
+LAST_ROLLOUT = 100  # the shipped config ends there
 Pairs = tuple[tuple[str, str], ...]
 
 
@@ -68,7 +69,7 @@ def train(run: Run, args: argparse.Namespace) -> Result:
             seconds, is_out_of_time = [loop.ask()["seconds"]] * 2, False
             while not is_out_of_time and not all(needed(curve, "minutes") for curve in curves.values()):
                 seconds.append(loop.ask()["seconds"])
-                is_out_of_time = sum(seconds) + mean(seconds) > 60 * args.minutes
+                is_out_of_time = sum(seconds) + mean(seconds) > 60 * args.minutes or len(seconds) == LAST_ROLLOUT
                 if len(seconds) % eval_every == 0 or is_out_of_time:
                     loop.ask(save=str(folder / "policy"))
                     spent = {"completions": 32 * len(seconds), "minutes": sum(seconds) / 60}
@@ -87,9 +88,18 @@ def merit(result: Result) -> tuple[float, float]:
     return -(needed(curve, "completions") or torch.inf), max(point["reward"] for point in curve[1:])
 
 
+def summary_of(curves: list[list[dict[str, float]]], along: str, form: str) -> str:
+    """An interval if every seed reached the gain, and else each seed's own figure."""
+    reached = [needed(curve, along) for curve in curves]
+    if all(reached):
+        return interval([found for found in reached if found], form)
+    pairs = zip(reached, curves, strict=True)
+    return ", ".join(f"{found:{form}}" if found else f"more than {curve[-1][along]:{form}}" for found, curve in pairs)
+
+
 def main() -> None:
     parser = parser_for(__doc__, "time_to_gain")
-    parser.add_argument("--minutes", type=float, default=12, help="the most that a run may train")
+    parser.add_argument("--minutes", type=float, default=15, help="the most that a run may train")
     parser.add_argument("--eval_every", type=int, default=6, help="rollouts")
     parser.add_argument("--peer_eval_every", type=int, default=7, help="likewise")
     parser.add_argument("--eval_rows", type=int, default=200)
@@ -105,9 +115,7 @@ def main() -> None:
     for (_, arm), seeds in results.items():
         curves, cells = [seed["curve"] for seed in seeds], []
         for along, form in (("minutes", ".1f"), ("completions", ".0f")):
-            reached = [found for curve in curves if (found := needed(curve, along))]
-            spent = max(curve[-1][along] for curve in curves)
-            cells.append(interval(reached, form) if len(reached) == len(seeds) else f"more than {spent:{form}}")
+            cells.append(summary_of(curves, along, form))
         gains = [curve[-1]["reward"] - curve[0]["reward"] for curve in curves]
         rows.append([arm, f"{seeds[0]['learning_rate']:g}", *cells, ", ".join(f"{gain:+.3f}" for gain in gains)])
     print_table(["", "rate", "minutes", "completions", "gain at the last evaluation"], rows)

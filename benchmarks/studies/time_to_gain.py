@@ -100,7 +100,7 @@ def summary_of(curves: list[list[dict[str, float]]], along: str, form: str) -> s
 def main() -> None:
     parser = parser_for(__doc__, "time_to_gain")
     parser.add_argument("--minutes", type=float, default=15, help="the most that a run may train")
-    parser.add_argument("--eval_every", type=int, default=6, help="rollouts")
+    parser.add_argument("--eval_every", type=int, default=8, help="rollouts")
     parser.add_argument("--peer_eval_every", type=int, default=7, help="likewise")
     parser.add_argument("--eval_rows", type=int, default=200)
     parser.add_argument("--peers", type=Path, default=DEFAULT_FOLDER)

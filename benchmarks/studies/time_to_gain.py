@@ -12,6 +12,7 @@ from statistics import mean
 from typing import Any
 
 import torch
+from curves import plot
 from protocol import SEEDS, TUNING_SEED, Result, Run, crossing, interval, parser_for, print_table, splits, study
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -99,7 +100,7 @@ def summary_of(curves: list[list[dict[str, float]]], along: str, form: str) -> s
 
 def main() -> None:
     parser = parser_for(__doc__, "time_to_gain")
-    parser.add_argument("--minutes", type=float, default=15, help="the most that a run may train")
+    parser.add_argument("--minutes", type=float, default=12, help="the most that a run may train")
     parser.add_argument("--eval_every", type=int, default=8, help="rollouts")
     parser.add_argument("--peer_eval_every", type=int, default=7, help="likewise")
     parser.add_argument("--eval_rows", type=int, default=200)
@@ -119,6 +120,7 @@ def main() -> None:
         gains = [curve[-1]["reward"] - curve[0]["reward"] for curve in curves]
         rows.append([arm, f"{seeds[0]['learning_rate']:g}", *cells, ", ".join(f"{gain:+.3f}" for gain in gains)])
     print_table(["", "rate", "minutes", "completions", "gain at the last evaluation"], rows)
+    plot(results, args.output_dir / "curves.png", "greedy validation ROUGE-1", along="minutes")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import numpy as np
 from curves import plot
 from protocol import SEEDS, Result, Run, final_reward, interval, learning_curve, parser_for, print_table, splits, study
 
-from trl_ext.rewards import EntailmentInstructor, RougeInstructor, split_sentences
+from trl_ext.rewards import EntailmentInstructor, Instructor, RougeInstructor, split_sentences
 
 SENTENCES, ROLLOUT, MINIBATCH = 4, 32, 16
 # t5-small was trained on CNN/DailyMail, so its ROUGE has no room to rise. Its samples' entailment has.
@@ -45,6 +45,7 @@ def run_task(run: Run, args: argparse.Namespace, options: dict[str, Any]) -> Res
     train_rows, eval_rows = (
         rows.rename_column("article", "prompt") for rows in splits(run, args, ["article", "highlights"])
     )
+    reward: Instructor
     if run.task == "ROUGE-1":
         model, reward = "distilbert/distilgpt2", RougeInstructor("highlights")
         options = options | {"prompt_template": "{prompt}\nTL;DR:"}

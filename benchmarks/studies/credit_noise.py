@@ -27,6 +27,7 @@ def keep(inputs: AdvantageInputs) -> Tensor:
 
 def sentence_lengths(rollout: AdvantageInputs) -> Tensor:
     """For each token, the number of tokens in its sentence."""
+    assert rollout.sentence_ends is not None
     ends = rollout.sentence_ends.long()
     sentence = ends.cumsum(1) - ends
     return torch.zeros_like(rollout.rewards).scatter_add(1, sentence, rollout.mask.float()).gather(1, sentence)

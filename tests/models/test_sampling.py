@@ -71,6 +71,13 @@ def test_sampling_settings_shape_the_distribution(settings, shares):
     assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(shares, abs=2e-3)
 
 
+@pytest.mark.parametrize("top_k", [4, 50])
+def test_a_top_k_that_rules_nothing_out_changes_no_draw(top_k):
+    logits, uniforms = torch.tensor([0.15, 0.3, 0.5, 0.05]).log().expand(4, 4), torch.tensor([0.1, 0.2, 0.9, 0.99])
+    tokens, candidates = decoding(top_k=top_k).choose(logits, uniforms)
+    assert tokens.tolist() == [0, 1, 2, 3] and candidates.tolist() == [[0, 1, 2, 3]] * 4
+
+
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock_caches(kind, monkeypatch):
     model, prompts = tiny.model(kind), PROMPTS * 3

@@ -83,8 +83,10 @@ class Decoding:
         if self.temperature == 0:
             return logits.argmax(1), None
         candidates = None
-        if self.top_k:  # all later work is on k numbers, not the vocabulary
-            logits, candidates = logits.topk(min(self.top_k, logits.shape[1]))
+        if self.top_k >= logits.shape[1]:  # unsorted, so that a seed draws what it would without top-k
+            candidates = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+        elif self.top_k:  # all later work is on k numbers, not the vocabulary
+            logits, candidates = logits.topk(self.top_k)
         logits = logits / self.temperature
         if self.top_p < 1:
             logits = transformers.TopPLogitsWarper(self.top_p)(None, logits)

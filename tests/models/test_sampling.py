@@ -73,7 +73,7 @@ def test_sampling_settings_shape_the_distribution(settings, shares):
 
 @pytest.mark.parametrize("top_k", [4, 50])
 def test_a_top_k_that_rules_nothing_out_changes_no_draw(top_k):
-    logits, uniforms = torch.tensor([0.15, 0.3, 0.5, 0.05]).log().expand(4, 4), torch.tensor([0.1, 0.2, 0.9, 0.99])
+    logits, uniforms = torch.tensor([0.15, 0.3, 0.5, 0.05]).log().expand(4, 4), torch.tensor([0.9, 0.8, 0.1, 0.01])
     tokens, candidates = decoding(top_k=top_k).choose(logits, uniforms)
     assert tokens.tolist() == [0, 1, 2, 3] and candidates.tolist() == [[0, 1, 2, 3]] * 4
 

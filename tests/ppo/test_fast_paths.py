@@ -77,6 +77,20 @@ def test_gelu_in_one_operation_is_the_models_own(tmp_path, monkeypatch):
     assert_same_run(fast, plain)
 
 
+def test_t5_masks_its_position_bias_once_in_policy_critic_and_reference(tmp_path, monkeypatch):
+    def trained(name):
+        critic = tiny.saved(tmp_path / "critic", tiny.model("t5", seed=1))
+        run = tiny.trained(tmp_path / name, "t5", critic_model_name_or_path=critic, **RUN)
+        parts = (run.model, run._models.critic.backbone, run._models.reference.model)
+        return run, [len(part.encoder.block[0].layer[0].SelfAttention._forward_pre_hooks) for part in parts]
+
+    fast, hooked = trained("fast")
+    monkeypatch.setattr(models, "mask_position_bias_once", lambda model: None)
+    plain, unhooked = trained("plain")
+    assert (hooked, unhooked) == ([1, 1, 1], [0, 0, 0])
+    assert_same_run(fast, plain)
+
+
 def test_micro_batches_hold_prompts_of_similar_length_and_every_row_once(tmp_path):
     run = tiny.trained(tmp_path, **RUN | {"max_steps": 12})
     lengths = [tuple(batch["prompt_mask"].sum(1).tolist()) for batch in run.batches]

@@ -87,7 +87,8 @@ class Decoding:
             candidates = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
         elif self.top_k:  # all later work is on k numbers, not the vocabulary
             logits, candidates = logits.topk(self.top_k)
-        logits = logits / self.temperature
+        if self.temperature != 1:
+            logits = logits / self.temperature
         if self.top_p < 1:
             logits = transformers.TopPLogitsWarper(self.top_p)(None, logits)
         if self.min_p:

@@ -14,6 +14,7 @@ from trl.trainer.utils import pad
 from trl_ext.functional.logits import candidate_columns
 from trl_ext.models.caches import SharedCrossAttention, make_room
 from trl_ext.models.decoding import Decoding
+from trl_ext.models.encoders import encode_by_length
 from trl_ext.models.loading import Policy
 from trl_ext.models.packing import takes_prepared_mask
 from trl_ext.models.scoring import accepts, decoder_start_id, encoder_inputs, position_ids, without_adapter_wrapper
@@ -34,10 +35,13 @@ class Reader(Protocol):
 
 
 class ModelReader:
-    """A `Reader` that gives logits, through the model's key-value cache."""
+    """A `Reader` that gives logits, through the model's key-value cache.
 
-    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor) -> None:
-        self._model, self._prompt_ids, self._mask = model, prompt_ids, prompt_mask
+    `in_chunks` lets an encoder take several passes, which ranks that gather weights together could not agree on.
+    """
+
+    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False) -> None:
+        self._model, self._prompt_ids, self._mask, self._in_chunks = model, prompt_ids, prompt_mask, in_chunks
         self._cache: Any = None
         self._takes_positions = accepts(model, "position_ids")
         self._last_logits_only = {"logits_to_keep": 1} if accepts(model, "logits_to_keep") else {}
@@ -68,8 +72,11 @@ class ModelReader:
 
     def _decoder_inputs(self, tokens: Tensor | None) -> dict[str, Any]:
         if tokens is None:
-            inputs = encoder_inputs(self._prompt_ids, self._mask)
+            inputs: dict[str, Any] = encoder_inputs(self._prompt_ids, self._mask)
             self._mask = inputs["attention_mask"]
+            if self._in_chunks:
+                states = encode_by_length(self._model, inputs.pop("input_ids"), self._mask)
+                inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
             return inputs | {"decoder_input_ids": torch.full_like(self._mask[:, :1], decoder_start_id(self._model))}
         encoded = BaseModelOutput(last_hidden_state=self.encoder_states)
         mask = self._mask_for_one_token()
@@ -124,7 +131,7 @@ def sample(
     distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
     source = torch.tensor([distinct[tuple(prompt)] for prompt in prompt_ids], device=device)
     ids, mask = left_pad(list(distinct), decoding.pad_id, device)
-    policy = ModelReader(model, ids, mask)
+    policy = ModelReader(model, ids, mask, in_chunks=on_any_rank is None)
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
     wanted = {"logps": with_logps, "values": value_head is not None}
     scores = {name: torch.zeros_like(uniforms) for name, is_wanted in wanted.items() if is_wanted}

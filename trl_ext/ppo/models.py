@@ -15,6 +15,7 @@ from trl.models import prepare_deepspeed
 from trl_ext.errors import UsageError
 from trl_ext.functional.masked import spread
 from trl_ext.models.critic import Critic, build_critic
+from trl_ext.models.encoders import mask_position_bias_once
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy, disable_dropout, fuse_gelu, load_tokenizer, upcast_trainable_fp16
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
@@ -55,6 +56,7 @@ class PPOModels:
         earlier_critic = policy._modules.pop("critic", None)
         self.freeze_encoder()
         fuse_gelu(policy)
+        mask_position_bias_once(policy)
         if not args.deepspeed_plugin:  # DeepSpeed keeps float32 master weights itself
             upcast_trainable_fp16(policy)
         self.reference = self._freeze("reference", _changes_nothing(new_adapter)) if args.uses_reference else None
@@ -96,6 +98,7 @@ class PPOModels:
         if not is_partitioned(self.policy):
             critic.to(self.policy.get_output_embeddings().weight.device)
         fuse_gelu(critic)
+        mask_position_bias_once(critic)
         self.critic = self.policy.critic = critic
         if not isinstance(self.policy, PeftModel):  # which saves its adapter alone
             own_keys = {CRITIC_PREFIX + key for key in critic.state_dict()}

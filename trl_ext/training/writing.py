@@ -13,6 +13,7 @@ from trl.models import unwrap_model_for_generation
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy
+from trl_ext.models.products import weights_first
 from trl_ext.models.sampling import Samples, beam_search, sample
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
 from trl_ext.rewards.managers import RewardInputs
@@ -47,6 +48,7 @@ class WritingTrainer(RunTrainer):
             ) as model,
             torch.no_grad(),
             self.accelerator.autocast(),
+            weights_first(model),
         ):
             yield model.eval()
         self.model.train(was_training)

@@ -67,14 +67,13 @@ def compare(peer: Loop, ours: dict[str, Loop], rounds: int) -> dict[str, Any]:
             reports[name].append(loops[name].ask())
             print(f"round {number + 1}, {name}: {reports[name][-1]['seconds']:.2f} s", file=sys.stderr)
     rows = {}
-    for key, loop in ours.items():
+    for key in ours:
         pairs = zip(reports["peer"], reports[key], strict=True)
         rows[key] = {
             "ratio": spread([theirs["seconds"] / own["seconds"] for theirs, own in pairs]),
             "same_work": key != "t5_default_recipe",
             "ours": side(reports[key]),
             "peer": side(reports["peer"]),
-            "profile": None if torch.cuda.is_available() else profile(loop),
         }
     return rows
 
@@ -102,11 +101,13 @@ def main() -> None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             flags: dict[str, Any] = {"model": model, "rows": write_rows(documents, model, folder / "rows.jsonl")}
             flags["bf16"] = args.bf16
-            theirs = stack.enter_context(Loop(python, script, jobs[0], folder / "peer", **flags))
             ours = {
                 job: stack.enter_context(Loop(sys.executable, "ours.py", job, folder / job, **flags)) for job in wanted
             }
-            rows |= compare(theirs, ours, args.rounds)
+            with Loop(python, script, jobs[0], folder / "peer", **flags) as theirs:
+                rows |= compare(theirs, ours, args.rounds)
+            for job, loop in ours.items():  # once the peer has gone, since the profiler takes gigabytes
+                rows[job]["profile"] = None if torch.cuda.is_available() else profile(loop)
         ratios = {key: row["ratio"]["median"] for key, row in rows.items()}
         facts = {"rounds": args.rounds, "precision": "bf16" if args.bf16 else "float32", "hardware": hardware()}
         args.output.write_text(json.dumps({"format_version": 1, "ratios": ratios, "rows": rows} | facts, indent=2))

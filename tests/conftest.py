@@ -1,8 +1,10 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
+gc.set_threshold(200_000)  # as startup/sitecustomize.py does in child processes
 # Set before anything imports these libraries; child processes inherit them.
 os.environ.update(
     WANDB_MODE="offline",
@@ -12,6 +14,7 @@ os.environ.update(
     TRL_EXPERIMENTAL_SILENCE="1",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")])),
 )
 
 from hypothesis import settings

@@ -51,6 +51,7 @@ def test_gibberish_is_counted_and_the_answer_is_never_empty(database):
     assert policy.unparsed_acts == 4
 
 
+@pytest.mark.slow
 def test_serving_says_what_evaluation_saw(finished, town_dir):
     policy = DialoguePolicy.from_pretrained(finished, town_dir)
     compared = 0
@@ -69,6 +70,7 @@ def test_serving_says_what_evaluation_saw(finished, town_dir):
     assert compared > 20
 
 
+@pytest.mark.slow
 def test_what_is_no_dialogue_policy_is_refused(tmp_path, finished):
     with pytest.raises(UsageError, match="nowhere"):
         DialoguePolicy.from_pretrained(tmp_path / "nowhere")

@@ -13,6 +13,8 @@ from trl_ext.dialogue import DialoguePolicy
 from trl_ext.dialogue.words import ACT_WORDS, STATE_WORDS
 from trl_ext.errors import UsageError
 
+pytestmark = pytest.mark.slow
+
 OWN_USER = """
 from trl_ext.dialogue import RuleTracker, UserTurn
 
@@ -83,7 +85,6 @@ def test_evaluating_alone_repeats_the_report(tmp_path, finished, town_dir, model
     assert report["after"] == pytest.approx(read_report(finished)[stage])
 
 
-@pytest.mark.slow
 def test_ppo_mends_what_imitation_got_wrong(tmp_path, finished, town_dir):
     """The town's clerk tells facts unasked, and is slow to admit that nothing matches."""
     start = ("--model_name_or_path", finished / "imitation", "--skip_imitation", "--data_dir", town_dir, *QUICK)
@@ -170,7 +171,6 @@ def test_a_used_folder_and_shared_dialogues_are_refused(tmp_path, town_dir, fini
         run_recipe(tmp_path / "run", "--data_dir", data)
 
 
-@pytest.mark.slow
 def test_the_same_seed_gives_the_same_dialogues_in_a_new_process(tmp_path, finished, flags):
     processes.run(RECIPE, "--output_dir", tmp_path, *flags, env={"PYTHONHASHSEED": "12345"})
     assert_same_run(tmp_path, finished)

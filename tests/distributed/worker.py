@@ -63,6 +63,13 @@ def allow_fsdp_on_cpus():
     AcceleratorState.__init__ = create_fsdp_state
 
 
+def leave_collectives_to_gloo():
+    """Or DeepSpeed first compiles its shared-memory kernels, which takes minutes."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
 def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=False, **options):
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
     given |= {"environment_factory": OneOrThreeTurns} if episodes else {}
@@ -89,6 +96,8 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         allow_fsdp_on_cpus()
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+            leave_collectives_to_gloo()
     path = Path(sys.argv[1])
     for job_name, job in json.loads(path.read_text()).items():
         print("job:", job_name, flush=True)

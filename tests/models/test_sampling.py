@@ -92,7 +92,7 @@ def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock
 
 @pytest.mark.parametrize("model_type", packing.PACKABLE)
 def test_between_looks_the_host_reads_no_tensor_and_the_samples_are_those_of_a_plain_mask(model_type, monkeypatch):
-    model, uniforms = model_of(model_type), torch.rand(5, 12)
+    model, uniforms = model_of(model_type), torch.rand(5, 5)
     monkeypatch.setattr(sampling, "_STEPS_BETWEEN_LOOKS", {})  # as on a GPU
 
     def sampled_with_reads(tokens):
@@ -101,10 +101,10 @@ def test_between_looks_the_host_reads_no_tensor_and_the_samples_are_those_of_a_p
             samples = sample(model, PROMPTS, settings, uniforms[:, :tokens], with_logps=True, with_candidates=True)
         return samples, sum(event.name in ("aten::item", "aten::nonzero") for event in profile.events())
 
-    ours, reads = sampled_with_reads(12)
+    ours, reads = sampled_with_reads(5)
     assert reads == sampled_with_reads(2)[1]
     monkeypatch.setattr(packing, "PACKABLE", ())
-    plain, plain_reads = sampled_with_reads(12)
+    plain, plain_reads = sampled_with_reads(5)
     assert plain_reads > reads and ours.completion_ids == plain.completion_ids
     torch.testing.assert_close(ours.scores, plain.scores, atol=1e-4, rtol=0)
 

@@ -128,6 +128,7 @@ class Delayed:
         return Step("c", float(won), len(self.said) == 2, {"won": won})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -20,6 +20,7 @@ def at_the_end(run, metric):
     return mean(tiny.logged(run, metric)[-10:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "kl_option"), [("gpt2", "use_kl_in_reward"), ("t5", "use_kl_loss")])
 @pytest.mark.parametrize("name", NAMES)
 def test_estimator_lifts_a_model_from_chance(tmp_path, name, kind, kl_option):
@@ -37,6 +38,7 @@ def test_estimator_runs_with_the_other_kl_option(tmp_path, name, kind, kl_option
     assert first == 0 != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("switch", "coefficient"), [("use_kl_in_reward", "kl_coef"), ("use_kl_loss", "kl_loss_coef")])
 def test_a_larger_coefficient_ends_with_a_smaller_kl(tmp_path, switch, coefficient):
     runs = [learn(tmp_path, **{switch: True, coefficient: value}) for value in (0.01, 1.0, 10.0)]
@@ -44,6 +46,7 @@ def test_a_larger_coefficient_ends_with_a_smaller_kl(tmp_path, switch, coefficie
     assert small > middle + 0.1 and middle > large
 
 
+@pytest.mark.slow
 def test_the_adaptive_controller_ends_near_its_target(tmp_path):
     control = {"use_kl_in_reward": True, "kl_coef": 0.3, "kl_ctrl": "adaptive", "target_kl": 0.5, "kl_horizon": 256}
     kl = tiny.logged(learn(tmp_path, max_steps=140, **control), "kl")

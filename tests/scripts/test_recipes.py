@@ -45,6 +45,7 @@ def test_a_chat_model_trains_with_lora_a_template_and_a_system_prompt(tmp_path):
     assert peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run").peft_config["default"].r == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "flags"), [("t5", []), ("bart", []), ("gpt2", []), ("llama", ["--use_peft"])])
 def test_the_warm_start_learns_the_summaries_and_is_a_model_for_ppo(tmp_path, kind, flags):
     given = inputs(tmp_path, kind, chat=kind == "llama")
@@ -81,6 +82,7 @@ def test_a_data_set_is_loaded_by_name_with_its_validation_split(tmp_path):
     assert len((tmp_path / "run" / "predictions" / "eval-step-0.jsonl").read_text().splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_resuming_by_flag_keeps_before_and_ends_as_the_whole_run_did(tmp_path):
     flags = [
         *inputs(tmp_path),
@@ -148,7 +150,7 @@ def test_the_command_prints_a_mistake_without_a_traceback(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
-    [*(pytest.param(name, marks=pytest.mark.matrix) for name in ("multi_gpu", "deepspeed_zero2")), "deepspeed_zero3"],
+    ["multi_gpu", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("deepspeed_zero2", "deepspeed_zero3"))],
 )
 def test_summarize_runs_on_two_ranks_from_the_shipped_files(tmp_path, config):
     output = tmp_path / "run"

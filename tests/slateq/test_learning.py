@@ -15,6 +15,7 @@ def scores_of(trainer, **inputs):
     return trainer.model.score(to_observation(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "keeper"),
     [

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ def _is_plain_and_large(module: nn.Module) -> bool:
     return module.weight.is_cpu and module.weight.dtype == torch.float32 and module.weight.numel() >= _LEAST_WEIGHTS
 
 
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+def _forward(layer: Any, input: Tensor) -> Tensor:
     if input.shape[:-1].numel() not in _ROWS:
         return nn.functional.linear(input, layer.weight, layer.bias)
     output = (layer.weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], -1)

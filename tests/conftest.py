@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-gc.set_threshold(200_000)  # as startup/sitecustomize.py does in child processes
 # Set before anything imports these libraries; child processes inherit them.
 os.environ.update(
     WANDB_MODE="offline",
@@ -19,6 +18,7 @@ os.environ.update(
 
 from hypothesis import settings
 
+gc.set_threshold(200_000)  # as startup/sitecustomize.py does in child processes
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -4,12 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.mt5.modeling_mt5 import MT5Attention
+from transformers.models.t5.modeling_t5 import T5Attention
 
 from trl_ext.models.loading import Policy
 
 # Tokens in a chunk: on a CPU its activations should fit the cache; on a GPU, fill the device.
 _CHUNK_TOKENS = {"cpu": 2**10}
 _DEVICE_CHUNK_TOKENS = 2**15
+
+
+def can_encode_in_chunks(model: Policy) -> bool:
+    """Not BigBird, which drops its sparse attention for good once it has read a short batch."""
+    return getattr(model.config, "attention_type", None) != "block_sparse"
 
 
 def encode_by_length(model: Policy, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -25,9 +32,10 @@ def encode_by_length(model: Policy, input_ids: Tensor, attention_mask: Tensor) -
 
 def mask_position_bias_once(model: nn.Module) -> None:
     """T5's encoder layers share one position bias, yet each lays the padding over it in a new, large tensor."""
-    for module in model.modules():
-        if type(module).__name__ in ("T5Attention", "MT5Attention") and not module.is_decoder:
-            module.register_forward_pre_hook(_bias_in_place_of_mask, with_kwargs=True)
+    layers = [each for each in model.modules() if type(each) in (T5Attention, MT5Attention) and not each.is_decoder]
+    if layers and layers[0].has_relative_attention_bias:
+        for layer in layers:
+            layer.register_forward_pre_hook(_bias_in_place_of_mask, with_kwargs=True)
 
 
 def _bias_in_place_of_mask(attention: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:

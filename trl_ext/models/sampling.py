@@ -14,7 +14,7 @@ from trl.trainer.utils import pad
 from trl_ext.functional.logits import candidate_columns
 from trl_ext.models.caches import SharedCrossAttention, make_room
 from trl_ext.models.decoding import Decoding
-from trl_ext.models.encoders import encode_by_length
+from trl_ext.models.encoders import can_encode_in_chunks, encode_by_length
 from trl_ext.models.loading import Policy
 from trl_ext.models.packing import takes_prepared_mask
 from trl_ext.models.scoring import accepts, decoder_start_id, encoder_inputs, position_ids, without_adapter_wrapper
@@ -74,7 +74,7 @@ class ModelReader:
         if tokens is None:
             inputs: dict[str, Any] = encoder_inputs(self._prompt_ids, self._mask)
             self._mask = inputs["attention_mask"]
-            if self._in_chunks:
+            if self._in_chunks and can_encode_in_chunks(self._model):
                 states = encode_by_length(self._model, inputs.pop("input_ids"), self._mask)
                 inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
             return inputs | {"decoder_input_ids": torch.full_like(self._mask[:, :1], decoder_start_id(self._model))}

@@ -33,6 +33,8 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None)
     adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
     if model.get_output_embeddings() is None:
         raise UsageError(f"{name} writes no text. Pass a causal or encoder-decoder language model.")
+    if config.model_type in ("switch_transformers", "nllb-moe"):
+        raise UsageError(f"{name} is an encoder-decoder with experts, which cannot be sampled here. Use a dense one.")
     if args.freeze_encoder and not config.is_encoder_decoder:
         raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
     if args.use_vllm and config.is_encoder_decoder:

@@ -6,13 +6,11 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 install: .venv/.installed
 
-# torch goes in first, since DeepSpeed's build looks for it. pip would compile on one core; a few packages ship files
-# that are not meant to compile.
+# torch goes in first, since DeepSpeed's build looks for it.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[deepspeed,tensorboard,webui,dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt torch
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[deepspeed,tensorboard,webui,dev]'
 	touch $@
 
 run: install

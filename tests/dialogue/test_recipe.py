@@ -171,6 +171,7 @@ def test_a_used_folder_and_shared_dialogues_are_refused(tmp_path, town_dir, fini
         run_recipe(tmp_path / "run", "--data_dir", data)
 
 
+@pytest.mark.matrix
 def test_the_same_seed_gives_the_same_dialogues_in_a_new_process(tmp_path, finished, flags):
     processes.run(RECIPE, "--output_dir", tmp_path, *flags, env={"PYTHONHASHSEED": "12345"})
     assert_same_run(tmp_path, finished)

@@ -147,11 +147,8 @@ def test_the_command_prints_a_mistake_without_a_traceback(tmp_path):
     assert output.splitlines()[-1].startswith("error: x.csv does not exist") and "Traceback" not in output
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "config",
-    ["multi_gpu", *(pytest.param(name, marks=pytest.mark.matrix) for name in ("deepspeed_zero2", "deepspeed_zero3"))],
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3"])
 def test_summarize_runs_on_two_ranks_from_the_shipped_files(tmp_path, config):
     output = tmp_path / "run"
     shipped = ["--config", processes.ROOT / "recipes" / "configs" / "summarize_scitldr.yaml"]

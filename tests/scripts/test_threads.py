@@ -15,7 +15,7 @@ CORES = min(psutil.cpu_count(logical=False), len(os.sched_getaffinity(0)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("user_limit", [False, True])
+@pytest.mark.parametrize("user_limit", [False, pytest.param(True, marks=pytest.mark.matrix)])
 def test_a_launch_on_the_cpu_uses_every_core_unless_the_user_limits_it(tmp_path, monkeypatch, user_limit):
     if not user_limit:
         monkeypatch.delitem(processes.ENVIRONMENT, "OMP_NUM_THREADS")

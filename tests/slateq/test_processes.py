@@ -102,8 +102,8 @@ def test_plain_transformers_serves_without_the_trainer_or_the_simulator(tmp_path
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("config", ["multi_gpu", pytest.param("deepspeed_zero2", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero2"])
 def test_two_ranks_agree_resume_and_equal_one_process(tmp_path, config):
     processes.run("tests/slateq/two_ranks.py", tmp_path, config=config)
     for name in ("online", "text", "logs"):

@@ -55,6 +55,7 @@ def test_the_readme_lists_every_page():
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [
@@ -91,6 +92,7 @@ def test_commands_use_flags_and_configs_that_exist(page, monkeypatch):
             find_shipped(words[words.index("--config") + 1], RECIPE_CONFIGS, "--config")
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_lead_from_a_csv_to_summaries(model):
     tiny.prompts(20).rename_columns({"prompt": "text", "summary": "abstract"}).to_csv("train.csv")
     Path("new.csv").write_text("text\na b\nc d\n")

@@ -37,6 +37,7 @@ def assert_same_run(fast, plain):
     assert fast.batches[-1]["values"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", tiny.KINDS)
 @pytest.mark.parametrize("variant", ["head", "separate_critic", "nlpo", "limits", "sampling_mask"])
 def test_scores_from_sampling_stand_in_for_a_pass_of_the_policy(kind, variant, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ PPO, SFT, RLHF = (f"recipes/{name}.py" for name in ("summarize_ppo", "summarize_
 EXAMPLE = processes.ROOT / "examples" / "custom_instructor.py"
 
 
+@pytest.mark.slow
 def test_summarize_learns_and_leaves_a_model_a_report_and_a_picture(tmp_path, capsys):
     output, given = tmp_path / "run", inputs(tmp_path, rows=80)
     learning = ["--max_steps", 32, "--learning_rate", "1e-2", "--freeze_encoder", "false", "--eval_steps", 16]
@@ -33,6 +34,7 @@ def test_summarize_learns_and_leaves_a_model_a_report_and_a_picture(tmp_path, ca
     tiny.auto_class("t5").from_pretrained(output)
 
 
+@pytest.mark.slow
 def test_a_chat_model_trains_with_lora_a_template_and_a_system_prompt(tmp_path):
     prompt = ["--prompt_template", "b {document} c", "--system_prompt", "yes", "--use_peft", "--lora_r", 2]
     own = ["--reward_funcs", "rougeL", f"{EXAMPLE}:ShortSentences", "--metrics", f"{EXAMPLE}:words_per_sentence"]
@@ -58,6 +60,7 @@ def test_the_warm_start_learns_the_summaries_and_is_a_model_for_ppo(tmp_path, ki
     assert (before["rouge2"], before["cut_off"]) == (1, 0)
 
 
+@pytest.mark.slow
 def test_rlhf_takes_verl_rows_a_scorer_in_a_file_and_a_reward_model(tmp_path):
     (tmp_path / "my scorer.py").write_text(
         "def compute_score(data_source, solution_str, ground_truth, extra_info):\n"

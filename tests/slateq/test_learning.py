@@ -61,6 +61,7 @@ def test_the_target_reads_the_next_state_and_not_the_current_one(tmp_path):
     assert batch["td_error"].tolist() == pytest.approx([1 - 4 if ended else 2.8 - 70 for ended in batch["terminated"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("null_value", "expected"), [("learned", 0.5), ("zero", 0.0)])
 def test_a_time_limit_is_not_an_ending_and_no_click_has_a_value(tmp_path, null_value, expected):
     # Every step can pay 1, so the best value is 1 / (1 - gamma) = 2, though sessions are cut after two steps.
@@ -80,6 +81,7 @@ def test_a_logged_session_that_was_cut_short_teaches_no_ending(tmp_path):
     assert scores_of(trainer, item_ids=[["a"]]).q_values.item() == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threshold", "chases"), [(0.1, False), (0.0, True)])
 def test_an_item_that_was_never_shown_is_not_chased(tmp_path, threshold, chases):
     # Reward rises with the feature, so the network promises much for the item at 9, of which it knows nothing.
@@ -95,6 +97,7 @@ def test_an_item_that_was_never_shown_is_not_chased(tmp_path, threshold, chases)
     assert trainer.model.rank([[1]], [shared["item_features"]], 1).item() == (2 if chases else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice_model", ["logit", "proportional"])
 def test_position_bias_is_told_apart_from_appeal(tmp_path, choice_model):
     # The second position is seen a quarter as much. Item b appeals twice as much as a, which is mostly shown first.

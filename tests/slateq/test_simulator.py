@@ -11,6 +11,7 @@ from trl_ext.slateq.simulator import TOPIC_QUALITY
 from trl_ext.slateq.wordings import item_wordings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("candidates", "size", "figures"),
     [(10, 2, (154.2, 166.0, 280.1)), (10, 3, (160.3, 167.9, 264.2)), (50, 2, (154.5, 191.3, 410.5))],

@@ -50,6 +50,7 @@ def test_the_output_opens_in_plain_transformers_or_peft_with_the_critic_beside_i
     assert not tiny.changed(tiny.weights(run.model), tiny.weights(again.model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "parts", "extra"),
     [

@@ -56,14 +56,7 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name == "dialogue.md" else ())
-        for page in PAGES
-        if blocks(page, "python")
-    ],
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples_run(page, model):
     code = "\n".join(blocks(page, "python")).replace("google-t5/t5-small", model)
     Path("example.py").write_text(re.sub(r"max_steps=\d+", "max_steps=2", code))

@@ -26,7 +26,6 @@ SEAMS = {
     "_save_checkpoint": "model trial",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_best_model": "",
-    "_issue_warnings_after_load": "load_result",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedModel
@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from trl_ext.errors import UsageError, check_format_version
 from trl_ext.models.loading import Policy, load_config, naming_failure
 from trl_ext.models.scoring import Batch, teacher_forced_inputs
-from trl_ext.models.weights import unpartitioned_loading, write_weights
+from trl_ext.models.weights import fill_from_file, unpartitioned_loading
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Critic(nn.Module):
                 f"The critic in {folder} is a {saved_kind} and this run's is a {self.kind}. "
                 "Pass the critic_model_name_or_path of the run that saved it."
             )
-        write_weights(dict(self.named_parameters()), load_file(folder / CRITIC_FILE))
+        fill_from_file(dict(self.named_parameters()), folder / CRITIC_FILE)
 
 
 def build_critic(policy: Policy, policy_folder: str, name: str | None, trust_remote_code: bool) -> Critic:

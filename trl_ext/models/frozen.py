@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from trl.trainer.utils import use_adapter
 
 from trl_ext.errors import UsageError
 from trl_ext.models.loading import Policy
-from trl_ext.models.weights import copy_model, read_weight, write_weight, write_weights
+from trl_ext.models.weights import copy_model, fill_from_file, read_weight, write_weight
 
 _FROZEN_VERSION = 1
 
@@ -113,5 +113,5 @@ class FrozenPolicy:
 
     def load(self, folder: Path) -> None:
         """A checkpoint without this copy comes from a run that did not use it; the starting weights then stand."""
-        if (path := folder / f"{self._name}.safetensors").exists():
-            write_weights(self._parameters(), load_file(path))
+        if self._own_keys and (path := folder / f"{self._name}.safetensors").exists():
+            fill_from_file(self._parameters(), path)

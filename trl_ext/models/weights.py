@@ -3,14 +3,18 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed as deepspeed_integration
 from trl.models import prepare_fsdp
+
+from trl_ext.errors import UsageError
 
 
 def is_partitioned(module: nn.Module) -> bool:
@@ -79,7 +83,26 @@ def write_weight(parameter: Tensor, value: Tensor) -> None:
         parameter.copy_(value)
 
 
-def write_weights(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+def whole_shape(parameter: Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def find_misfit(parameters: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> str | None:
+    """Why saved `values` would not fill `parameters` exactly, or None."""
+    missing, spare = parameters.keys() - values.keys(), values.keys() - parameters.keys()
+    for words, names in (("it lacks", missing), ("the model has no place for", spare)):
+        if names:
+            return f"{words} {min(names)}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    for name, parameter in parameters.items():
+        if values[name].shape != whole_shape(parameter):
+            return f"its {name} has the shape {list(values[name].shape)}, and not {list(whole_shape(parameter))}"
+    return None
+
+
+def fill_from_file(parameters: Mapping[str, Tensor], path: Path) -> None:
+    values = load_file(path)
+    if problem := find_misfit(parameters, values):
+        raise UsageError(f"{path} does not fit this run: {problem}. Pass the models and options that it was made with.")
     for name, parameter in parameters.items():
         write_weight(parameter, values[name])
 

@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import send_to_device
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
@@ -26,7 +26,7 @@ from trl_ext.ppo.environment import Environment
 from trl_ext.ppo.episodes import EpisodePlayer
 from trl_ext.ppo.inputs import as_episode_rows, blank_rows, build_rewards, check_arguments, check_train_dataset
 from trl_ext.ppo.logs import log_samples
-from trl_ext.ppo.models import CRITIC_PREFIX, PPOModels, check_policy, without_critic
+from trl_ext.ppo.models import PPOModels, check_policy, without_critic
 from trl_ext.ppo.multi_turn import MultiTurnTrainer
 from trl_ext.training.options import overridden
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
@@ -205,23 +205,10 @@ class PPOTrainer(MultiTurnTrainer):
         stored = torch.load(path, "cpu", weights_only=True) if path.exists() else []
         self._buffered_inputs = send_to_device(stored, self.accelerator.device)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        self._load_beside_policy(resume_from_checkpoint)
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        if not self.is_deepspeed_enabled:  # whose own checkpoint holds the critic
-            self._load_beside_policy(self.state.best_model_checkpoint)
-
-    def _load_beside_policy(self, folder: str) -> None:
-        self._models.freeze_encoder()  # loading an adapter makes all of it trainable
+    def _load_weights(self, folder: Path) -> None:
+        super()._load_weights(folder)
         if self._models.critic:
-            self._models.critic.load(Path(folder))
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        missing = [key for key in load_result.missing_keys if not key.startswith(CRITIC_PREFIX)]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+            self._models.critic.load(folder)
 
 
 class _SyncReference(TrainerCallback):

@@ -49,6 +49,7 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
     _tag_names = ["trl", "slateq"]  # noqa: RUF012
     _name = "SlateQ"
     loss_is_scaled_for_ga = False
+    _saves_renamed_weights = False
 
     def __init__(
         self,
@@ -144,8 +145,6 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
         return self.optimizer
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if resume_from_checkpoint and self.is_deepspeed_enabled:  # which loads without `_load_from_checkpoint`
-            checks.check_same_network(self._ranker, Path(resume_from_checkpoint))
         self._learner = Learner(self._ranker, self.args, 0 if self.train_dataset is None else len(self.train_dataset))
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
@@ -202,9 +201,14 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
             state = {"source": self._source.state_dict(), "learner": self._learner.state_dict()}
             write_state(folder / f"slateq_state_{self.args.process_index}.npz", state)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        checks.check_same_network(self._ranker, Path(resume_from_checkpoint))
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+    def _check_resumable(self, checkpoint: Path) -> None:
+        checks.check_same_network(self._ranker, checkpoint)
+        super()._check_resumable(checkpoint)
+
+    def _load_weights(self, folder: Path) -> None:
+        super()._load_weights(folder)
+        if self._ranker.text is not None:
+            self._ranker.text.forget()
 
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
         path = folder / f"slateq_state_{self.args.process_index if same_world_size else 0}.npz"

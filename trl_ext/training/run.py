@@ -15,8 +15,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
 from trl_ext.errors import UsageError
-from trl_ext.models.weights import gathered
-from trl_ext.training import checkpoints
+from trl_ext.training import checkpoints, restoring
 from trl_ext.training.interrupts import SaveOnSignal
 from trl_ext.training.options import CONFIG_FILE, overridden, read_options
 from trl_ext.training.ranks import RunningMeans, on_any_rank
@@ -34,6 +33,9 @@ class RunTrainer(Trainer):
     List it before the TRL trainer among a trainer's bases; its `args` must be `RunOptions`. A subclass keeps state of
     its own through `_save_run_state` and `_load_run_state`.
     """
+
+    _saves_renamed_weights = True
+    """Whether the model's `save_pretrained` gives weights the names that they were published with."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -192,6 +194,8 @@ class RunTrainer(Trainer):
                 f"{checkpoint} and this run differ in their use of FSDP. Resume as it was launched, or start a new run "
                 "with that folder as the model."
             )
+        if restoring.has_weights(checkpoint):
+            restoring.check_weights(self.model, checkpoint, self._saves_renamed_weights)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         try:
@@ -216,9 +220,21 @@ class RunTrainer(Trainer):
                 group["lr"] = group["initial_lr"] * (group["lr"] / old_rate if old_rate else 1)
                 self.lr_scheduler._last_lr[index] = group["lr"]
 
+    def _load_weights(self, folder: Path) -> None:
+        """DeepSpeed and FSDP load shards of their own in place of this, by the names in memory."""
+        restoring.load_weights(self.model, folder, self._saves_renamed_weights)
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        with gathered(self.model.parameters(), write=True):
+        if self.is_fsdp_enabled:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            self._load_weights(Path(resume_from_checkpoint))
+
+    def _load_best_model(self) -> None:
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            super()._load_best_model()
+        else:
+            self._load_weights(Path(self.state.best_model_checkpoint))
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if resume_from_checkpoint is None:
@@ -226,7 +242,9 @@ class RunTrainer(Trainer):
         folder = Path(resume_from_checkpoint)
         saved, now = checkpoints.read_manifest(folder), self._placement()
         same_world_size = saved["world_size"] == now["world_size"]
-        if saved["sharding"] == now["sharding"] and (same_world_size or not self.is_deepspeed_enabled):
+        lacks_shards = now["sharding"] and read_options(folder)["save_only_model"]
+        fits = saved["sharding"] == now["sharding"] and (same_world_size or not self.is_deepspeed_enabled)
+        if fits and not lacks_shards:
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         else:
             prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
@@ -236,11 +254,11 @@ class RunTrainer(Trainer):
 
     def _prepare_with_fresh_optimizer(self, max_steps: int, train_dataloader: Any, folder: Path) -> Any:
         logger.warning(
-            "The optimizer's state in %s is sharded for another launch (world size or sharding differs). The weights "
-            "and the learning-rate schedule go on; the optimizer's moments start again.",
+            "%s has no optimizer state for this launch (world size or sharding differs, or none was saved). The "
+            "weights go on; the optimizer's moments start again.",
             folder,
         )
-        self._load_from_checkpoint(str(folder))
+        self._load_weights(folder)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         if (folder / SCHEDULER_NAME).exists():
             self.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER_NAME, weights_only=True))

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from trl_ext.scripts.report import REPORT_FILE, print_table, read_report
+from trl_ext.scripts.report import print_table
 from trl_ext.scripts.run_files import METRICS_FILE, METRICS_VERSION, read_lines
+from trl_ext.training.report_file import REPORT_FILE, read_report
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 RUNS = {

@@ -41,7 +41,7 @@ def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[
     show_progress(trainer, _SHOWN)
     trainer.add_callback(EvaluateFirst(trainer, splits))
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # without a push, which waits for the report
     for split, rows in splits.items():
         if not trainer._is_evaluated(split):
             trainer.evaluate(rows, metric_key_prefix=split)
@@ -51,6 +51,8 @@ def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[
         facts = {"steps": state.global_step, "best_step": state.best_global_step, "train_seconds": seconds}
         facts |= {"held_out": trainer.comparison("eval"), "imitation": read_record(output_dir / IMITATION_FOLDER)}
         _report(trainer, task, options, trainer.comparison(_reported_split(task)) | facts)
+    if trainer.args.push_to_hub:
+        trainer.push_to_hub()
     trainer.accelerator.end_training()
 
 

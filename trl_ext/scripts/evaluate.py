@@ -15,11 +15,12 @@ from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import EvaluationData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
 from trl_ext.scripts.parsing import parse_options
-from trl_ext.scripts.report import REPORT_FILE, print_table, write_report
+from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.sft.writer import Writer
 from trl_ext.training.options import CONFIG_FILE
+from trl_ext.training.report_file import REPORT_FILE
 
 logger = logging.getLogger(__name__)
 

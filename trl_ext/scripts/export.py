@@ -14,12 +14,13 @@ from peft import PeftModel
 
 from trl_ext.errors import UsageError, require_flags
 from trl_ext.models.loading import load_policy, load_tokenizer
-from trl_ext.scripts.model_card import model_card
 from trl_ext.scripts.parsing import parse_options
-from trl_ext.scripts.report import store_report
 from trl_ext.scripts.text_run import SUMMARY_DEFAULTS
 from trl_ext.scripts.trained import as_trained, find_file, report_of
+from trl_ext.training.model_card import model_card
 from trl_ext.training.options import CONFIG_FILE, check_options, option
+from trl_ext.training.publishing import clean_settings, public_report
+from trl_ext.training.report_file import store_report
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def main() -> None:
     if isinstance(model, PeftModel):
         model = model.merge_and_unload(safe_merge=True)
     report = report_of(name)
-    card = model_card(target.name, model, tokenizer, usage, report, options.license)
+    card = model_card(target.name, model, tokenizer, usage, public_report(report), license=options.license)
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:  # a failure leaves nothing
         draft = Path(scratch) / "model"
@@ -66,7 +67,8 @@ def main() -> None:
         if config := find_file(name, CONFIG_FILE):
             shutil.copyfile(config, draft / CONFIG_FILE)
         if report:
-            store_report(draft, report)
+            store_report(draft, public_report(report))
+        clean_settings(draft, report.get("local_names", ()))
         target.mkdir(exist_ok=True)
         for path in draft.iterdir():
             path.replace(target / path.name)

@@ -11,11 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 import trl_ext
-from trl_ext.data.stored import read_json, write_json
 from trl_ext.training.options import RunOptions
+from trl_ext.training.publishing import local_names
+from trl_ext.training.report_file import store_report
+from trl_ext.training.secrets import without_secrets
 
-REPORT_FILE = "report.json"
-_REPORT_VERSION = 1
 _PACKAGES = ("trl", "transformers", "accelerate", "peft", "datasets", "torch")
 
 
@@ -24,15 +24,8 @@ def write_report(args: RunOptions, other_options: Sequence[Any], results: dict[s
     config = {name: value for options in other_options for name, value in asdict(options).items()}
     versions = {"trl_ext": trl_ext.__version__} | {package: version(package) for package in _PACKAGES}
     facts = {"world_size": args.world_size, "seed": args.seed, "versions": versions}
-    store_report(Path(args.output_dir), results | facts | {"config": config | args.stored_options()})
-
-
-def store_report(folder: Path, report: dict[str, Any]) -> None:
-    write_json(folder / REPORT_FILE, report, _REPORT_VERSION)
-
-
-def read_report(path: Path) -> dict[str, Any]:
-    return read_json(path, _REPORT_VERSION)
+    config = without_secrets(config) | args.stored_options()
+    store_report(Path(args.output_dir), results | facts | {"config": config, "local_names": local_names(config)})
 
 
 def plot_curves(log_history: Sequence[Mapping[str, Any]], metrics: Sequence[str], path: Path) -> None:

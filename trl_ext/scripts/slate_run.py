@@ -41,7 +41,7 @@ def train_and_report(trainer: SlateQTrainer, eval_env: InterestEvolution | None,
     # The weights come from the seed, so a resumed run measures the same "before". No tracker runs yet.
     before = trainer.measure()
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # without a push, which waits for the report
     after = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
     if trainer.is_world_process_zero():
         results: dict[str, Any] = {"before": before, "after": after}
@@ -56,6 +56,8 @@ def train_and_report(trainer: SlateQTrainer, eval_env: InterestEvolution | None,
         else:
             _print_returns(results["baselines"] | {"untrained": before, "SlateQ": after}, args.eval_episodes)
         logger.info("The ranker, report.json and curves.png are in %s", args.output_dir)
+    if args.push_to_hub:
+        trainer.push_to_hub()
     trainer.accelerator.end_training()
 
 

@@ -62,7 +62,7 @@ def train_and_report(trainer: ExaminedTrainer, test_dataset: Dataset | None, opt
     show_progress(trainer, _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN))
     trainer.add_callback(EvaluateFirst(trainer, splits))
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_model()
+    trainer.save_model(_internal_call=True)  # without a push, which waits for the report
 
     state, results = trainer.state, {}
     for split, dataset in splits.items():
@@ -81,6 +81,8 @@ def train_and_report(trainer: ExaminedTrainer, test_dataset: Dataset | None, opt
         for split, result in results.items():
             _print_comparison("Validation" if split == "eval" else "Test", result)
         logger.info("The model, report.json, curves.png and the predictions are in %s", args.output_dir)
+    if args.push_to_hub:
+        trainer.push_to_hub()
     trainer.accelerator.end_training()
 
 

@@ -11,10 +11,10 @@ from trl_ext.errors import UsageError
 from trl_ext.ppo import PPOConfig
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
-from trl_ext.scripts.report import REPORT_FILE, read_report
 from trl_ext.scripts.text_run import summary_template
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.training.options import CONFIG_FILE, read_options
+from trl_ext.training.report_file import REPORT_FILE, read_report
 
 logger = logging.getLogger(__name__)
 
@@ -67,4 +67,5 @@ def report_of(model: str, revision: str | None = None) -> Options:
     is_checkpoint = Path(model).is_dir() and Path(model).name.startswith("checkpoint-")
     path = find_file(str(Path(model).parent) if is_checkpoint else model, REPORT_FILE, revision)
     report = read_report(path) if path else {}
-    return {key: report[key] for key in ("config", "versions") if key in report} if is_checkpoint else report
+    settings: Options = {key: report[key] for key in ("config", "versions", "local_names") if key in report}
+    return settings if is_checkpoint else report

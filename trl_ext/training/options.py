@@ -1,5 +1,6 @@
 """Declaring and checking options, and the ones that every trainer has."""
 
+import copy
 import json
 import math
 import os
@@ -10,17 +11,22 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_utils import HubStrategy
 from trl.trainer.base_config import _BaseConfig
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error, did_you_mean
+from trl_ext.training.secrets import without_secrets
 
 CONFIG_FILE = "training_config.json"
 _CONFIG_VERSION = 1
 _FITTED_TO_HARDWARE = (
     *("use_cpu", "bf16", "ddp_backend", "dataloader_pin_memory", "activation_checkpointing", "gradient_checkpointing"),
 )
+# With these set, a tracker saves the model through a plain Trainer, which would push all of `output_dir`.
+_LOGS_THE_MODEL = {"wandb": "WANDB_LOG_MODEL", "dvclive": "HF_DVCLIVE_LOG_MODEL"}
 
 
 @dataclass(frozen=True)
@@ -100,6 +106,22 @@ def overridden(config: Any, **values: Any) -> Iterator[None]:
         vars(config).update(before)
 
 
+def check_hub_options(args: TrainingArguments) -> None:
+    """Refuse the ways of pushing that would upload the user's data."""
+    if not args.push_to_hub:
+        return
+    if args.hub_strategy not in ("every_save", "end"):
+        raise UsageError(
+            f'hub_strategy="{HubStrategy(args.hub_strategy).value}" would upload whole checkpoints, which hold your '
+            'data. Pass "every_save" to upload the model of each, or "end".'
+        )
+    for tracker, variable in _LOGS_THE_MODEL.items():
+        if tracker in args.report_to and os.environ.get(variable, "false").lower() != "false":
+            raise UsageError(
+                f"With {variable} set, push_to_hub would upload all of output_dir, which holds your data. Unset one."
+            )
+
+
 def bf16_is_fast(on_cpu: bool) -> bool:
     """Whether the hardware multiplies bf16 natively. Emulated, it can be 200 times slower than fp32."""
     if not on_cpu:
@@ -133,6 +155,7 @@ class RunOptions(_BaseConfig):
         super().__post_init__()
         with as_usage_error():
             get_reporting_integration_callbacks(self.report_to)
+        check_hub_options(self)
 
     def _check_json_options(self) -> None:
         for name in self._VALID_DICT_FIELDS:
@@ -172,9 +195,27 @@ class RunOptions(_BaseConfig):
         if on_cpu and self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing: bool | None = False  # TRL's default trades time for GPU memory
 
+    def to_dict(self) -> dict[str, Any]:
+        """What trackers record. transformers hides `hub_token`, but no token inside `model_init_kwargs`."""
+        return dict(without_secrets(super().to_dict()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Trainer pickles its config beside each model that it saves. Copies in memory keep their secrets."""
+        return dict(without_secrets(vars(self)))
+
+    def __copy__(self) -> Self:
+        twin: Self = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def stored_options(self) -> dict[str, Any]:
         """The options as plain values, without secrets. They build an equal config."""
-        return {name: value for name, value in self.to_dict().items() if name != "hub_token"}
+        return self.to_dict()
 
     def portable_options(self) -> dict[str, Any]:
         """As `stored_options`, without what was chosen for this machine or asked of this launch alone."""

@@ -3,13 +3,17 @@
 import logging
 import netrc
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlparse
 
 import wandb
 from transformers import TrainingArguments
+
+from trl_ext.training.secrets import secrets_in
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +24,18 @@ def start_wandb(args: TrainingArguments, run_id: str | None) -> str | None:
         return run_id
     if wandb.run is not None:
         return str(wandb.run.id)
+    with patch.object(sys, "argv", _command_line(args)):  # W&B records it
+        return _start(args, run_id)
+
+
+def _command_line(args: TrainingArguments) -> list[str]:
+    words = sys.argv
+    for secret in filter(None, secrets_in(vars(args))):
+        words = [word.replace(secret, "<hidden>") for word in words]
+    return words
+
+
+def _start(args: TrainingArguments, run_id: str | None) -> str:
     settings = wandb.setup().settings
     needs_login = settings.mode == "online" and not _has_login(settings)
     run = wandb.init(

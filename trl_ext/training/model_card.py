@@ -1,54 +1,74 @@
-"""The README of an exported model: what it came from, how to prompt it, and what it scored."""
+"""The README of a model that is exported or pushed: what it came from, how to prompt it, and what it scored."""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from huggingface_hub import ModelCardData
+from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext import __version__
 from trl_ext.data.prompts import split_template
+from trl_ext.training.publishing import hub_id
 
 
 def model_card(
     name: str,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    model: PreTrainedModel | PeftModel,
+    tokenizer: PreTrainedTokenizerBase | None,
     usage: Mapping[str, Any],
     report: Mapping[str, Any],
-    license: str | None,
+    *,
+    model_name: str | None = None,
+    dataset_name: str | None = None,
+    tags: str | Sequence[str] | None = None,
+    **metadata: Any,
 ) -> str:
-    """`usage` holds the options of prompts and decoding, and `report` is the run's, or empty."""
+    """`usage` holds the options of prompts and decoding, and `report` is the run's public one, or empty.
+
+    The keywords are those of `Trainer.push_to_hub`. `metadata` goes into the header: `license`, say.
+    """
     config = report.get("config", {})
-    base, dataset = _hub_id(config.get("model_name_or_path") or model.name_or_path), _hub_id(config.get("dataset_name"))
-    is_ppo = "adv_estimator" in config
-    header = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="summarization" if "summary_column" in config else "text-generation",
-        tags=["trl", "trl_ext", *(["ppo"] if is_ppo else [])],
-        base_model=base,
-        datasets=dataset and [dataset],
-        license=license,
-    )
-    parts = [f"---\n{header.to_yaml()}\n---", f"# {_plain(name)}"]
-    parts.append(f"Exported with trl_ext {__version__}" + (f", from a run on {_plain(base)}." if base else "."))
-    parts += ["## Use", _example(name, model.config.is_encoder_decoder, bool(tokenizer.chat_template), usage)]
+    base = hub_id(config.get("model_name_or_path", model.name_or_path))
+    dataset = hub_id(dataset_name or config.get("dataset_name"))
+    is_ppo, is_ranker, is_adapter = "adv_estimator" in config, "slate_optimizer" in config, isinstance(model, PeftModel)
+    task = "summarization" if "summary_column" in config else "text-generation"
+    header: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": None if is_ranker else task,
+        "tags": ["trl", "trl_ext", *["ppo"] * is_ppo, *["slateq"] * is_ranker],
+        "base_model": base,
+        "datasets": dataset and [dataset],
+    }
+    header["tags"] += [tags] if isinstance(tags, str) else tags or []
+    parts = [f"---\n{ModelCardData(**header | metadata).to_yaml()}\n---", f"# {_plain(model_name or name)}"]
+    parts.append(f"Made with trl_ext {__version__}" + (f", from {_plain(base)}." if base else "."))
+    parts.append("## Use")
+    if tokenizer is None or is_ranker:
+        parts.append(f"```python\nfrom trl_ext.slateq import Ranker\n\nranker = Ranker.from_pretrained({name!r})\n```")
+    elif is_adapter and not hub_id(model.active_peft_config.base_model_name_or_path):
+        parts.append(
+            "This is an adapter for a model that is not on the Hub. Load that model, and then call "
+            f"`peft.PeftModel.from_pretrained(model, {name!r})`."
+        )
+    elif "dialogue_policy" in tokenizer.init_kwargs:
+        code = f"from trl_ext.dialogue import DialoguePolicy\n\npolicy = DialoguePolicy.from_pretrained({name!r})"
+        parts.append(f"```python\n{code}\n```")
+    else:
+        parts.append(_example(name, model.config.is_encoder_decoder, bool(tokenizer.chat_template), usage))
     if "steps" in report:
-        method = f"PPO ({_plain(config['adv_estimator'])})" if is_ppo else "Supervised training"
-        rewards = ", ".join(_plain(Path(each).name) for each in config.get("reward_funcs") or ())
+        method = "SlateQ" if is_ranker else "Supervised training"
+        if is_ppo:
+            method = f"PPO ({_plain(config['adv_estimator'])})"
+        rewards = ", ".join(_plain(each) for each in config.get("reward_funcs") or ())
         paid = f", with the rewards {rewards}" if rewards else ""
         parts += ["## Training", f"{method}, in a run of {report['steps']} steps with seed {report['seed']}{paid}."]
-    for heading, scores in (("Validation", report), ("Test", report.get("test"))):
+    first = "Held-out" if "held_out" in report else "Validation"  # a dialogue's are of its test goals, if it has any
+    for heading, scores in ((first, report), ("Test", report.get("test"))):
         if scores and "after" in scores:
             parts += [f"## {heading} scores", _table(scores)]
     return "\n\n".join(parts) + "\n"
-
-
-def _hub_id(name: str | None) -> str | None:
-    """A path on this machine means nothing to a reader, and may say more than its owner wants."""
-    return name if name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(name).exists() else None
 
 
 def _plain(text: str) -> str:

@@ -1,0 +1,157 @@
+"""Pushing to the Hub. Trainer would upload all of `output_dir`; we upload a cleaned copy of the files listed here."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import transformers.trainer
+from huggingface_hub import CommitInfo
+from peft import PeftModel
+from transformers import PreTrainedTokenizerBase, Trainer
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.trainer_utils import HubStrategy
+from transformers.utils.hub import PushInProgress
+
+from trl_ext.errors import UsageError
+from trl_ext.models.critic import CRITIC_FILE
+from trl_ext.training.model_card import model_card
+from trl_ext.training.options import CONFIG_FILE, check_hub_options
+from trl_ext.training.publishing import clean_settings, hub_id, public_report
+from trl_ext.training.report_file import REPORT_FILE, read_report, store_report
+
+logger = logging.getLogger(__name__)
+
+_OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_OF_A_MODEL = (
+    *("config.json", "generation_config.json"),
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+)
+_OF_A_RANKER = ("vocabularies.json", "modeling_slateq.py")
+_UPLOADS = ThreadPoolExecutor(max_workers=1)  # one worker, so that the newest model arrives last
+
+
+@contextmanager
+def creating_repository(trainer: Trainer) -> Iterator[None]:
+    """Around `Trainer.init_hf_repo`."""
+    check_hub_options(trainer.args)  # again, since `set_push_to_hub` changes a config that was checked
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"push_to_hub cannot open its repository: {str(error).strip()}\nCheck hub_model_id, and log in with "
+            "`hf auth login` or set HF_TOKEN to a token that may write."
+        ) from error
+    if isinstance(trainer.model, PeftModel) and not hub_id(trainer.model.active_peft_config.base_model_name_or_path):
+        logger.warning(
+            "The adapter's base model is not from the Hub, so the upload will not name it. For a model that loads by "
+            "itself, upload the folder that `trl-ext export` writes."
+        )
+
+
+def push_checkpoint(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
+    """Upload a checkpoint's model while training goes on, as `hub_strategy` and `hub_always_push` say."""
+    args = trainer.args
+    if not trainer.is_world_process_zero() or args.hub_strategy == HubStrategy.END:
+        return
+    if args.hub_always_push or trainer.push_in_progress is None or trainer.push_in_progress.is_done():
+        trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
+        message = f"Training in progress, step {trainer.state.global_step}"
+        _push(trainer, tokenizer, folder, message).add_done_callback(_warn_of_failure)
+
+
+def save_and_push(
+    trainer: Trainer,
+    tokenizer: PreTrainedTokenizerBase | None,
+    commit_message: str | None = "End of training",
+    blocking: bool = True,
+    token: str | None = None,
+    revision: str | None = None,
+    private: bool | None = None,
+    **of_the_card: Any,
+) -> CommitInfo | Future[CommitInfo] | None:
+    """What `Trainer.push_to_hub` promises. Call it on every rank."""
+    trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
+    trainer.save_model(_internal_call=True)
+    if trainer.hub_model_id is None:
+        trainer.init_hf_repo(token, private)
+    if not trainer.is_world_process_zero():
+        return None
+    job = _push(trainer, tokenizer, Path(trainer.args.output_dir), commit_message, token, revision, **of_the_card)
+    return job.result() if blocking else job
+
+
+def _push(
+    trainer: Trainer,
+    tokenizer: PreTrainedTokenizerBase | None,
+    folder: Path,
+    message: str | None,
+    token: str | None = None,
+    revision: str | None = None,
+    **of_the_card: Any,
+) -> Future[CommitInfo]:
+    """Start to upload the model that is saved in `folder`, which may change or go as soon as this returns."""
+    copy = Path(mkdtemp(prefix=".upload-", dir=trainer.args.output_dir))  # the temporary folder may be too small
+    try:
+        _gather(trainer, tokenizer, folder, copy, of_the_card)
+    except BaseException:
+        shutil.rmtree(copy)
+        raise
+    destination = {
+        "repo_id": trainer.hub_model_id,
+        "token": token or trainer.args.hub_token,
+        "revision": revision or trainer.args.hub_revision,
+    }
+    job = _UPLOADS.submit(_upload, copy, message, destination)
+    trainer.push_in_progress = PushInProgress([job])  # Trainer waits for it when training ends
+    return job
+
+
+def _gather(
+    trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, folder: Path, copy: Path, of_the_card: dict[str, Any]
+) -> None:
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    patterns = [CRITIC_FILE, CONFIG_FILE, *_OF_A_RANKER]
+    if isinstance(model, PeftModel):  # PEFT gives each adapter but the default one a folder
+        patterns += [*_OF_AN_ADAPTER, *(f"{name}/{file}" for name in model.active_adapters for file in _OF_AN_ADAPTER)]
+    else:
+        patterns += _OF_A_MODEL
+        for part in (model, model.config):
+            if part._auto_class:  # it came with code of its own
+                custom_object_save(part, copy)
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        target = copy / path.relative_to(folder)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(copy)  # only it knows the names of its files
+    clean_settings(copy)
+
+    report = public_report(read_report(folder / REPORT_FILE)) if (folder / REPORT_FILE).exists() else {}
+    if report.get("steps") == trainer.state.global_step:
+        store_report(copy, report)
+    else:  # its scores are those of other weights
+        report = {}
+    options = trainer.args.stored_options()
+    report = {"config": public_report({"config": options})["config"]} | report
+    card = model_card(trainer.hub_model_id, model, tokenizer, report["config"] | options, report, **of_the_card)
+    (copy / "README.md").write_text(card, encoding="utf-8")
+
+
+def _upload(copy: Path, message: str | None, destination: dict[str, str | None]) -> CommitInfo:
+    try:
+        # Through Trainer's own client. The repository's earlier report must not outlast the weights that it scored.
+        return transformers.trainer.hf_api().upload_folder(
+            folder_path=copy, commit_message=message, delete_patterns=[REPORT_FILE], **destination
+        )
+    finally:
+        shutil.rmtree(copy)
+
+
+def _warn_of_failure(job: Future[CommitInfo]) -> None:
+    if job.exception():
+        logger.warning("A checkpoint's model was not uploaded, and training goes on: %s", job.exception())

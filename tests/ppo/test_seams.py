@@ -24,6 +24,7 @@ SEAMS = {
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
+    "_push_from_checkpoint": "checkpoint_folder",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_best_model": "",
 }

@@ -194,7 +194,10 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError("A ranker chooses slates and predicts no labels. Call trainer.model.rank(...).")
 
-    # Resuming
+    # Saving and resuming
+
+    def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return None if self._ranker.text is None else self._ranker.text.tokenizer
 
     def _save_run_state(self, folder: Path) -> None:
         if not self.args.save_only_model:

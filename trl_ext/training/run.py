@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
 from trl_ext.errors import UsageError
-from trl_ext.training import checkpoints, restoring
+from trl_ext.training import checkpoints, hub, restoring
 from trl_ext.training.interrupts import SaveOnSignal
 from trl_ext.training.options import CONFIG_FILE, overridden, read_options
 from trl_ext.training.ranks import RunningMeans, on_any_rank
@@ -129,6 +129,22 @@ class RunTrainer(Trainer):
         if "loss" in logs or "train_loss" in logs:
             logs.update(self._means.flush())
         super().log(logs, start_time)
+
+    # The Hub
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        with hub.creating_repository(self):
+            super().init_hf_repo(token, private)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Save, and upload the model, its tokenizer, a card and the report. The arguments are Trainer's."""
+        return hub.save_and_push(self, self._saved_tokenizer(), *args, **kwargs)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        hub.push_checkpoint(self, self._saved_tokenizer(), Path(checkpoint_folder))
+
+    def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return self.processing_class
 
     # Saving and resuming
 

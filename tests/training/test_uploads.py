@@ -27,6 +27,7 @@ from trl_ext.dialogue import DialoguePolicy
 from trl_ext.errors import UsageError
 from trl_ext.models.critic import build_critic
 from trl_ext.slateq import Ranker
+from trl_ext.training.options import read_options
 from trl_ext.training.publishing import clean_settings
 
 TOKEN, OTHER_TOKEN = "DUMMY_HUB_TOKEN", "DUMMY_MODEL_TOKEN"
@@ -120,7 +121,7 @@ def test_a_recipe_pushes_its_model_and_report_and_writes_no_token_anywhere(tmp_p
     for name in ("report.json", "training_config.json"):
         text = (run / name).read_text()
         (run / name).write_text(text.replace('"model_init_kwargs": {', f'"model_init_kwargs": {{"token": "{TOKEN}",'))
-    assert len(holding(run, TOKEN)) == 2
+    assert len(holding(run, TOKEN)) == 2 and TOKEN not in str(read_options(run))  # which a resume logs
     call("trl_ext/scripts/export.py", "--model_name_or_path", run, "--output_dir", tmp_path / "exported")
     assert files(tmp_path / "exported") == MODEL | REPORT
     assert not holding(tmp_path / "exported", TOKEN, tmp_path, "private/", "rows.jsonl")

@@ -227,9 +227,9 @@ class RunOptions(_BaseConfig):
     @classmethod
     def load(cls, folder: str | Path, **overrides: Any) -> Self:
         """The config stored with a checkpoint or a saved model."""
-        return cls(**read_options(Path(folder)) | overrides)
+        return cls(**read_json(Path(folder) / CONFIG_FILE, _CONFIG_VERSION)["options"] | overrides)
 
 
 def read_options(folder: Path) -> dict[str, Any]:
-    options: dict[str, Any] = read_json(folder / CONFIG_FILE, _CONFIG_VERSION)["options"]
-    return options
+    """Fit to be logged: an earlier release stored the token in `model_init_kwargs`."""
+    return dict(without_secrets(read_json(folder / CONFIG_FILE, _CONFIG_VERSION)["options"]))

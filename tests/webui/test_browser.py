@@ -39,6 +39,26 @@ def visit(browser, site, **settings):
         assert not faults and page.evaluate("window.hit") is None
 
 
+def seen(page, selector, **filters):
+    """Playwright finds hidden elements too, so every assertion on the page goes through this."""
+    return page.locator(selector, **filters).filter(visible=True)
+
+
+def shows(element, text):
+    """`element` comes from `seen`. Its inner text leaves out its hidden parts."""
+    expect(element).to_contain_text(text, use_inner_text=True)
+
+
+def reads(element, text):
+    expect(element).to_have_text(text, use_inner_text=True)
+
+
+def holds(page, name, text):
+    page.fill("#search", name)
+    expect(seen(page, f"#option-{name}")).to_have_value(text)
+    page.fill("#search", "")
+
+
 def fill(page, **texts):
     for name, text in texts.items():
         page.fill("#search", name)
@@ -51,12 +71,12 @@ def fill(page, **texts):
             case _:
                 control.fill(text)
     page.fill("#search", "")
-    expect(page.locator(".editor")).to_have_attribute("aria-busy", "false")
+    expect(seen(page, ".editor")).to_have_attribute("aria-busy", "false")
 
 
 def exported(page, name):
     page.click(f"[data-format={name}]")
-    return page.locator(".export pre").text_content()
+    return seen(page, ".export pre").inner_text()
 
 
 def open_tab(page, title):
@@ -78,58 +98,60 @@ def test_a_run_is_set_up_started_watched_inspected_and_stopped(browser, tmp_path
     texts |= {"adv_estimator": "grpo", "eval_temperature": "1", "eval_steps": "8", "bf16": "false", "report_to": ""}
     with served(tmp_path) as site, visit(browser, site) as page:
         fill(page, **texts, gradient_accumulation_steps="many")
-        expect(page.locator(".messages")).to_contain_text("gradient_accumulation_steps='many' is not a whole number")
-        expect(page.locator("[data-do=start]")).to_be_disabled()
+        shows(seen(page, ".messages"), "gradient_accumulation_steps='many' is not a whole number")
+        expect(seen(page, "[data-do=start]")).to_be_disabled()
         page.click("[data-name=gradient_accumulation_steps] [data-do=reset]")
-        expect(page.locator(".messages")).to_have_text("The config is valid.")
+        reads(seen(page, ".messages"), "The config is valid.")
         page.click("[data-do=preview]")
-        expect(page.locator(".preview td").first).to_contain_text(HOSTILE)
+        shows(seen(page, ".preview td").first, HOSTILE)
         config, command = exported(page, "yaml"), exported(page, "bash")
 
         page.click("[data-do=start]")
-        expect(page.locator("#run-status .state")).to_have_text("running")
-        expect(page.locator("#curves [data-metric=reward] polyline")).to_have_attribute("points", re.compile(r"\d \d"))
-        expect(page.locator("#log")).to_contain_text("/100000")
-        expect(page.locator("#comparison")).to_contain_text("→")
+        reads(seen(page, "#run-status .state"), "running")
+        expect(seen(page, "#curves [data-metric=reward] polyline")).to_have_attribute("points", re.compile(r"\d \d"))
+        shows(seen(page, "#log"), "/100000")
+        shows(seen(page, "#comparison"), "→")
+        shows(seen(page, "#overview"), "summarize-1")
+        expect(page.locator("#run-message")).to_be_hidden()  # an empty pane leaves no gap
 
         page.reload()
-        expect(page.locator("#run-status progress[value]")).to_be_visible()
+        expect(seen(page, "#run-status progress[value]")).to_be_visible()
         page.get_by_role("button", name="Stop and save").click()
-        expect(page.locator("#run-status .state")).to_have_text("stopped")
+        reads(seen(page, "#run-status .state"), "stopped")
         run = library.get("summarize-1")
         saved = list_checkpoints(run.folder)[-1]
         assert find_flaw(saved) is None and not run.is_live
-        expect(page.locator("#run-status")).to_contain_text(saved.name)
-        expect(page.locator("#log")).not_to_contain_text("Traceback")
+        shows(seen(page, "#run-status"), saved.name)
+        assert "Traceback" not in seen(page, "#log pre").inner_text()
 
         (tmp_path / "runs" / "newer").mkdir()
         (tmp_path / "runs" / "newer" / "metrics.jsonl").touch()
         page.get_by_label("Compare with").click()
         page.get_by_role("option", name="newer").click()
-        expect(page.locator(".legend span")).to_have_text(["summarize-1", "newer"])
+        reads(seen(page, ".legend span"), ["summarize-1", "newer"])
         page.reload()
-        expect(page.locator(".legend span")).to_have_text(["summarize-1", "newer"])
+        reads(seen(page, ".legend span"), ["summarize-1", "newer"])
 
         open_tab(page, "Inspect")
-        expect(page.locator("#samples article").first).to_contain_text(re.compile(r"Before, step 0.*After", re.DOTALL))
-        expect(page.locator("#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
+        shows(seen(page, "#samples article").first, re.compile(r"Before, step 0.*After", re.DOTALL))
+        expect(seen(page, "#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
         colours = "marks => marks.map(mark => getComputedStyle(mark).backgroundColor)"
-        assert len(set(page.locator("#samples article mark").evaluate_all(colours))) > 1
+        assert len(set(seen(page, "#samples article mark").evaluate_all(colours))) > 1
         page.get_by_role("button", name="Score", exact=True).click()
-        expect(page.locator("#scored .error", has_text="Type one")).to_be_visible()
+        expect(seen(page, "#scored .error", has_text="Type one")).to_be_visible()
         page.get_by_role("textbox", name="Reference").fill("The cat sat.")
         page.get_by_role("textbox", name="Summary").fill("The cat sat. Dogs bark all day.")
         page.get_by_role("button", name="Score", exact=True).click()
         # F1 is 1 after the first sentence, and 2 × 3 / (7 + 3) after the second.
-        expect(page.locator("#scored mark")).to_have_text(["The cat sat.+1", "Dogs bark all day.−0.4"])
+        reads(seen(page, "#scored mark"), ["The cat sat.+1", "Dogs bark all day.−0.4"])
         page.get_by_role("button", name="Run the check").click()
-        expect(page.locator("#checked tbody tr").first).to_have_text(re.compile(r"reference\s*1\.0000"))
+        reads(seen(page, "#checked tbody tr").first, re.compile(r"reference\s*1\.0000"))
 
         page.reload()
         expect(page.get_by_role("textbox", name="Reference")).to_have_value("The cat sat.")
-        expect(page.locator("#checked table")).to_be_visible()
+        expect(seen(page, "#checked table")).to_be_visible()
         open_tab(page, "Configure")
-        expect(page.locator("#option-run_name")).to_have_value(NAME)
+        holds(page, "run_name", NAME)
         assert exported(page, "yaml") == config
 
     # The command trains as the page's run did. A flag that comes later wins.
@@ -151,29 +173,35 @@ def test_the_restricted_page_imports_and_exports_on_a_phone(browser, tmp_path):
         visit(browser, site, viewport={"width": 375, "height": 700}) as page,
     ):
         page.select_option("#preset", "LoRA on eight GPUs with ZeRO-2")
-        expect(page.locator(".arithmetic")).to_contain_text("8 processes")
+        shows(seen(page, ".arithmetic"), "8 processes")
         assert "accelerate_configs/deepspeed_zero2.yaml" in exported(page, "bash")
-        expect(page.locator("header")).to_contain_text("only writes configs")
+        shows(seen(page, "header"), "only writes configs")
         expect(page.locator("[data-do=start], [data-do=preview], #run-status, #samples")).to_have_count(0)
 
         page.click("[data-do=import]")
         page.fill("#import-text", f"python3 -m verl.trainer.main_ppo algorithm.gamma=0.9 'odd.key=<b>{HOSTILE}'")
         page.click("[data-do=verl]")
-        expect(page.locator(".loaded")).to_contain_text("odd.key=<b><script>")
-        expect(page.locator("#recipe")).to_have_value("ppo")
+        shows(seen(page, ".loaded"), "odd.key=<b><script>")
+        expect(seen(page, "#recipe")).to_have_value("ppo")
         assert "gamma: 0.9" in exported(page, "yaml")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         page.click("[data-do=undo]")
-        expect(page.locator("#recipe")).to_have_value("summarize")
+        expect(seen(page, "#recipe")).to_have_value("summarize")
 
-        fill(page, run_name=NAME, prompt_template="摘要：\n{document}")
+        fill(page, model_init_kwargs='{"token": "DUMMY_TOKEN"}')
+        shows(seen(page, ".messages"), "model_init_kwargs holds a token")
+        stored = page.evaluate("JSON.stringify(localStorage)")
+        assert "use_peft" in stored and "DUMMY" not in stored + exported(page, "bash") + exported(page, "yaml")
+
+        fill(page, model_init_kwargs="", run_name=NAME, prompt_template="摘要：\n{document}")
         config = exported(page, "yaml")
         with page.expect_download() as download:
             page.click("[data-do=download]")
         download.value.save_as(tmp_path / "saved.yaml")
         page.select_option("#recipe", "slateq")
-        expect(page.locator("[data-panel=Ranker]")).to_be_visible()
+        expect(seen(page, "[data-panel=Ranker]")).to_be_visible()
         page.click("[data-do=import]")
         page.set_input_files("dialog [type=file]", tmp_path / "saved.yaml")
-        expect(page.locator("#option-prompt_template")).to_have_value("摘要：\n{document}")
+        shows(seen(page, ".loaded"), "The YAML is loaded")
+        holds(page, "prompt_template", "摘要：\n{document}")
         assert exported(page, "yaml") == config and "use_peft: true" in config

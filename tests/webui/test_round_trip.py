@@ -105,6 +105,8 @@ def test_a_file_without_a_header_finds_its_recipe_and_keeps_no_secret():
     draft, notes = read_config("slate_size: 2\nhub_token: hf_secret\nenv: {A: b}", get_recipe("summarize"))
     assert (draft.recipe.name, draft.texts) == ("slateq", {"slate_size": "2"})
     assert len(notes) == 2 and "hf_secret" not in str(notes)
+    draft, notes = read_config("model_init_kwargs: {token: hf_secret, dtype: auto}", get_recipe("summarize"))
+    assert draft.texts == {"model_init_kwargs": '{"dtype": "auto"}'} and "no secrets" in notes[0]
 
 
 @pytest.mark.parametrize(

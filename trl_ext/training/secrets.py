@@ -7,7 +7,7 @@ from typing import Any
 # Not every name that ends in _token: `eos_token` is a word of the vocabulary.
 _NAME = r"(?:token|authorization|(?:\w+[_-])?(?:(?:hub|hf|auth|access|api)[_-]token|api[_-]key|password|secret))"
 _LOGIN_IN_URL = r"^(\w+://)([^/\s]+)@"
-SECRET_IN_TEXT = rf"""(?:^|[{{,])\s*["']?{_NAME}["']?\s*:\s*(?!true|false|null)\S|{_LOGIN_IN_URL}"""
+SECRET_IN_TEXT = rf"""[{{,]\s*["']?{_NAME}["']?\s*:\s*(?!true|false|null)\S|{_LOGIN_IN_URL}"""
 """Finds one in JSON that may be half typed. It reads the same in JavaScript; ignore case."""
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import gradio as gr
 
+from trl_ext.training.secrets import SECRET_IN_TEXT
 from trl_ext.webui.events import Ask
 from trl_ext.webui.markup import STATIC, render
 
@@ -16,7 +17,7 @@ def build_editor(answer: Ask, is_trusted: bool) -> gr.HTML:
         return answer(question)
 
     return gr.HTML(
-        render("editor", is_trusted=is_trusted),
+        render("editor", is_trusted=is_trusted, secret=SECRET_IN_TEXT),
         js_on_load=(STATIC / "editor.js").read_text(encoding="utf-8"),
         server_functions=[ask],
         apply_default_css=False,

@@ -8,6 +8,7 @@ import yaml
 from trl_ext.errors import UsageError, check_format_version, did_you_mean
 from trl_ext.scripts.config_file import CONFIG_VERSION, Loader
 from trl_ext.scripts.parsing import Options
+from trl_ext.training.secrets import secrets_in, without_secrets
 from trl_ext.webui.form.launch import Launch
 from trl_ext.webui.form.plan import Draft
 from trl_ext.webui.form.recipes import SECRETS, Recipe, all_recipes, get_recipe
@@ -43,8 +44,10 @@ def read_config(text: str, current: Recipe) -> tuple[Draft, list[str]]:
     text = re.sub(r"\A\s*```.*\n|\n```\s*\Z", "", text.lstrip("\ufeff"))
     options, header, notes = _load(text), dict(_HEADER.findall(text)), []
     check_format_version(options.pop("format_version", 1), CONFIG_VERSION, "The file")
-    for name in [name for name in ("env", *SECRETS) if name in options]:
-        del options[name]
+    for name in [name for name in options if name in ("env", *SECRETS) or any(secrets_in(options[name]))]:
+        value = options.pop(name)
+        if name not in ("env", *SECRETS):
+            options[name] = without_secrets(value)
         notes.append(f"{name}: the form holds no secrets or variables. Set them in the shell that starts the run.")
     candidates = [get_recipe(header.pop("recipe"))] if "recipe" in header else [current, *all_recipes().values()]
     recipe = min(candidates, key=lambda each: len(options.keys() - each.fields.keys()))

@@ -13,6 +13,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.functional.estimators import ESTIMATORS
 from trl_ext.ppo.option_checks import TRL_CHOICES
+from trl_ext.training.secrets import secrets_in
 
 Kind = Literal["switch", "integer", "number", "text", "list", "json"]
 
@@ -49,6 +50,15 @@ class Field:
 
     def parse(self, text: str) -> Any:
         """Text options keep their spaces. Nothing at all is None, or an empty list."""
+        value = self._parse(text)
+        if any(secrets_in(value)):
+            raise UsageError(
+                f"{self.name} holds a token or a password, which a run from this page would store in its config. "
+                "Remove it. For the Hub, set HF_TOKEN in the shell that starts the run."
+            )
+        return value
+
+    def _parse(self, text: str) -> Any:
         if re.search("[\0\ud800-\udfff]", text):
             raise UsageError(f"{self.name} holds a character that no command can carry. Type the value again.")
         if self.kind == "list":

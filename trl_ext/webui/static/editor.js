@@ -30,9 +30,12 @@ function recall() {
   }
 }
 
+/** The browser stores this in a file, so a field that holds a token is left out. */
 function remember() {
+  const secret = new RegExp(one(".editor").dataset.secret, "i");
+  const withoutSecrets = (_, value) => (typeof value === "string" && secret.test(value) ? undefined : value);
   try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(kept));
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(kept, withoutSecrets));
   } catch {
     // Storage is full or forbidden. The form still works until the page is closed.
   }

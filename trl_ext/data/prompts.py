@@ -10,6 +10,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data.files import require_column
+from trl_ext.data.tokens import token_starts
 from trl_ext.errors import UsageError, name_rows
 
 logger = logging.getLogger(__name__)
@@ -176,8 +177,7 @@ class PromptEncoder:
         return ids
 
     def _shorten(self, text: str, excess: int) -> str:
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts = [start for start, _ in encoding["offset_mapping"]] + [len(text)]
+        starts = [*token_starts(self.tokenizer, text), len(text)]
         # Cutting a message to nothing would end the search while other messages could still give way.
         keep = max(len(starts) - 1 - excess, (len(starts) - 1) // 2 if excess >= len(starts) - 1 else 0)
         head = {"right": keep, "left": 0, "middle": (keep + 1) // 2}[self.truncation]

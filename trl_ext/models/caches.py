@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
+from trl_ext.models.shortcuts import Shortcut, uses
+
 _SPARE_TOKENS = 64
 
 
@@ -62,7 +64,8 @@ class SharedCrossAttention:
         config: Any = model.config
         is_known = config.model_type in ("t5", "mt5") and config._attn_implementation == "sdpa"
         is_split = len(set(getattr(model, "hf_device_map", {}).values())) > 1
-        return cls(modules, prompt_mask) if is_known and not is_split else None
+        is_used = is_known and not is_split and uses(model, Shortcut.SHARED_CROSS_ATTENTION)
+        return cls(modules, prompt_mask) if is_used else None
 
     def keep(self, rows: Tensor) -> None:
         self._prompts = self._prompts[rows]

@@ -131,7 +131,8 @@ def _rebuild(saved: dict[str, str], trust_remote_code: bool) -> Critic:
 
 def _around(model: PreTrainedModel, is_reward_model: bool) -> Critic:
     if not is_reward_model:
-        width = getattr(model.config, "word_embed_proj_dim", model.config.hidden_size)  # OPT projects its last states
+        config = model.config.get_text_config(decoder=True)
+        width = getattr(config, "word_embed_proj_dim", config.hidden_size)  # OPT projects its last states
         return Critic(_ValueHead(width), model)
     head = getattr(model, "score", None) or getattr(model, "classification_head", None)
     if head is None or model.config.num_labels != 1:

@@ -1,5 +1,6 @@
 """An encoder-decoder's encoder with less padding and less copying, and the same results."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,15 +9,11 @@ from transformers.models.mt5.modeling_mt5 import MT5Attention
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from trl_ext.models.loading import Policy
+from trl_ext.models.shortcuts import Shortcut, SwitchedOff, switched_off
 
 # Tokens in a chunk: on a CPU its activations should fit the cache; on a GPU, fill the device.
 _CHUNK_TOKENS = {"cpu": 2**10}
 _DEVICE_CHUNK_TOKENS = 2**15
-
-
-def can_encode_in_chunks(model: Policy) -> bool:
-    """Not BigBird, which drops its sparse attention for good once it has read a short batch."""
-    return getattr(model.config, "attention_type", None) != "block_sparse"
 
 
 def encode_by_length(model: Policy, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
@@ -35,13 +32,14 @@ def mask_position_bias_once(model: nn.Module) -> None:
     layers = [each for each in model.modules() if type(each) in (T5Attention, MT5Attention) and not each.is_decoder]
     if layers and layers[0].has_relative_attention_bias:
         for layer in layers:
-            layer.register_forward_pre_hook(_bias_in_place_of_mask, with_kwargs=True)
+            layer.register_forward_pre_hook(partial(_bias_in_place_of_mask, switched_off(model)), with_kwargs=True)
 
 
-def _bias_in_place_of_mask(attention: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+def _bias_in_place_of_mask(off: SwitchedOff, attention: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
     """A layer hands the bias that it was given on to the next, so the first one alone makes it."""
     mask, bias = kwargs["mask"], kwargs["position_bias"]
-    if attention.config._attn_implementation != "sdpa" or (mask is not None and mask.dtype != torch.bool):
+    is_plain_sdpa = attention.config._attn_implementation == "sdpa" and (mask is None or mask.dtype == torch.bool)
+    if Shortcut.MASKED_BIAS in off or not is_plain_sdpa:
         return None
     if bias is None:
         length = args[0].shape[1]

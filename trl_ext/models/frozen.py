@@ -12,7 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from trl.trainer.utils import use_adapter
 
 from trl_ext.errors import UsageError
+from trl_ext.models.families import adapt
 from trl_ext.models.loading import Policy
+from trl_ext.models.shortcuts import switched_off
 from trl_ext.models.weights import copy_model, fill_from_file, read_weight, write_weight
 
 _FROZEN_VERSION = 1
@@ -32,6 +34,7 @@ class FrozenPolicy:
         self._own_keys: dict[str, str] = {}
         if not isinstance(policy, PeftModel):
             self.model = copy_model(policy, share_frozen)
+            adapt(self.model, switched_off(policy))  # ZeRO-3's copy is built anew
             self._own_keys = {key: key for key in self._trained}
         else:
             self.model = policy

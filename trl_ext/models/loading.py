@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
@@ -18,7 +18,6 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.activations import NewGELUActivation
 from trl.trainer.utils import create_model_from_path
 
 from trl_ext.errors import UsageError
@@ -65,7 +64,20 @@ def load_policy(name: str, **init_kwargs: Any) -> Policy:
         model = create_model_from_path(
             base_name, architecture, **{"dtype": "float32", "device_map": None} | init_kwargs
         )
-        return model if base_name == name else PeftModel.from_pretrained(model, name, is_trainable=True)
+        if base_name == name:
+            return model
+        _make_room_for_added_tokens(model, name)
+        return PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def _make_room_for_added_tokens(model: PreTrainedModel, adapter: str) -> None:
+    """An adapter that changed the vocabulary holds the whole embeddings, at their new size."""
+    embeddings = model.get_input_embeddings()
+    path = next(name for name, module in model.named_modules() if module is embeddings)
+    saved = load_peft_weights(adapter, device="cpu")
+    for key in (f"base_model.model.{path}.weight", f"base_model.model.{path}.base_layer.weight"):
+        if key in saved and len(saved[key]) != embeddings.num_embeddings:
+            model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
 
 
 def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:
@@ -79,11 +91,6 @@ def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def max_positions(config: PreTrainedConfig) -> int | None:
-    """How many positions the model has; None where they are relative, as in T5."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
 def disable_dropout(model: nn.Module) -> None:
     """Zero dropout layers, and the rates that attention and layer-drop keep as plain numbers."""
     for module in model.modules():
@@ -92,14 +99,6 @@ def disable_dropout(model: nn.Module) -> None:
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
                 setattr(module, name, 0.0)
-
-
-def fuse_gelu(model: nn.Module) -> None:
-    """GPT-2 and Flan-T5 spell GELU out in eight operations; PyTorch's one takes less time and memory."""
-    for module in list(model.modules()):
-        for name, child in module.named_children():
-            if type(child) is NewGELUActivation:
-                setattr(module, name, nn.GELU("tanh"))
 
 
 def upcast_trainable_fp16(model: nn.Module) -> None:

@@ -10,6 +10,9 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from trl_ext.functional.masked import spread
+from trl_ext.models.loading import Policy
+from trl_ext.models.positions import decoder_start, rope_threshold
+from trl_ext.models.shortcuts import Shortcut, uses
 
 # These take a mask of our own as it is, and need no more than it and `position_ids`, or relative distances, to place a
 # token. tests/models/test_packing.py holds each of them to that.
@@ -42,11 +45,16 @@ def takes_prepared_mask(config: PretrainedConfig) -> bool:
     return config.model_type in PACKABLE and config._attn_implementation == "sdpa" and not is_sliding
 
 
-def plan_packing(
-    config: PretrainedConfig, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor
-) -> Packing | None:
+def _can_pack(model: Policy) -> bool:
+    if not (uses(model, Shortcut.PACKING) and takes_prepared_mask(model.config)):
+        return False
+    # A pack has one length for RoPE, and its later completions stand further from a shared start.
+    return len(decoder_start(model)) == 1 if model.config.is_encoder_decoder else not rope_threshold(model.config)
+
+
+def plan_packing(model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor) -> Packing | None:
     """Packs of neighbouring rows with the same prompt; or None, if the model cannot read one or would gain nothing."""
-    if not takes_prepared_mask(config):
+    if not _can_pack(model):
         return None
     present = completion_mask.bool()
     opens = torch.ones_like(present[:, 0])

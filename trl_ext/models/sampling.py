@@ -3,96 +3,23 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.modeling_outputs import BaseModelOutput
 from trl.trainer.utils import pad
 
 from trl_ext.functional.logits import candidate_columns
-from trl_ext.models.caches import SharedCrossAttention, make_room
 from trl_ext.models.decoding import Decoding
-from trl_ext.models.encoders import can_encode_in_chunks, encode_by_length
 from trl_ext.models.loading import Policy
-from trl_ext.models.packing import takes_prepared_mask
-from trl_ext.models.scoring import accepts, decoder_start_id, encoder_inputs, position_ids, without_adapter_wrapper
+from trl_ext.models.positions import decoder_start, rope_threshold
+from trl_ext.models.readers import Reader, open_reader
+from trl_ext.models.scoring import padded_right, without_adapter_wrapper
+from trl_ext.models.shortcuts import Shortcut, uses
 
 # Looking for finished rows makes the host wait for the device, so a GPU looks less often.
 _STEPS_BETWEEN_LOOKS = {"cpu": 2}
 _DEVICE_STEPS_BETWEEN_LOOKS = 16
-
-
-class Reader(Protocol):
-    """A model part-way through a batch of sequences."""
-
-    def step(self, tokens: Tensor | None) -> Tensor:
-        """Read one more token a row (None: the prompts), and give a `(batch, vocabulary)` tensor for the next."""
-
-    def keep(self, rows: Tensor) -> None:
-        """Go on with these rows alone; a row may be named several times."""
-
-
-class ModelReader:
-    """A `Reader` that gives logits, through the model's key-value cache.
-
-    `in_chunks` lets an encoder take several passes, which ranks that gather weights together could not agree on.
-    """
-
-    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False) -> None:
-        self._model, self._prompt_ids, self._mask, self._in_chunks = model, prompt_ids, prompt_mask, in_chunks
-        self._cache: Any = None
-        self._takes_positions = accepts(model, "position_ids")
-        self._last_logits_only = {"logits_to_keep": 1} if accepts(model, "logits_to_keep") else {}
-        self._shared: SharedCrossAttention | None = None
-        self.encoder_states: Tensor | None = None
-
-    def step(self, tokens: Tensor | None) -> Tensor:
-        build = self._decoder_inputs if self._model.config.is_encoder_decoder else self._causal_inputs
-        with self._shared.active() if self._shared else nullcontext():
-            output = self._model(**build(tokens), cache=self._cache, use_cache=True)
-        self._cache = output.cache
-        if tokens is None:
-            make_room(self._cache)
-            self._shared = SharedCrossAttention.of(self._model, self._mask)
-            self.encoder_states = output.get("encoder_last_hidden_state")
-        return output.logits[:, -1].float()
-
-    def _causal_inputs(self, tokens: Tensor | None) -> dict[str, Any]:
-        input_ids = self._prompt_ids
-        if tokens is not None:
-            input_ids = tokens[:, None]
-            self._mask = torch.cat([self._mask, torch.ones_like(input_ids)], dim=1)
-        mask = self._mask if tokens is None else self._mask_for_one_token()
-        inputs = {"input_ids": input_ids, "attention_mask": mask, **self._last_logits_only}
-        if self._takes_positions:
-            inputs["position_ids"] = position_ids(self._mask)[:, -input_ids.shape[1] :]
-        return inputs
-
-    def _decoder_inputs(self, tokens: Tensor | None) -> dict[str, Any]:
-        if tokens is None:
-            inputs: dict[str, Any] = encoder_inputs(self._prompt_ids, self._mask)
-            self._mask = inputs["attention_mask"]
-            if self._in_chunks and can_encode_in_chunks(self._model):
-                states = encode_by_length(self._model, inputs.pop("input_ids"), self._mask)
-                inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=states)
-            return inputs | {"decoder_input_ids": torch.full_like(self._mask[:, :1], decoder_start_id(self._model))}
-        encoded = BaseModelOutput(last_hidden_state=self.encoder_states)
-        mask = self._mask_for_one_token()
-        return {"encoder_outputs": encoded, "attention_mask": mask, "decoder_input_ids": tokens[:, None]}
-
-    def _mask_for_one_token(self) -> Tensor:
-        """Transformers asks of a plain mask whether it hides anything, and the host would wait for the answer."""
-        return self._mask[:, None, None, :].bool() if takes_prepared_mask(self._model.config) else self._mask
-
-    def keep(self, rows: Tensor) -> None:
-        if self._shared:
-            self._shared.keep(rows)
-        (self._cache.self_attention_cache if self._shared else self._cache).reorder_cache(rows)
-        self._mask = self._mask[rows]
-        if self.encoder_states is not None:
-            self.encoder_states = self.encoder_states[rows]
 
 
 @dataclass(frozen=True)
@@ -131,7 +58,7 @@ def sample(
     distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
     source = torch.tensor([distinct[tuple(prompt)] for prompt in prompt_ids], device=device)
     ids, mask = left_pad(list(distinct), decoding.pad_id, device)
-    policy = ModelReader(model, ids, mask, in_chunks=on_any_rank is None)
+    policy = open_reader(model, ids, mask, in_chunks=on_any_rank is None)
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
     wanted = {"logps": with_logps, "values": value_head is not None}
     scores = {name: torch.zeros_like(uniforms) for name, is_wanted in wanted.items() if is_wanted}
@@ -139,10 +66,8 @@ def sample(
 
     def read(tokens: Tensor | None) -> tuple[Tensor, Tensor]:
         """The next logits, and the states that they come from."""
-        states: list[Tensor] = []
-        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: states.append(args[0][:, -1])):
-            logits, *allowed = (reader.step(tokens) for reader in readers)
-        return logits.masked_fill(~allowed[0], -torch.inf) if allowed else logits, states[0]
+        logits, *allowed = (reader.step(tokens) for reader in readers)
+        return logits.masked_fill(~allowed[0], -torch.inf) if allowed else logits, policy.states
 
     logits, states = (each[source] for each in read(None))
     for reader in readers:
@@ -150,11 +75,11 @@ def sample(
     encoder_states = policy.encoder_states
     start = ids[source]
     if model.config.is_encoder_decoder:
-        start = torch.full_like(start[:, :1], decoder_start_id(model))
+        start = start.new_tensor(decoder_start(model)).repeat(len(start), 1)
     length = start.shape[1]
     limits = decoding.limits(length, device)
     sequences = torch.cat([start, start.new_full(uniforms.shape, decoding.pad_id)], dim=1)
-    stop_ids = torch.tensor(decoding.stop_ids, device=device)
+    stop_ids = source.new_tensor(decoding.stop_ids)
     rows = torch.arange(len(source), device=device)
     running = torch.ones_like(rows, dtype=torch.bool)
     look_every = _STEPS_BETWEEN_LOOKS.get(device.type, _DEVICE_STEPS_BETWEEN_LOOKS)
@@ -166,7 +91,7 @@ def sample(
             all_candidates[rows, step, : candidates.shape[1]] = candidates
         if with_logps:
             among = candidates if with_candidates else None
-            scores["logps"][rows, step] = _logps(logits, tokens, decoding.temperature, among)
+            scores["logps"][rows, step] = token_logps(logits, tokens, decoding.temperature, among)
         if value_head:
             scores["values"][rows, step] = value_head(states)[:, 0]
         sequences[rows, length + step] = tokens
@@ -186,7 +111,8 @@ def sample(
     return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states, scores, all_candidates)
 
 
-def _logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: Tensor | None) -> Tensor:
+def token_logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: Tensor | None) -> Tensor:
+    """Of one token a row, among the row's `candidates` if there are any."""
     if candidates is not None:
         columns, is_counted = candidate_columns(tokens, candidates)
         logits, tokens = logits.gather(1, columns).masked_fill(~is_counted, -torch.inf), torch.zeros_like(tokens)
@@ -198,25 +124,39 @@ def _logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: Tenso
 def beam_search(
     model: Policy, prompt_ids: Sequence[Sequence[int]], decoding: Decoding, device: torch.device
 ) -> Samples:
+    is_plain = not uses(model, Shortcut.CACHE) or bool(rope_threshold(model.config))
+    if is_plain and len(prompt_ids) > 1:  # `generate` pads on the left, and goes by the longest row
+        return Samples([beam_search(model, [prompt], decoding, device).completion_ids[0] for prompt in prompt_ids])
     ids, mask = left_pad(prompt_ids, decoding.pad_id, device)
-    is_encoder_decoder = model.config.is_encoder_decoder
-    inputs = encoder_inputs(ids, mask) if is_encoder_decoder else {"input_ids": ids, "attention_mask": mask}
-    length = 1 if is_encoder_decoder else ids.shape[1]
     settings = GenerationConfig(
         num_beams=decoding.num_beams,
         max_new_tokens=decoding.max_new_tokens,
         eos_token_id=decoding.stop_ids,
         pad_token_id=decoding.pad_id,
-        decoder_start_token_id=decoder_start_id(model) if is_encoder_decoder else None,
-        use_cache=True,
+        use_cache=not is_plain,
     )
+    length = ids.shape[1]
+    if model.config.is_encoder_decoder:
+        ids, mask = padded_right(mask, ids, mask)
+        start = decoder_start(model)
+        length = len(start)
+        settings.decoder_start_token_id = start[0]
+        if length > 1:
+            settings.update(forced_bos_token_id=start[1], max_new_tokens=decoding.max_new_tokens + 1)
     base = without_adapter_wrapper(model)
     inherited, base.generation_config = base.generation_config, settings  # or `generate` fills the gaps from it
     try:
-        sequences = base.generate(**inputs, logits_processor=decoding.limits(length, device))
+        with base.register_forward_pre_hook(_with_own_positions, with_kwargs=True) if is_plain else nullcontext():
+            limits = decoding.limits(length, device)
+            sequences = base.generate(input_ids=ids, attention_mask=mask, logits_processor=limits)
     finally:
         base.generation_config = inherited
     return Samples(_cut_after_stop(sequences[:, length:], decoding))
+
+
+def _with_own_positions(model: Policy, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> tuple[object, object]:
+    """`generate` counts positions from 0, and RoBERTa does not."""
+    return args, {name: value for name, value in kwargs.items() if name != "position_ids"}
 
 
 def left_pad(prompt_ids: Sequence[Sequence[int]], pad_id: int, device: torch.device) -> tuple[Tensor, Tensor]:

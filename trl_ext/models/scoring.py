@@ -1,6 +1,7 @@
 """Log-probabilities, entropies and values of completions, for causal and encoder-decoder models alike."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
@@ -16,7 +18,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from trl_ext.functional.logits import candidate_columns, logps_and_entropies
 from trl_ext.functional.masked import spread
 from trl_ext.models.loading import Policy
-from trl_ext.models.packing import plan_packing
+from trl_ext.models.packing import Packing, plan_packing
+from trl_ext.models.positions import decoder_start, max_positions, position_ids, rope_threshold
 from trl_ext.models.vocabulary import can_narrow, narrowed
 
 Batch = Mapping[str, Tensor]
@@ -48,63 +51,78 @@ def accepts(model: Policy, argument: str) -> bool:
     return argument in inspect.signature(type(without_adapter_wrapper(model)).forward).parameters
 
 
-def decoder_start_id(model: Policy) -> int:
-    candidates = (getattr(model, "generation_config", None), model.config)
-    starts = [getattr(config, "decoder_start_token_id", None) for config in candidates]
-    return next((start for start in starts if start is not None), model.config.pad_token_id)
-
-
-def position_ids(mask: Tensor) -> Tensor:
-    """Positions that do not count left padding."""
-    return (mask.cumsum(1) - 1).clamp(min=0)
-
-
-def encoder_inputs(prompt_ids: Tensor, prompt_mask: Tensor) -> dict[str, Tensor]:
-    """Prompts with their padding moved to the right, where it shifts no absolute position."""
-    order = prompt_mask.argsort(dim=1, descending=True, stable=True)
-    return {"input_ids": prompt_ids.gather(1, order), "attention_mask": prompt_mask.gather(1, order)}
+def padded_right(mask: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """`tensors` with what `mask` hides moved to the right, where no model's positions or state can feel it."""
+    order = mask.argsort(dim=1, descending=True, stable=True)
+    return [tensor.gather(1, order) for tensor in tensors]
 
 
 def teacher_forced_inputs(
     model: Policy, batch: Batch, use_encoder_states: bool = True
 ) -> tuple[dict[str, Any], Tensor]:
     """Arguments for `model`, and the mask of its last output positions that predict the written tokens, in order."""
-    prompt_ids, prompt_mask, completion_ids = batch["prompt_ids"], batch["prompt_mask"], batch["completion_ids"]
-    is_encoder_decoder = model.config.is_encoder_decoder
-    start = prompt_ids[:, -1:]
-    if is_encoder_decoder:
-        start = torch.full_like(start, decoder_start_id(model))
-    read_ids, predicts = torch.cat([start, completion_ids[:, :-1]], dim=1), written_tokens(batch)
-    packing = plan_packing(model.config, prompt_ids, prompt_mask, batch["completion_mask"])
-    rows = packing.first_rows if packing else slice(None)
-    if packing:
-        read_ids, predicts = packing.lay(read_ids), packing.lay(predicts)
-
-    inputs: dict[str, Any]
-    if is_encoder_decoder:
-        inputs = encoder_inputs(prompt_ids[rows], prompt_mask[rows]) | {"decoder_input_ids": read_ids}
-        if use_encoder_states and "encoder_states" in batch:
-            del inputs["input_ids"]
-            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=batch["encoder_states"][rows])
-        if packing:
-            inputs["decoder_attention_mask"] = packing.attention_mask(prompt_mask[rows, :0])
+    packing = plan_packing(model, batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"])
+    if model.config.is_encoder_decoder:
+        inputs, predicts = _encoder_decoder_inputs(model, batch, packing, use_encoder_states)
+    elif packing:
+        inputs, predicts = _packed_inputs(batch, packing)
     else:
-        mask = torch.cat([prompt_mask, batch["completion_mask"][:, :-1]], dim=1)
-        positions, shared = position_ids(mask), prompt_ids.shape[1] - 1
-        if packing:
-            mask = packing.attention_mask(prompt_mask[rows, :shared])
-            positions = torch.cat([positions[rows, :shared], packing.lay(positions[:, shared:])], dim=1)
-        inputs = {"input_ids": torch.cat([prompt_ids[rows, :shared], read_ids], dim=1), "attention_mask": mask}
-        if accepts(model, "position_ids"):
-            inputs["position_ids"] = positions
+        inputs, predicts = _causal_inputs(model, batch)
     return inputs | {"use_cache": False}, predicts
 
 
-def completion_logits(runner: nn.Module, model: Policy, batch: Batch) -> Tensor:
-    """`(valid tokens, vocabulary)` logits, in row order."""
+def _causal_inputs(model: Policy, batch: Batch) -> tuple[dict[str, Any], Tensor]:
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"][:, :-1]], dim=1)
+    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"][:, 1:]], dim=1)
+    predicts = pad(written_tokens(batch), (batch["prompt_ids"].shape[1] - 1, 0))
+    ids, mask, predicts = padded_right(mask, ids, mask, predicts)
+    # One row's long prompt and another's long completion can make a batch wider than the model has positions.
+    if ids.shape[1] > (max_positions(model.config) or math.inf):
+        longest = int(mask.sum(1).max())
+        ids, mask, predicts = ids[:, :longest], mask[:, :longest], predicts[:, :longest]
+    positions = {"position_ids": position_ids(mask)} if rope_threshold(model.config) else {}
+    return {"input_ids": ids, "attention_mask": mask, **positions}, predicts
+
+
+def _packed_inputs(batch: Batch, packing: Packing) -> tuple[dict[str, Any], Tensor]:
+    """All of a prompt but its last token is shared. That one opens each completion, whose first token it predicts."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"][:, :-1]], dim=1)
+    positions = position_ids(torch.cat([batch["prompt_mask"], batch["completion_mask"][:, :-1]], dim=1))
+    rows, shared = packing.first_rows, batch["prompt_ids"].shape[1] - 1
+    inputs = {
+        name: torch.cat([per_token[rows, :shared], packing.lay(per_token[:, shared:])], dim=1)
+        for name, per_token in {"input_ids": ids, "position_ids": positions}.items()
+    }
+    inputs["attention_mask"] = packing.attention_mask(batch["prompt_mask"][rows, :shared])
+    return inputs, packing.lay(written_tokens(batch))
+
+
+def _encoder_decoder_inputs(
+    model: Policy, batch: Batch, packing: Packing | None, use_encoder_states: bool
+) -> tuple[dict[str, Any], Tensor]:
+    completion_ids, predicts = batch["completion_ids"], written_tokens(batch)
+    start = completion_ids.new_tensor(decoder_start(model)).repeat(len(completion_ids), 1)
+    read_ids = torch.cat([start, completion_ids[:, :-1]], dim=1)
+    rows = packing.first_rows if packing else slice(None)
+    ids, mask = padded_right(batch["prompt_mask"][rows], batch["prompt_ids"][rows], batch["prompt_mask"][rows])
+    inputs: dict[str, Any] = {"attention_mask": mask, "decoder_input_ids": read_ids}
+    if use_encoder_states and "encoder_states" in batch:
+        inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=batch["encoder_states"][rows])
+    else:
+        inputs["input_ids"] = ids
+    if not packing:  # without a mask, T5Gemma would skip a pad token that it wrote, which it does not in sampling
+        return inputs | {"decoder_attention_mask": torch.ones_like(read_ids)}, predicts
+    inputs["decoder_input_ids"] = packing.lay(read_ids)
+    inputs["decoder_attention_mask"] = packing.attention_mask(mask[:, :0])
+    return inputs, packing.lay(predicts)
+
+
+def logits_and_states(runner: nn.Module, model: Policy, batch: Batch) -> tuple[Tensor, Tensor]:
+    """`(valid tokens, vocabulary)` logits, in row order, and the `(valid tokens, width)` states that they come from."""
     inputs, predicts = teacher_forced_inputs(model, batch)
-    with _project_only(model, predicts, []):
-        return runner(**inputs).logits[0]
+    states: list[Tensor] = []
+    with _project_only(model, predicts, states):
+        return runner(**inputs).logits[0], states[0]
 
 
 def score(
@@ -136,7 +154,7 @@ def score(
         scores = {"logps": spread(logps, valid), "entropies": spread(entropies, valid)}
         if critic is not None:
             scores["values"] = spread(critic(hidden_states[0], batch), valid)
-        if with_aux_loss:
+        if with_aux_loss and isinstance(output.get("aux_loss"), Tensor):
             scores["aux_loss"] = output.aux_loss
         return scores
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from trl_ext.models.loading import Policy
+from trl_ext.models.shortcuts import Shortcut, uses
 
 # Their logits are their head's output as it is. BART, for one, then adds a bias of the vocabulary's size.
 NARROWABLE = ("gpt2", "gpt_neox", "llama", "mistral", "mt5", "olmo2", "qwen2", "qwen3", "smollm3", "t5")
@@ -14,7 +15,8 @@ NARROWABLE = ("gpt2", "gpt_neox", "llama", "mistral", "mt5", "olmo2", "qwen2", "
 def can_narrow(model: Policy) -> bool:
     """Not with an adapter on the head, nor if it is quantized, or wrapped to run on another device."""
     head = model.get_output_embeddings()
-    return model.config.model_type in NARROWABLE and type(head) is nn.Linear and "forward" not in vars(head)
+    is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+    return model.config.model_type in NARROWABLE and is_plain and uses(model, Shortcut.NARROW_HEAD)
 
 
 @contextmanager

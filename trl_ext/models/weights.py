@@ -113,6 +113,9 @@ def copy_model(model: PreTrainedModel, share_frozen: bool = False) -> PreTrained
         twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
         for name, parameter in twin.named_parameters():
             write_weight(parameter, read_weight(model.get_parameter(name)))
+        for name, buffer in twin.named_buffers():  # such as a router's bias, which a checkpoint sets
+            buffer.copy_(model.get_buffer(name))
+        twin.generation_config = getattr(model, "generation_config", None)
     else:
         frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
         twin = copy.deepcopy(model, frozen if share_frozen else {})

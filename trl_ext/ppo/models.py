@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.models import prepare_deepspeed
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
 from trl_ext.functional.masked import spread
 from trl_ext.models.critic import Critic, build_critic
-from trl_ext.models.encoders import mask_position_bias_once
+from trl_ext.models.families import adapt
 from trl_ext.models.frozen import FrozenPolicy
-from trl_ext.models.loading import Policy, disable_dropout, fuse_gelu, load_tokenizer, upcast_trainable_fp16
+from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
+from trl_ext.models.positions import rope_threshold
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
+from trl_ext.models.shortcuts import Shortcut, switched_off, uses
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
 from trl_ext.ppo.batches import split_turns
 from trl_ext.ppo.config import PPOConfig
@@ -31,10 +33,6 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None)
     """Refuse the options that this model cannot serve."""
     config, name = model.config, type(model).__name__
     adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
-    if model.get_output_embeddings() is None:
-        raise UsageError(f"{name} writes no text. Pass a causal or encoder-decoder language model.")
-    if config.model_type in ("switch_transformers", "nllb-moe"):
-        raise UsageError(f"{name} is an encoder-decoder with experts, which cannot be sampled here. Use a dense one.")
     if args.freeze_encoder and not config.is_encoder_decoder:
         raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
     if args.use_vllm and config.is_encoder_decoder:
@@ -57,8 +55,6 @@ class PPOModels:
         self.policy, self._args, self._accelerator = policy, args, accelerator
         earlier_critic = policy._modules.pop("critic", None)
         self.freeze_encoder()
-        fuse_gelu(policy)
-        mask_position_bias_once(policy)
         if not args.deepspeed_plugin:  # DeepSpeed keeps float32 master weights itself
             upcast_trainable_fp16(policy)
         self.reference = self._freeze("reference", _changes_nothing(new_adapter)) if args.uses_reference else None
@@ -96,11 +92,11 @@ class PPOModels:
     def _attach(self, critic: Critic, tokenizer: PreTrainedTokenizerBase) -> None:
         """As a child of the policy, the critic is wrapped, sharded and stepped along with it."""
         if name := self._args.critic_model_name_or_path:
-            _check_vocabulary(critic.backbone, tokenizer, name)
+            _check_vocabulary(critic.backbone, tokenizer, self.policy.get_input_embeddings().num_embeddings, name)
         if not is_partitioned(self.policy):
             critic.to(self.policy.get_output_embeddings().weight.device)
-        fuse_gelu(critic)
-        mask_position_bias_once(critic)
+        if critic.backbone is not None:
+            adapt(critic.backbone, switched_off(self.policy))
         self.critic = self.policy.critic = critic
         if not isinstance(self.policy, PeftModel):  # which saves its adapter alone
             own_keys = {CRITIC_PREFIX + key for key in critic.state_dict()}
@@ -117,7 +113,12 @@ class PPOModels:
         rows, restore = self._as_read(batch)
         scores = self._score(runner, rows, self._allowed(rows), with_aux_loss)
         values = None if scores.values is None else restore(scores.values)
-        return Scores(restore(scores.logps), restore(scores.entropies), values, scores.aux_loss)
+        aux_loss = scores.aux_loss
+        if with_aux_loss and aux_loss is None:  # Llama 4 computes none, nor does a Granite without experts
+            aux_loss = scores.logps.new_zeros(())
+            if self._args.router_aux_loss_coef:
+                warn_once("router_aux_loss_coef has no effect: this model computes no load-balancing loss.")
+        return Scores(restore(scores.logps), restore(scores.entropies), values, aux_loss)
 
     def _as_read(self, batch: Batch) -> tuple[Batch, Callable[[Tensor], Tensor]]:
         """The rows that the policy read while sampling, and what gives their results `batch`'s shape."""
@@ -135,8 +136,11 @@ class PPOModels:
         """Arguments that have `sample` score what it writes, where that can stand in for a pass of the policy.
 
         In half precision, reading token by token rounds otherwise than the update does, and the first ratio would not
-        be 1. A sharded critic can only run inside the policy's own pass.
+        be 1; nor would it for a row that outgrows LongRoPE's threshold. A sharded critic can only run inside the
+        policy's own pass.
         """
+        if not uses(self.policy, Shortcut.SAMPLED_SCORES) or rope_threshold(self.policy.config):
+            return {}
         accelerator, critic = self._accelerator, self.critic
         is_exact = accelerator.mixed_precision == "no" and self.policy.dtype == torch.float32
         is_rounded = self._args.tf32 or getattr(self.policy, "is_quantized", False)
@@ -201,11 +205,14 @@ def _changes_nothing(adapter: PeftConfig | None) -> bool:
     return getattr(adapter, "init_lora_weights", None) in (True, "gaussian") and getattr(adapter, "bias", "") == "none"
 
 
-def _check_vocabulary(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
+def _check_vocabulary(
+    backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, policy_size: int, name: str
+) -> None:
     ours = tokenizer.get_vocab()
     has_tokenizer = not Path(name).is_dir() or (Path(name) / "tokenizer_config.json").exists()
     theirs = load_tokenizer(name).get_vocab() if has_tokenizer else {}
-    if backbone.config.vocab_size < len(ours) or any(ours.get(token, id_) != id_ for token, id_ in theirs.items()):
+    is_too_small = backbone.get_input_embeddings().num_embeddings < min(len(ours), policy_size)
+    if is_too_small or any(ours.get(token, id_) != id_ for token, id_ in theirs.items()):
         raise UsageError(
             f'The critic "{name}" has another vocabulary than the policy, whose tokens it must read. '
             "Pass a model of the policy's family, or use the value head."

@@ -1,7 +1,6 @@
 """The part of `PPOTrainer` that makes rollouts and evaluations out of episodes, when it has an environment."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from trl_ext.ppo.updates import UpdateTrainer
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import as_completion
 from trl_ext.training.examined import EVALUATION_STREAM
-from trl_ext.training.ranks import on_any_rank, own_rows
+from trl_ext.training.ranks import own_rows
 
 
 class MultiTurnTrainer(UpdateTrainer):
@@ -44,8 +43,7 @@ class MultiTurnTrainer(UpdateTrainer):
                 turn_seeds = [(*streams[index], turn) for index in indices]
                 return self._complete(model, contexts, decoding, turn_seeds, **how).completion_ids
 
-            in_step = partial(on_any_rank, self.accelerator) if self._steps_are_collective() else None
-            return self._player.play(rows, seeds, write, in_step)
+            return self._player.play(rows, seeds, write, self._in_step())
 
     def _play_rollout(self, decoding: Decoding, **how: Any) -> list[Episode]:
         rows = self._draft.rows

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from trl_ext.functional.logits import top_p_mask
 from trl_ext.models.frozen import FrozenPolicy
-from trl_ext.models.sampling import ModelReader
-from trl_ext.models.scoring import Batch, completion_logits
+from trl_ext.models.readers import Reader, open_reader
+from trl_ext.models.scoring import Batch, logits_and_states
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class TopPMask:
     def for_batch(self, batch: Batch) -> Tensor:
         """`(valid tokens, vocabulary)`."""
         with self.copy.active():
-            return self.from_logits(completion_logits(self.copy.runner, self.copy.model, batch))
+            return self.from_logits(logits_and_states(self.copy.runner, self.copy.model, batch)[0])
 
     def reader(self, prompt_ids: Tensor, prompt_mask: Tensor) -> "_MaskReader":
-        return _MaskReader(self, ModelReader(self.copy.model, prompt_ids, prompt_mask))
+        return _MaskReader(self, open_reader(self.copy.model, prompt_ids, prompt_mask))
 
 
 @dataclass(frozen=True)
 class _MaskReader:
     mask: TopPMask
-    logits: ModelReader
+    logits: Reader
 
     def step(self, tokens: Tensor | None) -> Tensor:
         with self.mask.copy.active():

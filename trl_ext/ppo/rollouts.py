@@ -114,6 +114,9 @@ class RolloutTrainer(ExaminedTrainer, GRPOTrainer):
         generated = super()._generate(prompts)
         draft = self._draft
         draft.prompt_ids, draft.completion_ids, env_masks = generated[:3]
+        if not self._is_model_checked:  # vLLM or a `rollout_func` wrote these, and we still score them
+            with self._writing() as model:
+                self._check_model(model, draft.prompt_ids)
         for row, ids in enumerate(draft.completion_ids):
             own = [index for index in range(len(ids)) if env_masks is None or env_masks[row][index]]
             draft.own_positions.append(own)

@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import Prompt, PromptEncoder, prompt_text
+from trl_ext.data.tokens import token_starts
 from trl_ext.errors import UsageError
 from trl_ext.models.loading import load_config
-from trl_ext.models.sampling import ModelReader, left_pad
+from trl_ext.models.readers import open_reader
+from trl_ext.models.sampling import left_pad
 from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
 from trl_ext.rewards.sentences import find_repeats, split_sentences, split_words
@@ -125,9 +127,7 @@ class EntailmentInstructor(ModelInstructor):
 
     def _cut_if_long(self, sentence: str) -> list[str]:
         """Text without full stops must not hide its end from the model."""
-        tokenizer = self._classifier.tokenizer
-        spans = tokenizer(sentence, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        cuts = [0, *(start for start, _ in spans["offset_mapping"][self._longest_piece :: self._longest_piece])]
+        cuts = [0, *token_starts(self._classifier.tokenizer, sentence)[self._longest_piece :: self._longest_piece]]
         return [sentence[start:end] for start, end in zip(cuts, [*cuts[1:], len(sentence)], strict=True)]
 
 
@@ -138,7 +138,7 @@ class _NextTokenModel(ScoringModel):
 
     def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
         ids, mask = left_pad([row["input_ids"] for row in batch], self.tokenizer.pad_token_id, self.model.device)
-        return ModelReader(self.model, ids, mask).step(None)[:, self.token_ids]
+        return open_reader(self.model, ids, mask).step(None)[:, self.token_ids]
 
 
 class JudgeInstructor(ModelInstructor):

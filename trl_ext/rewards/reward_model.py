@@ -5,6 +5,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
+from trl_ext.data.tokens import token_starts
 from trl_ext.rewards.scoring_models import Classifier
 from trl_ext.rewards.texts import Completion, completion_text
 
@@ -55,8 +56,7 @@ class RewardModel:
             if excess <= 0:
                 return self._classifier.encode(text, add_special_tokens=not as_chat)
             if content:
-                spans = tokenizer(content, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-                starts = [start for start, _ in spans["offset_mapping"]]
+                starts = token_starts(tokenizer, content)
                 content = content[: starts[-excess]].rstrip() if excess < len(starts) else ""
             elif not isinstance(prompt, str) and len(prompt) > 1:
                 prompt = prompt[1:]  # a long history: its oldest turn goes, and the question gets its room back

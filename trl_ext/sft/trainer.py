@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from trl_ext.data.files import with_row_numbers
 from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
+from trl_ext.models.positions import decoder_start, position_ids, rope_threshold
 from trl_ext.rewards.rouge import as_references
 from trl_ext.sft.writer import stop_ids
 from trl_ext.training.examined import ExaminedTrainer
@@ -86,12 +88,23 @@ class WarmStartTrainer(ExaminedTrainer):
                 features.append({"input_ids": prompt, "labels": target})
             else:
                 features.append({"input_ids": prompt + target, "labels": [_NOT_LEARNED] * len(prompt) + target})
-        return dict(self._pad(features))
+        batch = dict(self._pad(features))
+        if self.model.config.is_encoder_decoder:  # it learns to go on from the start that it will be given
+            labels = batch["labels"]
+            start = labels.new_tensor(decoder_start(self.model)).repeat(len(labels), 1)
+            read = labels[:, :-1].masked_fill(labels[:, :-1] == _NOT_LEARNED, self.processing_class.pad_token_id)
+            batch["decoder_input_ids"] = torch.cat([start, read], dim=1)
+            batch["labels"] = nn.functional.pad(labels, (start.shape[1] - 1, 0), value=_NOT_LEARNED)
+        elif rope_threshold(self.model.config):
+            batch["position_ids"] = position_ids(batch["attention_mask"])
+        return batch
 
     def _target_ids(self, row: dict[str, Any]) -> list[int]:
         tokenizer, text = self.processing_class, as_references(row[self.examiner.reference_column or ""])[0]
         if self.model.config.is_encoder_decoder:
-            ids: list[int] = tokenizer(text_target=text, verbose=False)["input_ids"]  # BART's begin with BOS
+            ids: list[int] = tokenizer(text_target=text, verbose=False)["input_ids"]
+            if len(decoder_start(self.model)) > 1 and ids and ids[0] in tokenizer.all_special_ids:
+                ids = ids[1:]  # BART's BOS or mBART's language, in whose place the forced token stands
         else:
             follows_text = isinstance(row["prompt"], str) and not self._prompt_encoder.frame[1][-1:].isspace()
             ids = tokenizer(" " * follows_text + text, add_special_tokens=False, verbose=False)["input_ids"]

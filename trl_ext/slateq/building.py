@@ -13,7 +13,8 @@ from peft import LoraConfig
 from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from trl_ext.errors import UsageError
-from trl_ext.models.loading import load_tokenizer, max_positions, naming_failure
+from trl_ext.models.loading import load_tokenizer, naming_failure
+from trl_ext.models.positions import max_positions
 from trl_ext.slateq.baselines import fit_position_weights
 from trl_ext.slateq.choice import ChoiceFunction
 from trl_ext.slateq.config import SlateQConfig

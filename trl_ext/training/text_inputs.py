@@ -7,7 +7,9 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import PromptEncoder, split_template
 from trl_ext.errors import UsageError
-from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer, max_positions
+from trl_ext.models.families import adapt, check_family
+from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer
+from trl_ext.models.positions import decoder_start, max_tokens
 
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 
@@ -21,13 +23,19 @@ def load_model_and_tokenizer(
     if isinstance(model, str):
         init_kwargs.setdefault("trust_remote_code", args.trust_remote_code)
         hub_options = {name: init_kwargs.get(name) for name in ("revision", "trust_remote_code")}
-        if args.use_cpu and args.bf16 and load_config(model, **hub_options).is_encoder_decoder:
+        config = load_config(model, **hub_options)
+        check_family(config)
+        if args.use_cpu and args.bf16 and config.is_encoder_decoder:
             init_kwargs.setdefault("attn_implementation", "eager")  # it samples almost twice as fast as SDPA there
         name, policy = model, load_policy(model, **init_kwargs)
     elif init_kwargs:
         raise UsageError("model_init_kwargs and quantization_config apply to a model id, and this model is loaded.")
     else:
+        check_family(model.config)
         name, policy = model.config.name_or_path, model
+    if policy.get_output_embeddings() is None:
+        raise UsageError(f"{type(policy).__name__} writes no text. Pass a causal or encoder-decoder language model.")
+    adapt(policy)
     uses_fp16 = args.mixed_precision == "fp16" or policy.dtype == torch.float16
     if uses_fp16 and policy.config.model_type in _OVERFLOW_IN_FP16:
         raise UsageError(f"{type(policy).__name__} overflows in fp16. Use bf16, or float32.")
@@ -42,12 +50,15 @@ def load_model_and_tokenizer(
 
 def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenizerBase) -> PromptEncoder:
     """An encoder whose limit also leaves the model room for the longest completion."""
-    limit, positions = args.max_prompt_length, max_positions(model.config)
     new_tokens = max(args.max_completion_length, args.eval_max_completion_length or 0)
-    if positions:
-        if new_tokens >= positions:
-            raise UsageError(f"The model has {positions} positions, too few for max_completion_length={new_tokens}.")
-        room = positions if model.config.is_encoder_decoder else positions - new_tokens
-        limit = min(limit or room, room)
+    is_encoder_decoder, positions = model.config.is_encoder_decoder, max_tokens(model, "decoder")
+    start_length = len(decoder_start(model)) if is_encoder_decoder else 1
+    if positions and start_length + new_tokens > positions:
+        raise UsageError(
+            f"The model has {positions} positions, too few for max_completion_length={new_tokens}. "
+            f"Lower it, and eval_max_completion_length, to {positions - start_length} or less."
+        )
+    room = max_tokens(model) if is_encoder_decoder else positions and positions - new_tokens
+    limit = min(filter(None, (args.max_prompt_length, room)), default=None)
     frame = split_template(args.prompt_template)
     return PromptEncoder(tokenizer, limit, args.truncation, frame, args.system_prompt, args.chat_template_kwargs or {})

@@ -1,7 +1,8 @@
 """The base of the trainers that write text: completing prompts, however the model is sharded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from trl_ext.models.decoding import Decoding
 from trl_ext.models.loading import Policy
 from trl_ext.models.products import weights_first
 from trl_ext.models.sampling import Samples, beam_search, sample
+from trl_ext.models.self_check import check_shortcuts
+from trl_ext.models.shortcuts import switched_off
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer, as_completion
@@ -27,6 +30,7 @@ class WritingTrainer(RunTrainer):
 
     _prompt_encoder: PromptEncoder
     _stop_ids: list[int]
+    _is_model_checked = False
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         needs_one_group = self.is_fsdp_enabled and self.model.config.is_encoder_decoder
@@ -48,7 +52,7 @@ class WritingTrainer(RunTrainer):
             ) as model,
             torch.no_grad(),
             self.accelerator.autocast(),
-            weights_first(model),
+            weights_first(model, switched_off(model)),
         ):
             yield model.eval()
         self.model.train(was_training)
@@ -58,21 +62,27 @@ class WritingTrainer(RunTrainer):
         backend = DistributedBackend(self.accelerator)
         return backend.is_fsdp or (backend.is_zero3 and not getattr(self.args, "ds3_gather_for_generation", True))
 
+    def _in_step(self) -> Callable[[Tensor | bool], bool] | None:
+        return partial(on_any_rank, self.accelerator) if self._steps_are_collective() else None
+
+    def _check_model(self, model: Policy, prompt_ids: list[list[int]]) -> None:
+        """On the first prompts that it reads, inside `_writing`."""
+        if not self._is_model_checked:
+            pad_id = self.processing_class.pad_token_id
+            check_shortcuts(model, prompt_ids, pad_id, self.accelerator.device, self._in_step())
+            self._is_model_checked = True
+
     def _complete(
         self, model: Policy, prompt_ids: list[list[int]], decoding: Decoding, seeds: Sequence[Sequence[int]], **how: Any
     ) -> Samples:
         """Each row's randomness comes from its own seed: the same whatever the batch, the rank or the world size."""
+        self._check_model(model, prompt_ids)
         if decoding.num_beams > 1:
             return beam_search(model, prompt_ids, decoding, self.accelerator.device)
         streams = [np.random.default_rng([self.args.seed, *seed]) for seed in seeds]
         uniforms = np.stack([stream.random(decoding.max_new_tokens, dtype=np.float32) for stream in streams])
-
-        def anywhere(flag: Tensor) -> bool:
-            return on_any_rank(self.accelerator, flag)
-
-        in_step = anywhere if self._steps_are_collective() else None
-        device = self.accelerator.device
-        return sample(model, prompt_ids, decoding, torch.from_numpy(uniforms).to(device), on_any_rank=in_step, **how)
+        on_device = torch.from_numpy(uniforms).to(self.accelerator.device)
+        return sample(model, prompt_ids, decoding, on_device, on_any_rank=self._in_step(), **how)
 
     def _decoding(self, constraints: dict[str, Any] | None, **settings: Any) -> Decoding:
         stops = (constraints or {}).get("eos_token_id")

@@ -1,0 +1,49 @@
+"""The shortcuts that make a model faster and change no result, and a switch for each."""
+
+from enum import StrEnum
+from typing import Any, Self
+
+from torch import nn
+
+
+class Shortcut(StrEnum):
+    """Each one's value names it to the user. One that builds on another comes after it."""
+
+    CACHE = "sampling padded prompts from a cache"
+    ROOMY_CACHE = "growing the cache in place"
+    SHARED_CROSS_ATTENTION = "sharing a group's cross-attention keys"
+    PREPARED_MASK = "sampling with a prepared attention mask"
+    ENCODER_CHUNKS = "encoding prompts in chunks"
+    WEIGHTS_FIRST = "multiplying with the weights first"
+    SAMPLED_SCORES = "taking log-probabilities from sampling"
+    PACKING = "packing a group's completions into one row"
+    NARROW_HEAD = "computing the logits of the top-k tokens alone"
+    FUSED_GELU = "computing GELU in one operation"
+    MASKED_BIAS = "masking the position bias once"
+
+
+# tests/conformance finds that these read left padding as text, or have no cache whose rows can be picked.
+_UNCACHED = (
+    *("blt", "camembert", "data2vec-text", "hrm_text", "minimax", "moshi", "openai-gpt", "recurrent_gemma"),
+    *("reformer", "roberta", "roberta-prelayernorm", "roformer", "rwkv", "xlm-roberta", "xlm-roberta-xl"),
+    *("xlstm", "xmod"),
+)
+
+
+class SwitchedOff(set[Shortcut]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A frozen copy of a model follows the original's switches."""
+        return self
+
+
+def switched_off(model: nn.Module) -> SwitchedOff:
+    """The shortcuts that `model` does without. Changes to the set take effect at its next pass."""
+    if not hasattr(model, "shortcuts_off"):
+        config: Any = model.config
+        vars(model)["shortcuts_off"] = SwitchedOff([Shortcut.CACHE] if config.model_type in _UNCACHED else [])
+    switches: Any = model.shortcuts_off
+    return switches
+
+
+def uses(model: nn.Module, shortcut: Shortcut) -> bool:
+    return shortcut not in switched_off(model)

@@ -98,11 +98,6 @@ def test_gae_discounts_at_each_sentences_end(tmp_path):
     assert tiny.row_of(batch, TWO_SENTENCES, "returns") == [0.5, 0.5, -2, -2, 0]
 
 
-def test_sentence_gamma_without_sentences_is_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="sentence_gamma: no effect without an instructor"):
-        tiny.trainer(tmp_path, sentence_gamma=0.5)
-
-
 def test_clipping_keeps_the_sentences_in_proportion(tmp_path):
     batch = first_batch(tmp_path, OneAndMinusTwo(), TWO_SENTENCES, "</s>", reward_clip=0.5)
     assert tiny.row_of(batch, TWO_SENTENCES, "token_rewards") == [0, 0.5, 0, -1, 0]

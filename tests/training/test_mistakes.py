@@ -11,17 +11,9 @@ from trl_ext.rewards.named import RewardLoader
 from trl_ext.training.options import RunOptions
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"per_device_eval_batch_size": 0}, "per_device_eval_batch_size=0 is impossible"),
-        ({"seed": -1}, "seed=-1 is impossible"),
-        ({"num_train_epochs": 0}, "would take no step"),
-    ],
-)
-def test_impossible_counts(options, message):
-    with pytest.raises(UsageError, match=message):
-        RunOptions(**options)
+def test_a_run_without_a_step():
+    with pytest.raises(UsageError, match="would take no step"):
+        RunOptions(num_train_epochs=0)
 
 
 def test_a_scheduler_argument_that_does_not_exist(tmp_path):

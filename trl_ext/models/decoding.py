@@ -14,6 +14,7 @@ from trl_ext.functional.logits import draw
 
 # The `generation_kwargs` that limit which tokens may come next.
 _CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+_OF_TOKENS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 # How deep in lists each one's numbers may lie, and an example.
 _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
     **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), ((0,), "3")),
@@ -24,7 +25,7 @@ _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
 
 
 def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> None:
-    if isinstance(constraints, str):
+    if not isinstance(constraints, dict | None):
         raise UsageError(f"""{option}={constraints!r} is not a mapping. Write it as JSON: {{"min_new_tokens": 5}}.""")
     if unknown := sorted((constraints or {}).keys() - {*_CONSTRAINTS, "eos_token_id"}):
         raise UsageError(
@@ -35,6 +36,30 @@ def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> 
         depths, example = _FORMS[name]
         if value is not None and not any(_is_numbers(value, depth) for depth in depths):
             raise UsageError(f"{option} has {name}={value!r:.60}. Give whole numbers from 0, in the form {example}.")
+    given = constraints or {}
+    if given.get("eos_token_id") in ([], ()) or not all(given.get("bad_words_ids") or ()):
+        raise UsageError(f"{option} has an empty list in eos_token_id or bad_words_ids. Fill it, or leave it out.")
+
+
+def check_token_ids(constraints: dict[str, Any] | None, option: str, vocabulary_size: int) -> None:
+    """Refuse a token that the model cannot write, and limits that leave it none."""
+    given = constraints or {}
+    for name in _OF_TOKENS:
+        if strays := [token for token in _flat(given.get(name)) if token >= vocabulary_size]:
+            raise UsageError(
+                f"{option} has the token {strays[0]} in {name}, and the model's ids end at {vocabulary_size - 1}. "
+                "Take the ids from this model's tokenizer."
+            )
+    single_words = [word for word in given.get("bad_words_ids") or () if len(word) == 1]
+    ruled_out = _flat([given.get("suppress_tokens"), given.get("begin_suppress_tokens"), single_words])
+    if len(set(ruled_out)) == vocabulary_size:
+        raise UsageError(f"{option} rules out every token of the model. Leave some that it may write.")
+
+
+def _flat(value: Any) -> list[int]:
+    if isinstance(value, list | tuple):
+        return [token for each in value for token in _flat(each)]
+    return [] if value is None else [value]
 
 
 def _is_numbers(value: Any, depth: int) -> bool:
@@ -61,14 +86,14 @@ class Decoding:
         """The processors that rule tokens out, for sequences that hold `start_length` tokens before the first step."""
         builders = {
             "min_new_tokens": lambda count: transformers.MinNewTokensLengthLogitsProcessor(
-                start_length, count, self.stop_ids, device
+                start_length, int(count), self.stop_ids, device
             ),
-            "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+            "no_repeat_ngram_size": lambda size: transformers.NoRepeatNGramLogitsProcessor(int(size)),
             "suppress_tokens": lambda ids: transformers.SuppressTokensLogitsProcessor(ids, device),
             "begin_suppress_tokens": lambda ids: transformers.SuppressTokensAtBeginLogitsProcessor(
                 ids, start_length, device
             ),
-            "bad_words_ids": transformers.NoBadWordsLogitsProcessor,
+            "bad_words_ids": lambda words: transformers.NoBadWordsLogitsProcessor([list(word) for word in words]),
         }
         processors = [build(self.constraints[name]) for name, build in builders.items() if self.constraints.get(name)]
         if self.repetition_penalty != 1:

@@ -8,7 +8,8 @@ from trl import GRPOConfig
 from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import Estimator, get_estimator
 from trl_ext.functional.kl import KL_KINDS
-from trl_ext.ppo.option_checks import check_combinations, refuse_unsupported, warn_of_idle_options
+from trl_ext.ppo.idle_options import warn_of_idle_options
+from trl_ext.ppo.option_checks import check_combinations, check_values, refuse_unsupported
 from trl_ext.rewards.managers import MANAGERS
 from trl_ext.training.options import option
 from trl_ext.training.text_options import TextOptions
@@ -119,12 +120,13 @@ class PPOConfig(TextOptions, GRPOConfig):
 
     def __post_init__(self) -> None:
         refuse_unsupported(self)
+        self.top_k: int = self.top_k or 0
+        check_values(self)
         self._map_beta()
         if self.num_generations is None:
             self.num_generations = _DEFAULT_GROUP_SIZE if self.estimator.needs_group else 1
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
             self.metric_for_best_model: str | None = "reward"
-        self._check_batch_sizes()
         self.num_generations = _AnyGroupSize(self.num_generations)
         # TRL derives either batch field from the other and then refuses both, as `dataclasses.replace` passes them.
         steps = self.steps_per_generation if self.generation_batch_size else None
@@ -158,17 +160,10 @@ class PPOConfig(TextOptions, GRPOConfig):
         """TRL's own KL term is an unclamped k3, which overflows; ours takes its place."""
         if not self.beta:
             return
-        if self.beta < 0 or self.kl_loss_coef not in (self.beta, PPOConfig.kl_loss_coef):
-            raise UsageError(f"beta={self.beta} is another name for kl_loss_coef. Set one of them, to 0 or more.")
+        if self.kl_loss_coef not in (self.beta, PPOConfig.kl_loss_coef):
+            raise UsageError(f"beta={self.beta} is another name for kl_loss_coef. Set one of them.")
         self.use_kl_loss, self.kl_loss_coef = True, self.beta
         self.beta: float = 0.0
-
-    def _check_batch_sizes(self) -> None:
-        derived = ("generation_batch_size", "steps_per_generation")
-        for name in (*derived, "num_generations", "num_iterations", "max_completion_length"):
-            value = getattr(self, name)
-            if name not in derived if value is None else value < 1:
-                raise UsageError(f"{name}={value} is impossible. Pass 1 or more.")
 
     def stored_options(self) -> dict[str, Any]:
         """Without `steps_per_generation`, which follows from the rollout's size and the number of ranks."""

@@ -39,6 +39,8 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
         raise UsageError(
             "keep_sampling_mask works neither with an environment nor with a rollout_func. Set it to false."
         )
+    if not args.ds3_gather_for_generation and not (args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3):
+        warnings.warn("ds3_gather_for_generation: no effect without DeepSpeed ZeRO-3.", stacklevel=3)
 
 
 def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool) -> RewardSet:
@@ -59,8 +61,9 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         else each
         for each, tokenizer in zip(given, tokenizers, strict=True)
     ]
-    if args.sentence_gamma < 1 and not has_environment and not any(isinstance(f, Instructor) for f in functions):
-        warnings.warn("sentence_gamma: no effect without an instructor or an environment.", stacklevel=3)
+    if not has_environment and not any(isinstance(function, Instructor) for function in functions):
+        for name in sorted(changed_options(args) & {"sentence_credit", "sentence_gamma"}):
+            warnings.warn(f"{name}: no effect without an instructor or an environment.", stacklevel=3)
     weights = args.reward_weights
     if weights is not None and len(weights) != len(functions):
         raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")

@@ -1,13 +1,12 @@
-"""No option is silently ignored: each works, is refused by name, or says what it is waiting for."""
+"""The options, values and combinations that `PPOConfig` refuses."""
 
-import warnings
-from collections.abc import Callable
+import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
-from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
 from trl_ext.models.decoding import check_constraints
-from trl_ext.training.options import changed_options
+from trl_ext.training.options import Limits, changed_options, check_options, checked_number
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
@@ -47,42 +46,51 @@ REFUSED = {
     "enable_jit_checkpoint": "SIGTERM already saves a checkpoint",
 }
 
-_UNDISCOUNTED = ("grpo", "rloo", "reinforce_plus_plus_baseline", "remax")
-
-# What must hold, in words and as a test, for the options after it to do anything. A name that ends in _ is a prefix.
-CONDITIONS: list[tuple[str, Callable[["PPOConfig"], object], tuple[str, ...]]] = [
-    ("use_kl_in_reward", lambda c: c.use_kl_in_reward, ("kl_penalty", "kl_coef", "kl_ctrl")),
-    ('kl_ctrl="adaptive"', lambda c: c.use_kl_in_reward and c.kl_ctrl == "adaptive", ("target_kl", "kl_horizon")),
-    ("use_kl_loss", lambda c: c.use_kl_loss, ("kl_loss_", "use_bias_correction_kl")),
-    (
-        "an estimator with a critic",
-        lambda c: c.estimator.needs_critic,
-        ("lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
-    ),
-    ("an estimator that discounts", lambda c: c.adv_estimator not in _UNDISCOUNTED, ("gamma", "sentence_gamma")),
-    ("sentence_credit", lambda c: c.sentence_credit, ("sentence_gamma",)),
-    ('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),
-    ('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
-    ('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
-    ("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
-    ("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
-    ("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
-    ("use_vllm", lambda c: c.use_vllm, ("vllm_",)),
-    ('loss_type="sapo"', lambda c: c.loss_type == "sapo", ("sapo_",)),
-    ('loss_type="vespo"', lambda c: c.loss_type == "vespo", ("vespo_",)),
-    ("log_completions", lambda c: c.log_completions, ("num_completions_to_print", "log_unique_prompts")),
-]
+_TRL_LIMITS = {
+    **dict.fromkeys(("max_completion_length", "num_iterations", "ref_model_sync_steps"), Limits(low=1)),
+    **dict.fromkeys(("generation_batch_size", "steps_per_generation"), Limits(low=1)),
+    **dict.fromkeys(("temperature", "repetition_penalty"), Limits(above=0)),
+    **dict.fromkeys(("top_k", "beta", "router_aux_loss_coef", "num_completions_to_print"), Limits(low=0)),
+    **dict.fromkeys(("top_p", "ref_model_mixup_alpha", "vllm_gpu_memory_utilization"), Limits(above=0, high=1)),
+    **dict.fromkeys(("min_p", "top_entropy_quantile"), Limits(low=0, high=1)),
+    **dict.fromkeys(("epsilon", "epsilon_high", "off_policy_mask_threshold"), Limits(low=0, high=math.inf)),
+    "delta": Limits(low=1, high=math.inf),  # a cap on a ratio that starts at 1
+    "entropy_coef": Limits(),
+    **dict.fromkeys(("sapo_temperature_pos", "sapo_temperature_neg"), Limits(above=0)),
+    **dict.fromkeys(("vespo_k_pos", "vespo_k_neg", "vespo_lambda_pos", "vespo_lambda_neg"), Limits(low=0)),
+    **dict.fromkeys(("vllm_server_port", "vllm_group_port"), Limits(low=1, high=65535)),
+    **dict.fromkeys(("vllm_max_model_length", "vllm_tensor_parallel_size"), Limits(low=1)),
+    **dict.fromkeys(("vllm_server_timeout", "vllm_importance_sampling_clip_min"), Limits(low=0)),
+    "vllm_importance_sampling_clip_max": Limits(above=0, high=math.inf),
+    "vllm_importance_sampling_cap": Limits(above=0, high=math.inf),
+}
 
 TRL_CHOICES = {
     "loss_type": ("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"),
     "scale_rewards": ("group", "batch", "none"),
     "importance_sampling_level": ("token", "sequence"),
+    "vllm_mode": ("colocate", "server"),
+    "vllm_model_impl": ("vllm", "transformers", "auto"),
+    "vllm_importance_sampling_mode": ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate"),
 }
 
 
 def refuse_unsupported(config: "PPOConfig") -> None:
     if refused := sorted(changed_options(config) & REFUSED.keys()):
         raise UsageError(f"{refused[0]} is not supported by PPOTrainer: {REFUSED[refused[0]]}. Leave it unset.")
+
+
+def check_values(config: "PPOConfig") -> None:
+    """Before TRL computes with them."""
+    check_options(config, _TRL_LIMITS)
+    checked_number("max_completion_length", config.max_completion_length, Limits(low=1), True)  # TRL allows None
+    multiple = config.pad_to_multiple_of
+    if str(multiple).lower() not in ("auto", "none", "null"):
+        number = int(multiple) if str(multiple).isdecimal() else multiple  # a flag gives text
+        config.pad_to_multiple_of = checked_number("pad_to_multiple_of", number, Limits(low=1), is_whole=True)
+    weights = config.reward_weights
+    if weights is not None and not (isinstance(weights, Iterable) and all(map(Limits().allow, weights))):
+        raise UsageError(f"reward_weights={weights!r} is out of range. Pass a list with a number for each reward.")
 
 
 def check_combinations(config: "PPOConfig") -> None:
@@ -96,16 +104,9 @@ def check_combinations(config: "PPOConfig") -> None:
     is_adaptive = config.use_kl_in_reward and config.kl_ctrl == "adaptive"
     conflicts = [
         (
-            not config.temperature > 0 or not 0 < config.top_p <= 1,
-            "Training samples its completions. Set temperature above 0, and top_p above 0 and at most 1.",
-        ),
-        (
-            not 0 <= (config.min_p or 0) <= 1 or not config.repetition_penalty > 0 or (config.top_k or 0) < 0,
-            "Set min_p from 0 to 1, repetition_penalty above 0, and top_k to 0 or more.",
-        ),
-        (
-            min(config.epsilon, config.epsilon_high or 0) < 0,
-            "epsilon and epsilon_high are distances from a ratio of 1. Set them to 0 or more.",
+            config.loss_type == "cispo" and config.epsilon_high < 1,
+            f'Under loss_type="cispo", epsilon_high caps the ratio itself, so {config.epsilon_high} would clip nearly '
+            "every token. Set it to 1 or more, or unset it.",
         ),
         (
             estimator.needs_group and config.num_generations == 1,
@@ -148,25 +149,3 @@ def check_combinations(config: "PPOConfig") -> None:
     for is_conflict, message in conflicts:
         if is_conflict:
             raise UsageError(message)
-
-
-def warn_of_idle_options(config: "PPOConfig") -> None:
-    """These warn and do not refuse, so that one flag can switch a feature off in a config that tunes it."""
-    changed = sorted(changed_options(config))
-    notices = []
-    for condition, holds, names in CONDITIONS:
-        prefixes = tuple(name for name in names if name.endswith("_"))
-        idle = [name for name in changed if name in names or name.startswith(prefixes)]
-        if idle and not holds(config):
-            notices.append(f"{', '.join(idle)}: no effect without {condition}.")
-    if config.use_kl_in_reward and config.use_kl_loss:
-        notices.append("use_kl_in_reward and use_kl_loss are both on, so KL is charged in the reward and in the loss.")
-    if config.use_kl_in_reward and not is_unbiased_in_reward(config.kl_penalty):
-        notices.append(f'kl_penalty="{config.kl_penalty}" does not give KL\'s gradient in the reward; "k1" does.')
-    if config.use_kl_loss and not is_unbiased_as_loss(config.kl_loss_type, config.use_bias_correction_kl):
-        notices.append(
-            f'kl_loss_type="{config.kl_loss_type}" does not give KL\'s gradient as set; "k2" does, and so does "k3" '
-            "with use_bias_correction_kl."
-        )
-    for notice in notices:
-        warnings.warn(notice, stacklevel=4)

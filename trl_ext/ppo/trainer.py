@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState
 from transformers.trainer_utils import TrainOutput
 
@@ -143,6 +144,11 @@ class PPOTrainer(MultiTurnTrainer):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._rewards.close()
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        with overridden(self.args, seed=seed):  # TRL shuffles a stream by `seed` alone
+            return super().get_train_dataloader()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -1,5 +1,6 @@
 """The options of `SlateQTrainer`."""
 
+import warnings
 from dataclasses import dataclass
 
 from trl_ext.errors import UsageError
@@ -151,6 +152,17 @@ class SlateQConfig(RunOptions):
                     f"{name} has no effect with {switch}={getattr(self, switch)!r}. "
                     f"Leave it out, or set {switch} to {' or '.join(values)}."
                 )
+        self._warn_of_idle_options(changed)
+
+    def _warn_of_idle_options(self, changed: set[str]) -> None:
+        conditions = [
+            ("gamma above 0", self.gamma > 0, {"n_step", "target_update_steps", "target_tau", "double_q"}),
+            ("priority_alpha above 0", self.priority_alpha > 0, {"priority_beta"}),
+            ("epsilon_end other than epsilon_start", self.epsilon_end != self.epsilon_start, {"exploration_fraction"}),
+        ]
+        for condition, holds, names in conditions:
+            if changed & names and not holds:
+                warnings.warn(f"{', '.join(sorted(changed & names))}: no effect without {condition}.", stacklevel=4)
 
     @property
     def discount(self) -> float:

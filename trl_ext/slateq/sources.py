@@ -129,6 +129,8 @@ class OnlineSource(Source):
             self._show(random_slates(users.observation, users.slate_size, self._random), report)
         for _ in range(self._args.env_steps_per_update):
             self._show(self._explore(ranker, progress, report), report)
+        while not self.sampler.is_open.any():  # in a small buffer, once every session has ended at the same time
+            self._show(self._explore(ranker, progress, report), report)
 
     def _explore(self, ranker: Ranker, progress: float, report: Callable[[str, float, float], None]) -> np.ndarray:
         args, observation, size = self._args, self._users.observation, self._users.slate_size

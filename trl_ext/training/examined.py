@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
-from trl_ext.models.decoding import Decoding
+from trl_ext.models.decoding import Decoding, check_token_ids
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.training.writing import WritingTrainer
 
@@ -48,9 +49,14 @@ class ExaminedTrainer(WritingTrainer):
         super().__init__(*args, **kwargs)
         self._before: dict[str, Examination] = {}
         self._latest: dict[str, Examination] = {}
+        vocabulary_size = self.model.config.get_text_config(decoder=True).vocab_size
+        for name in ("generation_kwargs", "eval_generation_kwargs"):
+            check_token_ids(getattr(self.args, name, None), name, vocabulary_size)
 
     def _check_evaluation(self, further_metrics: Sequence[str] | None = ()) -> None:
         """Fail now, rather than at the first evaluation. `further_metrics` is None where they are not known yet."""
+        if self.args.chat_template_kwargs and not self._may_see_chats():
+            warnings.warn("chat_template_kwargs: no effect without prompts that are chats.", stacklevel=3)
         if isinstance(self.eval_dataset, dict):
             self.eval_dataset: Any = {key: self._checked(each, key) for key, each in self.eval_dataset.items()}
             prefixes = [f"{key}_" for key in self.eval_dataset]
@@ -66,6 +72,10 @@ class ExaminedTrainer(WritingTrainer):
                 f'metric_for_best_model="{wanted}" is not measured.{did_you_mean(wanted, known)} '
                 f"Choose one of: {', '.join(known)}."
             )
+
+    def _may_see_chats(self) -> bool:
+        """An environment, under which prompts may be empty, brings its own."""
+        return self._prompt_encoder.may_be_empty or not isinstance(next(iter(self.train_dataset))["prompt"], str)
 
     def _checked(self, dataset: Any, name: str) -> Dataset:
         if not isinstance(dataset, Dataset) or len(dataset) == 0:

@@ -4,11 +4,14 @@ import copy
 import json
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import MISSING, Field, dataclass, field, fields
+from functools import cache
+from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from types import NoneType
+from typing import Any, Self, get_args, get_type_hints
 
 import torch
 from transformers import TrainingArguments
@@ -30,16 +33,50 @@ _LOGS_THE_MODEL = {"wandb": "WANDB_LOG_MODEL", "dvclive": "HF_DVCLIVE_LOG_MODEL"
 
 
 @dataclass(frozen=True)
-class _Limits:
-    low: float | None
-    high: float | None
-    above: float | None
+class Limits:
+    """`low` and `high` are inclusive; `above` and `below` are not. Only `high=math.inf` lets infinity pass."""
+
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    below: float | None = None
+
+    def allow(self, value: Any) -> bool:
+        return (
+            isinstance(value, Real)
+            and (math.isfinite(value) or value == self.high)
+            and (self.low is None or float(value) >= self.low)
+            and (self.high is None or float(value) <= self.high)
+            and (self.above is None or float(value) > self.above)
+            and (self.below is None or float(value) < self.below)
+        )
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.low, "above": self.above, "at most": self.high, "below": self.below}
+        said = [f"{words} {bound}" for words, bound in bounds.items() if bound not in (None, math.inf)]
+        return " and ".join(said) or "finite"
+
+
+_TRAINER_LIMITS = {
+    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), Limits(low=1)),
+    **dict.fromkeys(("gradient_accumulation_steps", "torch_empty_cache_steps"), Limits(low=1)),
+    **dict.fromkeys(("dataloader_prefetch_factor", "ddp_bucket_cap_mb", "ddp_timeout"), Limits(low=1)),
+    **dict.fromkeys(("logging_steps", "eval_steps", "eval_delay", "save_steps", "save_total_limit"), Limits(low=0)),
+    **dict.fromkeys(("learning_rate", "warmup_steps", "weight_decay", "dataloader_num_workers"), Limits(low=0)),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "label_smoothing_factor"), Limits(low=0, below=1)),
+    **dict.fromkeys(("seed", "data_seed"), Limits(low=0, below=2**32)),
+    **dict.fromkeys(("max_steps", "num_train_epochs"), Limits()),
+    "neftune_noise_alpha": Limits(low=0),
+    "eval_accumulation_steps": Limits(low=1),
+    "adam_epsilon": Limits(above=0),
+    "max_grad_norm": Limits(high=math.inf),  # 0 or less turns clipping off
+}
 
 
 class _HelpText(str):
     """Limits ride on the help text, because `HfArgumentParser` hands every metadata key to argparse."""
 
-    limits: _Limits
+    limits: Limits
 
 
 def option(
@@ -54,36 +91,39 @@ def option(
 ) -> Any:
     """A dataclass field with its help and its valid values. `low` and `high` are inclusive; `above` is not."""
     text = _HelpText(help)
-    text.limits = _Limits(low, high, above)
+    text.limits = Limits(low, high, above)
     metadata = {"help": text, **argparse_settings} | ({"choices": list(choices)} if choices else {})
     return field(default=default, metadata=metadata)
 
 
-def check_options(config: Any) -> None:
-    """Hold each field of a dataclass to the choices and limits that `option` gave it."""
+def check_options(config: Any, inherited: Mapping[str, Limits] | None = None) -> None:
+    """Hold each field of a dataclass to the choices and limits that `option` gave it, or else to its `inherited` ones.
+
+    A count written as `1e4` becomes an `int`.
+    """
+    declared = _declared_types(config.__class__)
     for spec in fields(config):
-        value, limits = getattr(config, spec.name), getattr(spec.metadata.get("help"), "limits", None)
-        if limits is None or (value is None and spec.default is None):
+        name, value, kind = spec.name, getattr(config, spec.name), declared[spec.name]
+        limits = getattr(spec.metadata.get("help"), "limits", None) or (inherited or {}).get(name)
+        if limits is None or (value is None and NoneType in get_args(kind)):
             continue
         if (choices := spec.metadata.get("choices")) and value not in choices:
             known = [str(choice) for choice in choices]
-            raise UsageError(
-                f"{spec.name}={value!r} is not one of: {', '.join(known)}.{did_you_mean(str(value), known)}"
-            )
-        _check_limits(spec.name, value, limits)
+            raise UsageError(f"{name}={value!r} is not one of: {', '.join(known)}.{did_you_mean(str(value), known)}")
+        if kind in (int, int | None, float, float | None):
+            setattr(config, name, checked_number(name, value, limits, is_whole=kind in (int, int | None)))
 
 
-def _check_limits(name: str, value: Any, limits: _Limits) -> None:
-    bounds = {"at least": limits.low, "at most": limits.high, "above": limits.above}
-    wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
-    if wanted and not (
-        isinstance(value, int | float)
-        and math.isfinite(value)
-        and (limits.low is None or value >= limits.low)
-        and (limits.high is None or value <= limits.high)
-        and (limits.above is None or value > limits.above)
-    ):
-        raise UsageError(f"{name}={value!r} is out of range. Pass a number that is {wanted}.")
+@cache
+def _declared_types(config_class: type) -> dict[str, Any]:
+    """Not the fields' own `type`, from which `HfArgumentParser` strips `None`."""
+    return get_type_hints(config_class)
+
+
+def checked_number(name: str, value: Any, limits: Limits, is_whole: bool = False) -> Any:
+    if not limits.allow(value) or (is_whole and value % 1):
+        raise UsageError(f"{name}={value!r} is out of range. Pass a {'whole ' * is_whole}number that is {limits}.")
+    return int(value) if is_whole and not isinstance(value, int) else value
 
 
 def changed_options(config: Any) -> set[str]:
@@ -147,13 +187,16 @@ class RunOptions(_BaseConfig):
     overwrite_output_dir: bool = option(False, "Delete the run that `output_dir` holds, instead of refusing to start.")
 
     def __post_init__(self) -> None:
-        check_options(self)
+        check_options(self, _TRAINER_LIMITS)
         self._check_json_options()
-        self._check_counts()
+        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
+            raise UsageError("The run would take no step. Set max_steps or num_train_epochs above 0.")
+        self.adam_beta1: float = float(self.adam_beta1)  # Adam takes 0.0 and refuses 0
+        self.adam_beta2: float = float(self.adam_beta2)
         self._as_given = {name: getattr(self, name) for name in _FITTED_TO_HARDWARE}
         self._fit_to_hardware()
-        super().__post_init__()
         with as_usage_error():
+            super().__post_init__()
             get_reporting_integration_callbacks(self.report_to)
         check_hub_options(self)
 
@@ -166,14 +209,6 @@ class RunOptions(_BaseConfig):
                     raise UsageError(
                         f"{name}={text!r} is not valid JSON ({error}). Put its keys in double quotes."
                     ) from error
-
-    def _check_counts(self) -> None:
-        sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
-        for name, least in (*((size, 1) for size in sizes), ("seed", 0)):
-            if (value := getattr(self, name)) is None or value < least:
-                raise UsageError(f"{name}={value} is impossible. Pass {least} or more.")
-        if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
-            raise UsageError("The run would take no step. Set max_steps or num_train_epochs above 0.")
 
     def _fit_to_hardware(self) -> None:
         on_cpu = self.use_cpu or not torch.accelerator.is_available()

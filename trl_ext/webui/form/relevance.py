@@ -6,6 +6,7 @@ from typing import Any
 
 from trl_ext.errors import UsageError
 from trl_ext.ppo import option_checks
+from trl_ext.ppo.idle_options import CONDITIONS
 from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
 from trl_ext.scripts.model_options import ModelOptions
@@ -29,7 +30,7 @@ _TEXT: list[Condition] = [
     ("a judge: reward", lambda c: any(name.startswith("judge:") for name in c.reward_funcs), ("judge_rubric",)),
 ]
 _PPO: list[Condition] = [
-    *option_checks.CONDITIONS,
+    *CONDITIONS,
     ("an estimator with a critic", lambda c: c.estimator.needs_critic, ("critic_",)),
     ("a reference", lambda c: c.uses_reference, ("sync_ref_model", "ref_model_")),
     ("eval_temperature", lambda c: c.eval_temperature, ("eval_top_k", "eval_top_p")),

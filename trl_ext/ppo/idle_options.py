@@ -1,0 +1,134 @@
+"""Warnings for the options of `PPOConfig` that do nothing, given the others.
+
+These warn and do not refuse, so that one flag can switch a feature off in a config that tunes it.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
+from trl_ext.training.options import changed_options
+
+if TYPE_CHECKING:
+    from trl_ext.ppo.config import PPOConfig
+
+# What must hold, in words and as a test, for the options after it to do anything. A name that ends in _ is a prefix.
+Condition = tuple[str, Callable[["PPOConfig"], object], tuple[str, ...]]
+
+_OF_TOTALS = ("grpo", "rloo", "reinforce_plus_plus_baseline")  # one advantage for a whole completion
+_UNDISCOUNTED = (*_OF_TOTALS, "remax")
+_UNCLIPPED = ("cispo", "sapo", "vespo")
+_OF_THE_SERVER = ("vllm_server_", "vllm_group_port")
+_OF_THE_ENGINE = (
+    *("vllm_model_impl", "vllm_enable_sleep_mode", "vllm_gpu_memory_utilization"),
+    *("vllm_max_model_length", "vllm_tensor_parallel_size"),
+)
+_OF_THE_CORRECTION = ("vllm_importance_sampling_mode", "vllm_importance_sampling_clip_", "vllm_importance_sampling_cap")
+_REUSE = "a rollout that lasts several optimizer steps (raise num_iterations or steps_per_generation)"
+
+
+def _takes_bias_correction(kind: str) -> bool:
+    return is_unbiased_as_loss(kind, True) != is_unbiased_as_loss(kind, False)
+
+
+# The web form hides the options that wait for one of these.
+CONDITIONS: list[Condition] = [
+    ("use_kl_in_reward", lambda c: c.use_kl_in_reward, ("kl_penalty", "kl_coef", "kl_ctrl")),
+    ('kl_ctrl="adaptive"', lambda c: c.use_kl_in_reward and c.kl_ctrl == "adaptive", ("target_kl", "kl_horizon")),
+    ("use_kl_loss", lambda c: c.use_kl_loss, ("kl_loss_", "use_bias_correction_kl")),
+    ('kl_loss_type "k1" or "k3"', lambda c: _takes_bias_correction(c.kl_loss_type), ("use_bias_correction_kl",)),
+    (
+        "an estimator with a critic",
+        lambda c: c.estimator.needs_critic,
+        ("lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
+    ),
+    ("an estimator that discounts", lambda c: c.adv_estimator not in _UNDISCOUNTED, ("gamma", "sentence_gamma")),
+    ("an estimator that credits each token", lambda c: c.adv_estimator not in _OF_TOTALS, ("sentence_credit",)),
+    ("sentence_credit", lambda c: c.sentence_credit, ("sentence_gamma",)),
+    ('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),
+    ('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
+    ('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
+    ("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
+    ("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
+    ("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
+    ("shuffle_dataset", lambda c: c.shuffle_dataset, ("data_seed",)),
+    ("use_vllm", lambda c: c.use_vllm, ("vllm_",)),
+    ('vllm_mode="server"', lambda c: c.vllm_mode == "server", _OF_THE_SERVER),
+    ('vllm_mode="colocate"', lambda c: c.vllm_mode == "colocate", _OF_THE_ENGINE),
+    ("vllm_server_base_url unset", lambda c: not c.vllm_server_base_url, ("vllm_server_host", "vllm_server_port")),
+    ("vllm_importance_sampling_correction", lambda c: c.vllm_importance_sampling_correction, _OF_THE_CORRECTION),
+    ("a loss_type other than cispo, sapo and vespo", lambda c: c.loss_type not in _UNCLIPPED, ("epsilon", "delta")),
+    ("a loss_type other than sapo and vespo", lambda c: c.loss_type not in ("sapo", "vespo"), ("epsilon_high",)),
+    ("a loss_type other than vespo", lambda c: c.loss_type != "vespo", ("importance_sampling_level",)),
+    ('loss_type="sapo"', lambda c: c.loss_type == "sapo", ("sapo_",)),
+    ('loss_type="vespo"', lambda c: c.loss_type == "vespo", ("vespo_",)),
+    ("log_completions", lambda c: c.log_completions, ("num_completions_to_print", "log_unique_prompts")),
+]
+
+
+def _ratio_moves(config: "PPOConfig") -> bool:
+    """Whether an update can see other probabilities than the rollout did. If not, every ratio is 1."""
+    is_reused = config.gradient_accumulation_steps % config._micro_steps_per_rollout != 0
+    is_scored_twice = config.estimator.needs_critic or config.uses_reference
+    return is_reused or (is_scored_twice and not config.disable_dropout)
+
+
+def _level_matters(config: "PPOConfig") -> bool:
+    """Even at 1, a sequence's ratio spreads the gradient evenly over tokens that the loss weighs differently."""
+    weights_differ = config.adv_estimator not in _OF_TOTALS or config.top_entropy_quantile < 1 or config.use_vllm
+    return _ratio_moves(config) or (weights_differ and config.loss_type != "cispo")
+
+
+def _reward_scale_matters(config: "PPOConfig") -> bool:
+    is_normalized = {
+        "grpo": config.scale_rewards != "none",
+        "reinforce_plus_plus": config.gamma == 1,  # a discount gives each token another share of the shift
+        "reinforce_plus_plus_baseline": True,
+    }.get(config.adv_estimator)
+    return not is_normalized or bool(config.use_kl_in_reward or config.reward_clip or config.missing_eos_penalty)
+
+
+# These rest on several numbers, some derived from the launch, so the form shows their options and the warning.
+_FURTHER_CONDITIONS: list[Condition] = [
+    (_REUSE, _ratio_moves, ("epsilon", "delta", "sapo_", "cliprange_value")),
+    # TRL sets it itself under cispo.
+    (_REUSE, lambda c: _ratio_moves(c) or (c.loss_type, c.epsilon_high) == ("cispo", 5), ("epsilon_high",)),
+    (_REUSE, lambda c: _ratio_moves(c) or c.use_vllm, ("vespo_", "off_policy_mask_threshold")),
+    (_REUSE, _level_matters, ("importance_sampling_level",)),
+    ("an estimator that keeps the rewards' scale", _reward_scale_matters, ("standardize_rewards",)),
+    ("kl_coef above 0", lambda c: c.kl_coef, ("kl_penalty",)),
+    ("kl_loss_coef above 0", lambda c: c.kl_loss_coef, ("kl_loss_type", "use_bias_correction_kl")),
+    ("vf_coef above 0", lambda c: c.vf_coef, ("cliprange_value", "critic_learning_rate", "critic_warmup")),
+    ("overlong_penalty_factor above 0", lambda c: c.overlong_penalty_factor, ("overlong_buffer_length",)),
+    (
+        "max_steps above ref_model_sync_steps",
+        lambda c: not 0 < c.max_steps <= c.ref_model_sync_steps,
+        ("sync_ref_model",),
+    ),
+    ("wandb or trackio in report_to", lambda c: {"wandb", "trackio"} & set(c.report_to), ("log_unique_prompts",)),
+]
+
+
+def warn_of_idle_options(config: "PPOConfig") -> None:
+    """Each idle option is named once, with the first thing that it waits for."""
+    unnamed = changed_options(config)
+    waiting: dict[str, list[str]] = {}
+    for condition, holds, names in (*CONDITIONS, *_FURTHER_CONDITIONS):
+        prefixes = tuple(name for name in names if name.endswith("_"))
+        idle = {name for name in unnamed if name in names or name.startswith(prefixes)}
+        if idle and not holds(config):
+            waiting.setdefault(condition, []).extend(idle)
+            unnamed -= idle
+    notices = [f"{', '.join(sorted(names))}: no effect without {condition}." for condition, names in waiting.items()]
+    if config.use_kl_in_reward and config.use_kl_loss:
+        notices.append("use_kl_in_reward and use_kl_loss are both on, so KL is charged in the reward and in the loss.")
+    if config.use_kl_in_reward and not is_unbiased_in_reward(config.kl_penalty):
+        notices.append(f'kl_penalty="{config.kl_penalty}" does not give KL\'s gradient in the reward; "k1" does.')
+    if config.use_kl_loss and not is_unbiased_as_loss(config.kl_loss_type, config.use_bias_correction_kl):
+        notices.append(
+            f'kl_loss_type="{config.kl_loss_type}" does not give KL\'s gradient as set; "k2" does, and so does "k3" '
+            "with use_bias_correction_kl."
+        )
+    for notice in notices:
+        warnings.warn(notice, stacklevel=4)

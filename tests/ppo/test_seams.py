@@ -27,6 +27,7 @@ SEAMS = {
     "_push_from_checkpoint": "checkpoint_folder",
     "_load_from_checkpoint": "resume_from_checkpoint model",
     "_load_best_model": "",
+    "_load_optimizer_and_scheduler": "checkpoint",
 }
 
 

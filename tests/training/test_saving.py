@@ -1,11 +1,15 @@
 import json
+import multiprocessing
+import os
 import resource
 import signal
+from unittest.mock import Mock
 
 import peft
 import pytest
 import torch
 import transformers
+import wandb
 from safetensors.torch import load_file
 
 from tests import tiny
@@ -171,6 +175,25 @@ def test_a_signal_saves_at_the_next_step_boundary_and_exits(tmp_path, number):
         tiny.trained(tmp_path / "w", **options),
     )
     assert not tiny.changed(tiny.weights(whole.model), tiny.weights(resumed.model))
+
+
+def test_a_signal_that_also_ends_wandb_and_the_loaders_worker_still_saves(tmp_path, monkeypatch):
+    class EndAll(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            with pytest.raises(ConnectionResetError):
+                wandb.log({})
+            signal.raise_signal(signal.SIGTERM)
+            (worker,) = set(multiprocessing.active_children()) - earlier
+            worker.kill()
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+            wandb.log({})
+            wandb.run.log({})
+
+    monkeypatch.setattr(wandb, "run", Mock(log=Mock(side_effect=ConnectionResetError)))
+    earlier = set(multiprocessing.active_children())
+    with pytest.raises(SystemExit):
+        tiny.trained(tmp_path, data=tiny.prompts(99), callbacks=[EndAll()], dataloader_num_workers=1)
+    assert checkpoints.resolve_resume(True, tmp_path).name == "checkpoint-1"
 
 
 def test_a_folder_that_holds_a_run_is_overwritten_only_when_asked(tmp_path):

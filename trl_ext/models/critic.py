@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedModel
@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from trl_ext.errors import UsageError, check_format_version
 from trl_ext.models.loading import Policy, load_config, naming_failure
 from trl_ext.models.scoring import Batch, teacher_forced_inputs
-from trl_ext.models.weights import fill_from_file, unpartitioned_loading
+from trl_ext.models.weights import fill_from_file, find_misfit, unpartitioned_loading
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,8 @@ class Critic(nn.Module):
         # Under one key: safetensors writes several in random order, and equal critics should be equal files.
         save_file(tensors, folder / CRITIC_FILE, {"critic": json.dumps(metadata)})
 
-    def load(self, folder: Path) -> None:
+    def check(self, folder: Path) -> None:
+        """Refuse a folder whose critic is not like this one."""
         if not (folder / CRITIC_FILE).exists():
             raise UsageError(f"{folder} has no {CRITIC_FILE}. Resume from a checkpoint of a run with a critic.")
         saved_kind = _read_metadata(folder)["kind"]
@@ -84,6 +85,14 @@ class Critic(nn.Module):
                 f"The critic in {folder} is a {saved_kind} and this run's is a {self.kind}. "
                 "Pass the critic_model_name_or_path of the run that saved it."
             )
+        if problem := find_misfit(dict(self.named_parameters()), load_file(folder / CRITIC_FILE)):
+            raise UsageError(
+                f"The critic in {folder} does not fit this run's: {problem}. "
+                "Pass the model and the critic_model_name_or_path of the run that saved it."
+            )
+
+    def load(self, folder: Path) -> None:
+        self.check(folder)
         fill_from_file(dict(self.named_parameters()), folder / CRITIC_FILE)
 
 

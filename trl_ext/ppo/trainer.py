@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from datasets import Dataset, IterableDataset
 from peft import PeftConfig
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.models.critic import CRITIC_FILE
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy
 from trl_ext.models.scoring import without_adapter_wrapper
@@ -29,7 +30,7 @@ from trl_ext.ppo.inputs import as_episode_rows, blank_rows, build_rewards, check
 from trl_ext.ppo.logs import log_samples
 from trl_ext.ppo.models import PPOModels, check_policy, without_critic
 from trl_ext.ppo.multi_turn import MultiTurnTrainer
-from trl_ext.training.options import overridden
+from trl_ext.training.options import overridden, read_options
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,16 @@ _LAYOUT = (
     *("world_size", "per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation"),
     *("num_iterations", "num_generations", "adv_estimator", "uses_reference", "freeze_encoder"),
     "keep_history",
+)
+# A rollout in use outlives a change of these, and of Trainer's own options. Any other may have gone into its making.
+_AFTER_THE_ROLLOUT = (
+    "eval_",
+    "critic_",
+    "log_",
+    "num_logged_",
+    "num_completions_to_",
+    "reward_workers",
+    "vllm_server_",
 )
 
 
@@ -190,10 +201,25 @@ class PPOTrainer(MultiTurnTrainer):
             state = progress | self._credit.state_dict() | {"layout": self._layout()}
             write_json(folder / _STATE_FILE, state, _STATE_VERSION)
 
+    def _check_resumable(self, checkpoint: Path) -> None:
+        then, has_critic = read_options(checkpoint), (checkpoint / CRITIC_FILE).exists()
+        way_out = "Resume with that, or start a new run with the checkpoint as the model."
+        if has_critic != bool(self._models.critic):
+            raise UsageError(
+                f"{checkpoint} has {'a' if has_critic else 'no'} {CRITIC_FILE}, unlike a run with adv_estimator="
+                f'"{self.args.adv_estimator}": it was trained with "{then["adv_estimator"]}". {way_out}'
+            )
+        if then["freeze_encoder"] != self.args.freeze_encoder:
+            raise UsageError(f"{checkpoint} trained other weights: freeze_encoder={then['freeze_encoder']}. {way_out}")
+        if self._models.critic:
+            self._models.critic.check(checkpoint)
+        super()._check_resumable(checkpoint)
+
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
         super()._load_run_state(folder, same_world_size)
         state = read_json(folder / _STATE_FILE, _STATE_VERSION)
-        self._credit.load_state_dict(state)
+        changed = self._changes_since(folder)
+        self._credit.load_state_dict(state | {"kl_coef": self.args.kl_coef} if "kl_coef" in changed else state)
         self._num_rollouts = state["rollouts"]
         for copy in self._models.frozen_copies:
             copy.load(folder)
@@ -201,12 +227,19 @@ class PPOTrainer(MultiTurnTrainer):
         changes = [
             f"{name} was {then}, now {layout[name]}" for name, then in state["layout"].items() if layout[name] != then
         ]
+        path = self._rollout_file(folder)
+        if path.exists():
+            kept = {spec.name for spec in fields(TrainingArguments)} | layout.keys()
+            changes += [
+                f"the rollout in use was made before the change of {words}"
+                for name, words in changed.items()
+                if name not in kept and not name.startswith(_AFTER_THE_ROLLOUT)
+            ]
         if changes or self.args.ignore_data_skip:
             reasons = "; ".join(changes).replace("world_size", "the world size") or "ignore_data_skip is set"
             logger.warning("Resuming from a fresh rollout, so not bit for bit: %s.", reasons)
             return
         self._step, self._has_drifted = state["micro_step"], state["has_drifted"]
-        path = self._rollout_file(folder)
         # Between rollouts the list is empty, and not None, which would make TRL guess the step.
         stored = torch.load(path, "cpu", weights_only=True) if path.exists() else []
         self._buffered_inputs = send_to_device(stored, self.accelerator.device)

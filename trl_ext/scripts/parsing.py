@@ -18,6 +18,7 @@ from trl_ext.errors import UsageError, as_usage_error, did_you_mean, exit_on_mis
 from trl_ext.scripts.config_file import read_config
 from trl_ext.scripts.option_help import format_help
 from trl_ext.scripts.threads import undo_launchers_thread_limit
+from trl_ext.training.locks import lock_for_script, script_scope
 
 Options = dict[str, Any]
 
@@ -47,8 +48,9 @@ def parse_options(
     """One instance of each dataclass in `classes`.
 
     `adapt_defaults` gets the options chosen so far and returns further defaults, such as those that depend on the
-    model. With `run_name`, `output_dir` defaults to the first unused `runs/<run_name>-N`. `training_only` names what a
-    command that does not train has no use for: refused as flags, and passed over in a file, with a notice.
+    model. With `run_name`, `output_dir` defaults to the first unused `runs/<run_name>-N`, and is locked until
+    `run_script` ends. `training_only` names what a command that does not train has no use for: refused as flags, and
+    passed over in a file, with a notice.
     """
     hints = {name: hint for each in classes for name, hint in get_type_hints(each).items()}
     parser = _Parser(classes, allow_abbrev=False, add_help=False)
@@ -74,7 +76,10 @@ def parse_options(
         chosen["save_steps"] = chosen["eval_steps"]  # the best can be kept only if each evaluation is saved
     _require_extras(chosen)
     with as_usage_error():
-        return tuple(parser.parse_dict(chosen))
+        parsed = tuple(parser.parse_dict(chosen))
+    if run_name:
+        lock_for_script(Path(chosen["output_dir"]))
+    return parsed
 
 
 def run_script(main: Callable[[], object]) -> None:
@@ -87,7 +92,7 @@ def run_script(main: Callable[[], object]) -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     undo_launchers_thread_limit()
-    with exit_on_mistake():
+    with exit_on_mistake(), script_scope():
         main()
 
 

@@ -4,6 +4,7 @@ A save first writes a manifest with no file list, and last replaces it with one 
 """
 
 import itertools
+import json
 import logging
 import os
 import re
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "checkpoint.json"
 _MANIFEST_VERSION = 1
+_SEALED: dict[str, Any] = {"files": dict, "world_size": int, "sharding": str | None, "wandb_id": str | None}
 _RESULTS = ("report.json", "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _BY_PRODUCTS = (
     "adapter_config.json",
@@ -51,6 +53,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return read_json(folder / MANIFEST_FILE, _MANIFEST_VERSION)
 
 
+def _is_damaged(folder: Path) -> bool:
+    """Whether the manifest is none that any release wrote. One of a later format is refused when it is read."""
+    try:
+        manifest = json.loads((folder / MANIFEST_FILE).read_text(encoding="utf-8"))
+    except (OSError, ValueError, RecursionError):
+        return True
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if not isinstance(version, int) or version < 1:
+        return True
+    if version > _MANIFEST_VERSION or manifest.get("files", {}) is None:
+        return False
+    has_fields = all(name in manifest and isinstance(manifest[name], kind) for name, kind in _SEALED.items())
+    return not (has_fields and CONFIG_FILE in manifest["files"])
+
+
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first, whole or not."""
     folders = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
@@ -60,8 +77,8 @@ def list_checkpoints(run: Path) -> list[Path]:
 def is_unfinished(folder: Path) -> bool:
     """Whether a save began here and never ended."""
     if (folder / MANIFEST_FILE).exists():
-        return read_manifest(folder)["files"] is None
-    return all(path.name.startswith(".") for path in folder.iterdir())
+        return not _is_damaged(folder) and read_manifest(folder)["files"] is None
+    return folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())
 
 
 def find_flaw(folder: Path) -> str | None:
@@ -70,6 +87,8 @@ def find_flaw(folder: Path) -> str | None:
         return "its save did not finish"
     if not (folder / MANIFEST_FILE).exists():
         return f"it has no {MANIFEST_FILE}"
+    if _is_damaged(folder):
+        return f"its {MANIFEST_FILE} is damaged"
     for name, size in read_manifest(folder)["files"].items():
         if not (folder / name).is_file():
             return f"{name} is missing"
@@ -92,6 +111,11 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
         if not (flaw := find_flaw(folder)):
             return folder
         logger.warning("Passing over %s: %s.", folder, flaw)
+    if not all(map(is_unfinished, list_checkpoints(run))):
+        raise UsageError(
+            f"Every checkpoint in {run} is damaged. Restore one from a copy; or, to start again, leave out "
+            "--resume_from_checkpoint and pass another --output_dir."
+        )
     if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists() and not _results(run)):
         logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
         return None

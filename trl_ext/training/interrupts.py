@@ -9,8 +9,13 @@ from types import FrameType
 from typing import Any
 
 import torch
+import wandb
 from accelerate import Accelerator
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from trl_ext.errors import warn_once
+from trl_ext.training.launcher import launcher_kept_waiting
+from trl_ext.training.options import overridden
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +33,8 @@ class SaveOnSignal(TrainerCallback):
         numbers = (signal.SIGINT, signal.SIGTERM) if can_listen else ()
         previous = {number: signal.signal(number, self._note) for number in numbers}
         try:
-            yield
+            with launcher_kept_waiting(numbers), self._outliving_wandb():
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
@@ -36,8 +42,31 @@ class SaveOnSignal(TrainerCallback):
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == self._received == signal.SIGINT:
             raise KeyboardInterrupt
-        self._received = number
-        logger.warning("Saving a checkpoint at the end of this step, then stopping. A second Ctrl-C stops at once.")
+        if not self._received:  # a launcher follows a Ctrl-C with a SIGTERM
+            self._received = number
+            logger.warning("Saving a checkpoint at the end of this step, then stopping. A second Ctrl-C stops at once.")
+            if hasattr(signal, "SIGCHLD"):  # torch would raise there, since the signal has ended the loader's workers
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    @contextmanager
+    def _outliving_wandb(self) -> Iterator[None]:
+        """The signal may end W&B's own process too. The next `log`, which TRL calls inside a step, would then raise."""
+        run = wandb.run
+        if run is None:
+            yield
+            return
+        log = run.log
+
+        def log_if_alive(*args: Any, **kwargs: Any) -> None:
+            try:
+                log(*args, **kwargs)
+            except Exception:
+                if not self._received:
+                    raise
+                warn_once("W&B has stopped, so it lacks this last step.")
+
+        with overridden(run, log=log_if_alive), overridden(wandb, log=log_if_alive):
+            yield
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # A signal may reach one rank alone, or the ranks at different steps.

@@ -17,7 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.deepspeed import _apply_weight_conversions_to_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
 from trl_ext.models.loading import Policy
 from trl_ext.models.weights import find_misfit, gathered, whole_shape, write_weight
 
@@ -109,7 +109,8 @@ def _check_adapter(model: PeftModel, adapter: str, checkpoint: Path) -> None:
             f'{checkpoint} holds no adapter "{adapter}", and this run trains one. Leave out peft_config (--use_peft), '
             "or start a new run with that folder as the model."
         )
-    then, now = _settings(PeftConfig.from_pretrained(str(folder))), _settings(model.peft_config[adapter])
+    configs = PeftConfig.from_pretrained(str(folder)), model.peft_config[adapter]
+    then, now = map(_settings, configs)
     changed = sorted(name for name in then.keys() & now.keys() if then[name] != now[name])
     outline = _outline(model)
     wanted = get_peft_model_state_dict(model, outline, adapter, save_embedding_layers=False)
@@ -121,6 +122,9 @@ def _check_adapter(model: PeftModel, adapter: str, checkpoint: Path) -> None:
         raise UsageError(f"The adapter in {folder} differs from this run's: {changes}. Resume with its settings.")
     if problem:
         raise _misfit(folder, problem)
+    old_base, base = (config.base_model_name_or_path for config in configs)
+    if old_base and base and old_base != base:  # a folder may have moved, so the names alone prove nothing
+        warn_once(f"The adapter in {folder} was trained on {old_base}, and goes on with {base}, which must be a copy.")
 
 
 def _settings(config: PeftConfig) -> dict[str, str]:

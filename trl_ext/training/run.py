@@ -5,17 +5,19 @@ import logging
 import math
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 
 from trl_ext.errors import UsageError
-from trl_ext.training import checkpoints, hub, restoring
+from trl_ext.training import checkpoints, hub, locks, restoring
 from trl_ext.training.interrupts import SaveOnSignal
 from trl_ext.training.options import CONFIG_FILE, overridden, read_options
 from trl_ext.training.ranks import RunningMeans, on_any_rank
@@ -49,6 +51,7 @@ class RunTrainer(Trainer):
         self._optimizer_settings: list[dict[str, Any]] = []
         self._means = RunningMeans()
         self._wandb_id: str | None = None
+        self._has_lock = False
         self._save_on_signal = SaveOnSignal(self.accelerator)
         self.add_callback(self._save_on_signal)
 
@@ -56,26 +59,43 @@ class RunTrainer(Trainer):
         """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
         output_dir = Path(self.args.output_dir)
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        checkpoint = checkpoints.resolve_resume(request, output_dir)
-        if checkpoint:
-            self._check_resumable(checkpoint)
-        self._claim(output_dir, checkpoint)
-        run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
-        self._wandb_id = start_wandb(self.args, run_id)
-        with self._save_on_signal.listening():
-            return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+        with locks.locked_for_all_ranks(output_dir), overridden(self, _has_lock=True):
+            checkpoint = checkpoints.resolve_resume(request, output_dir)
+            if checkpoint:
+                self._check_resumable(checkpoint)
+            self._check_output_dir(checkpoint)
+            if not checkpoint:
+                self._claim_output_dir(None)
+            run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
+            self._wandb_id = start_wandb(self.args, run_id)
+            with self._save_on_signal.listening():
+                return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
 
-    def _claim(self, output_dir: Path, checkpoint: Path | None) -> None:
-        """Make the output folder this run's, or refuse it."""
-        in_place = checkpoint if checkpoint and checkpoint.resolve().parent == output_dir.resolve() else None
-        if not in_place and self.args.overwrite_output_dir:
-            checkpoints.refuse_deleting_inputs(output_dir, self._loaded_from)
-        elif not in_place:
-            checkpoints.refuse_used_folder(output_dir)
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model, unless the folder is another live run's."""
+        needs_lock = self.is_world_process_zero() and not self._has_lock
+        lock = locks.locked(Path(output_dir or self.args.output_dir)) if needs_lock else nullcontext()
+        with lock, overridden(self, _has_lock=True):  # a push saves again
+            super().save_model(output_dir, _internal_call)
+
+    def _is_in_place(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve().parent == Path(self.args.output_dir).resolve()
+
+    def _check_output_dir(self, checkpoint: Path | None) -> None:
+        if checkpoint and self._is_in_place(checkpoint):
+            return
+        if self.args.overwrite_output_dir:
+            checkpoints.refuse_deleting_inputs(Path(self.args.output_dir), self._loaded_from)
+        else:
+            checkpoints.refuse_used_folder(Path(self.args.output_dir))
+
+    def _claim_output_dir(self, checkpoint: Path | None) -> None:
+        """The first change to the folder. A resumed run makes it once all is loaded, so a refusal costs nothing."""
+        output_dir = Path(self.args.output_dir)
         self.accelerator.wait_for_everyone()  # every rank has looked before one writes
         if self.args.should_save:
-            if in_place:
-                checkpoints.set_later_ones_aside(in_place)
+            if checkpoint and self._is_in_place(checkpoint):
+                checkpoints.set_later_ones_aside(checkpoint)
             elif self.args.overwrite_output_dir or (output_dir / CONFIG_FILE).exists():
                 checkpoints.clear_run(output_dir, keep=self._written)
             self.args.save(output_dir)
@@ -193,15 +213,19 @@ class RunTrainer(Trainer):
         sharding = f"zero{plugin.zero_stage}" if plugin else "fsdp" if self.is_fsdp_enabled else None
         return {"world_size": self.args.world_size, "sharding": sharding}
 
+    def _changes_since(self, checkpoint: Path) -> dict[str, str]:
+        """The options in which this run differs from the one that saved, each with its change in words."""
+        then, now = read_options(checkpoint), json.loads(json.dumps(self.args.portable_options(), default=str))
+        names = sorted((then.keys() & now.keys()).difference(_OF_THE_LAUNCH))
+        return {name: f"{name} from {then[name]} to {now[name]}" for name in names if then[name] != now[name]}
+
     def _check_resumable(self, checkpoint: Path) -> None:
         """Say how this run differs from the one that saved, and refuse what cannot go on."""
-        then, now = read_options(checkpoint), json.loads(json.dumps(self.args.portable_options(), default=str))
-        changed = [name for name in then.keys() & now.keys() if then[name] != now[name] and name not in _OF_THE_LAUNCH]
-        if "optim" in changed:
+        then, changes = read_options(checkpoint), self._changes_since(checkpoint)
+        if "optim" in changes:
             raise UsageError(f'{checkpoint} holds the state of optim="{then["optim"]}". Resume with that optimizer.')
-        if changed:
-            changes = ", ".join(f"{name} from {then[name]} to {now[name]}" for name in sorted(changed))
-            logger.warning("Resuming with changed options: %s.", changes)
+        if changes:
+            logger.warning("Resuming with changed options: %s.", ", ".join(changes.values()))
         if then["save_only_model"]:
             logger.warning("%s has no optimizer state (save_only_model): it and the schedule start again.", checkpoint)
         sharding = checkpoints.read_manifest(checkpoint)["sharding"]
@@ -235,6 +259,9 @@ class RunTrainer(Trainer):
                 self.lr_scheduler.base_lrs[index] = group["initial_lr"]
                 group["lr"] = group["initial_lr"] * (group["lr"] / old_rate if old_rate else 1)
                 self.lr_scheduler._last_lr[index] = group["lr"]
+            if isinstance(self.lr_scheduler, LambdaLR):  # the rate of the next step came from the old schedule
+                factor = self.lr_scheduler.lr_lambdas[index](self.lr_scheduler.last_epoch)
+                group["lr"] = self.lr_scheduler._last_lr[index] = group["initial_lr"] * factor
 
     def _load_weights(self, folder: Path) -> None:
         """DeepSpeed and FSDP load shards of their own in place of this, by the names in memory."""
@@ -252,6 +279,16 @@ class RunTrainer(Trainer):
         else:
             self._load_weights(Path(self.state.best_model_checkpoint))
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        try:
+            super()._load_optimizer_and_scheduler(checkpoint)
+        except (KeyError, ValueError) as error:
+            changes = ", ".join(self._changes_since(Path(checkpoint)).values()) or "which weights are trained"
+            raise UsageError(
+                f"The optimizer and schedule in {checkpoint} do not fit this run, which changes {changes}. Resume as "
+                "it was set up, or start a new run with that folder as the model."
+            ) from error
+
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if resume_from_checkpoint is None:
             return super()._prepare_for_training(max_steps, train_dataloader, None)
@@ -266,6 +303,7 @@ class RunTrainer(Trainer):
             prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
         self._restore_optimizer_settings()
         self._load_run_state(folder, same_world_size)
+        self._claim_output_dir(folder)
         return prepared
 
     def _prepare_with_fresh_optimizer(self, max_steps: int, train_dataloader: Any, folder: Path) -> Any:

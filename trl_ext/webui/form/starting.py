@@ -10,6 +10,7 @@ import torch
 
 from trl_ext.errors import UsageError
 from trl_ext.training.checkpoints import refuse_used_folder, resolve_resume
+from trl_ext.training.locks import locked
 from trl_ext.webui.form.config_files import read_config, write_config
 from trl_ext.webui.form.plan import Draft, Plan
 from trl_ext.webui.form.recipes import get_recipe
@@ -31,10 +32,11 @@ def start_run(plan: Plan, library: Library) -> Run:
             if other.is_live and (other.folder.resolve() == run.folder.resolve() or other.record["config"] == config):
                 raise UsageError(f"{other.name} is running with this config or in this folder. Stop it, or wait.")
         # The recipe would refuse too, but only after this launch had replaced the earlier run's config and record.
-        checkpoint = resolve_resume(plan.chosen.get("resume_from_checkpoint"), run.folder)
-        is_in_place = checkpoint is not None and checkpoint.resolve().parent == run.folder.resolve()
-        if not (is_in_place or plan.chosen.get("overwrite_output_dir")):
-            refuse_used_folder(run.folder)
+        with locked(run.folder):  # by a run that was not started here
+            checkpoint = resolve_resume(plan.chosen.get("resume_from_checkpoint"), run.folder)
+            is_in_place = checkpoint is not None and checkpoint.resolve().parent == run.folder.resolve()
+            if not (is_in_place or plan.chosen.get("overwrite_output_dir")):
+                refuse_used_folder(run.folder)
         launcher = [sys.executable, "-P", "-m", "accelerate.commands.launch", "--config_file", str(plan.launch.path)]
         launcher += [*plan.launch.flags, *(_meeting_point() if plan.launch.num_processes > 1 else [])]
         try:

@@ -135,6 +135,12 @@ def trained(*args, **kwargs):
     return built
 
 
+def without_self_check(built):
+    """For counting a run's own forward passes."""
+    built._is_model_checked = True
+    return built
+
+
 def scripted(*completions, env_masks=None):
     """Trainer arguments under which row i of every rollout is completion i, in turn."""
 

@@ -25,7 +25,8 @@ _SIZES = {
     r"sliding_window(_size)?|(attention_)?window_size|attention_chunk_size|local_attention|attention_window": 4,
     r"hidden_size|d_model|n_embd|emb_dim|embedding_(size|dim)|word_embed_proj_dim|lru_width": 32,
     r"(cross_attention|out|audio|encoder|attention)_hidden_size|(in|out)put_embedding_size": 32,
-    r"hidden_dim|downsample_hidden_size|adapter_(in|out)_dim|adapter_input_size|conv_dim|output_channels|.*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_size_mlp)|d_ff|dff|dim_ff|d_inner|mlp_dim": 32,
+    r"hidden_dim|downsample_hidden_size|adapter_(in|out)_dim|adapter_input_size|conv_dim|output_channels": 32,
+    r".*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_size_mlp)|d_ff|dff|dim_ff|d_inner|mlp_dim": 32,
     r"mamba_(n|num)_heads": 8,
     r"index_(n|num)_heads": 32,  # with fewer, the scores of two keys are often both 0, and top-k picks either
     r".*(key_value|kv|num_key)_heads|num_query_groups": 2,
@@ -95,7 +96,8 @@ def _shrunk(settings):
     settings = {name: value for name, value in settings.items() if name not in ("id2label", "label2id")}
     depth = next((value for name, value in settings.items() if re.fullmatch(_DEPTH, str(name)) and value), None)
     by_layer = {name: value for name, value in settings.items() if isinstance(value, list) and len(value) == depth}
-    kinds = list(zip(*(value for name, value in by_layer.items() if "type" in name or name == "no_rope_layers")))
+    of_kinds = [value for name, value in by_layer.items() if "type" in name or name == "no_rope_layers"]
+    kinds = list(zip(*of_kinds, strict=True))
     layers = sorted({0, 1, *map(kinds.index, kinds)})  # one of each kind
     small = {}
     for name, value in settings.items():

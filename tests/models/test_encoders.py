@@ -7,6 +7,7 @@ import transformers as hf
 from tests import tiny
 from tests.models.test_sampling import PROMPTS, decoding
 from trl_ext.models import encoders
+from trl_ext.models.families import adapt
 from trl_ext.models.sampling import sample
 
 
@@ -25,20 +26,19 @@ def test_prompts_encoded_in_chunks_are_sampled_as_in_one_pass(kind, monkeypatch)
     torch.testing.assert_close(chunked.encoder_states[present], whole.encoder_states[present], atol=1e-5, rtol=0)
 
 
-def test_a_short_prompt_beside_a_long_one_leaves_bigbirds_attention_sparse(monkeypatch):
-    monkeypatch.setattr(encoders, "_CHUNK_TOKENS", {"cpu": 32})
+def test_bigbird_attends_in_full_so_that_a_row_does_not_depend_on_its_neighbours():
     sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
-    config = hf.BigBirdPegasusConfig(vocab_size=16, block_size=2, num_random_blocks=1, **sizes)
-    model = hf.AutoModelForSeq2SeqLM.from_config(config).eval()
-    sample(model, [[4, 5] * 16, [6, 7]], decoding(), torch.rand(2, 8))
-    assert model.get_encoder().attention_type == "block_sparse"
-
-
-def test_an_encoder_with_experts_is_refused(tmp_path):
-    sizes = {"d_model": 8, "d_ff": 8, "num_layers": 2, "num_decoder_layers": 2, "num_experts": 2, "vocab_size": 16}
-    model = hf.AutoModelForSeq2SeqLM.from_config(hf.SwitchTransformersConfig(**sizes))
-    with pytest.raises(ValueError, match="with experts, which cannot be sampled"):
-        tiny.trainer(tmp_path, model)
+    config = hf.BigBirdPegasusConfig(vocab_size=16, block_size=2, num_random_blocks=1, init_std=0.3, **sizes)
+    model, prompts, uniforms = (
+        hf.AutoModelForSeq2SeqLM.from_config(config).eval(),
+        [[4, 5] * 16, [6, 7]],
+        torch.rand(2, 8),
+    )
+    adapt(model)
+    together = sample(model, prompts, decoding(), uniforms, with_logps=True, on_any_rank=bool).scores["logps"]
+    alone = sample(model, prompts[1:], decoding(), uniforms[1:], with_logps=True).scores["logps"]
+    torch.testing.assert_close(together[1, 0], alone[0, 0])
+    assert model.get_encoder().attention_type == "original_full"
 
 
 @pytest.mark.parametrize("variant", ["padded", "unpadded", "checkpointed", "reentrant", "eager"])

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="t
 def test_a_layer_gives_its_own_result_with_the_weights_first_for_few_rows(shape, first, bias):
     torch.manual_seed(0)
     layer, rows = torch.nn.Linear(512, 600, bias), torch.randn(*shape, 512)
-    with products.weights_first(layer), torch.profiler.profile(record_shapes=True) as profile:
+    with products.weights_first(layer, set()), torch.profiler.profile(record_shapes=True) as profile:
         output = layer(rows)
     product = next(event for event in profile.events() if event.name in ("aten::mm", "aten::addmm"))
     assert [first, 512] in product.input_shapes

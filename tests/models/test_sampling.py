@@ -7,6 +7,7 @@ from tests.models.test_packing import model_of
 from trl_ext.models import packing, sampling
 from trl_ext.models.decoding import Decoding, check_constraints
 from trl_ext.models.sampling import beam_search, sample
+from trl_ext.models.shortcuts import Shortcut, switched_off
 
 PROMPTS = [tiny.ids(text) for text in ("a", "b c d a b", "a", "d c", "cat dog a")]
 
@@ -40,7 +41,7 @@ def test_greedy_equals_generate_row_by_row(kind, constraints):
 @pytest.mark.parametrize("kind", ["gpt2", "bart"])
 def test_beams_equal_generate_and_inherit_nothing(kind):
     model = tiny.model(kind)
-    model.generation_config.update(min_length=7, no_repeat_ngram_size=1, forced_bos_token_id=5)
+    model.generation_config.update(min_length=7, no_repeat_ngram_size=1, forced_eos_token_id=5)
     ours = beam_search(model, PROMPTS, decoding(num_beams=3, temperature=0), torch.device("cpu")).completion_ids
     assert model.generation_config.min_length == 7
     assert ours == [plain_generate(model, prompt, num_beams=3) for prompt in PROMPTS]
@@ -79,12 +80,11 @@ def test_a_top_k_that_rules_nothing_out_changes_no_draw(top_k):
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
-def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock_caches(kind, monkeypatch):
+def test_long_completions_outgrow_the_caches_spare_room_and_equal_those_of_stock_caches(kind):
     model, prompts = tiny.model(kind), PROMPTS * 3
     uniforms, settings = torch.rand(15, 150), decoding(max_new_tokens=150, constraints={"min_new_tokens": 70})
     ours = sample(model, prompts, settings, uniforms, with_logps=True)
-    monkeypatch.setattr(sampling, "make_room", lambda cache: None)
-    monkeypatch.setattr(sampling.SharedCrossAttention, "of", lambda *_: None)
+    switched_off(model).update({Shortcut.ROOMY_CACHE, Shortcut.SHARED_CROSS_ATTENTION})
     stock = sample(model, prompts, settings, uniforms, with_logps=True)
     assert ours.completion_ids == stock.completion_ids and len({len(ids) for ids in ours.completion_ids}) > 4
     torch.testing.assert_close(ours.scores, stock.scores, atol=1e-4, rtol=0)

@@ -6,7 +6,7 @@ from tests import tiny
 from tests.models.test_packing import COMPLETIONS, PROMPTS, model_of
 from tests.models.test_scoring import batch_of
 from trl_ext.models import vocabulary
-from trl_ext.models.scoring import completion_logits, score
+from trl_ext.models.scoring import logits_and_states, score
 
 TEMPERATURE = 0.7
 
@@ -20,7 +20,7 @@ def masked_batch():
 
 def plain_scores(model, batch):
     valid = batch["completion_mask"].bool()
-    rows = (completion_logits(model, model, batch), batch["completion_ids"][valid], batch["sampling_mask"][valid])
+    rows = (logits_and_states(model, model, batch)[0], batch["completion_ids"][valid], batch["sampling_mask"][valid])
     scores = []
     for logits, token, candidates in zip(*rows, strict=True):
         among = sorted({int(token), *candidates.tolist()} - {-1})

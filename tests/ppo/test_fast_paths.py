@@ -5,9 +5,8 @@ import torch
 from datasets import Dataset
 
 from tests import tiny
-from trl_ext.models import packing
-from trl_ext.ppo import models
-from trl_ext.ppo.models import PPOModels
+from trl_ext.models.activations import FusedGELU
+from trl_ext.models.shortcuts import Shortcut, switched_off, uses
 
 LENGTHS = [30, 21, 33, 24]
 DOCUMENTS = Dataset.from_dict({"prompt": [" ".join((list("abcd") * 9)[:length]) for length in LENGTHS]})
@@ -27,8 +26,13 @@ def counting_passes(run):
             passes.append(len(kwargs["attention_mask"]))
 
     run.model.register_forward_pre_hook(count, with_kwargs=True)
-    run.train()
+    tiny.without_self_check(run).train()
     return passes
+
+
+def without(shortcut, run):
+    switched_off(run.model).add(shortcut)
+    return run
 
 
 def assert_same_run(fast, plain):
@@ -40,7 +44,7 @@ def assert_same_run(fast, plain):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", tiny.KINDS)
 @pytest.mark.parametrize("variant", ["head", "separate_critic", "nlpo", "limits", "sampling_mask"])
-def test_scores_from_sampling_stand_in_for_a_pass_of_the_policy(kind, variant, tmp_path, monkeypatch):
+def test_scores_from_sampling_stand_in_for_a_pass_of_the_policy(kind, variant, tmp_path):
     options = {
         "separate_critic": {"critic_model_name_or_path": tiny.saved(tmp_path / "critic", tiny.model(kind, seed=1))},
         "nlpo": {"nlpo_top_p": 0.5, "nlpo_min_tokens": 3},
@@ -49,46 +53,36 @@ def test_scores_from_sampling_stand_in_for_a_pass_of_the_policy(kind, variant, t
     }.get(variant, {})
     fast = tiny.trainer(tmp_path / "fast", kind, **RUN | options)
     assert len(counting_passes(fast)) == 4
-    monkeypatch.setattr(PPOModels, "scores_from_sampling", lambda self: {})
-    plain = tiny.trainer(tmp_path / "plain", kind, **RUN | options)
+    plain = without(Shortcut.SAMPLED_SCORES, tiny.trainer(tmp_path / "plain", kind, **RUN | options))
     assert len(counting_passes(plain)) == 8
     assert_same_run(fast, plain)
 
 
 @pytest.mark.parametrize(("kind", "freeze_encoder"), [("gpt2", False), ("t5", False), ("t5", True)])
-def test_an_update_reads_each_prompt_once_for_its_whole_group(kind, freeze_encoder, tmp_path, monkeypatch):
+def test_an_update_reads_each_prompt_once_for_its_whole_group(kind, freeze_encoder, tmp_path):
     fast = tiny.trainer(tmp_path / "fast", kind, freeze_encoder=freeze_encoder, **RUN)
     assert counting_passes(fast) == [2] * 4
-    monkeypatch.setattr(packing, "PACKABLE", ())
-    plain = tiny.trainer(tmp_path / "plain", kind, freeze_encoder=freeze_encoder, **RUN)
+    plain = without(Shortcut.PACKING, tiny.trainer(tmp_path / "plain", kind, freeze_encoder=freeze_encoder, **RUN))
     assert counting_passes(plain) == [8] * 4
     assert_same_run(fast, plain)
 
 
-def test_gelu_in_one_operation_is_the_models_own(tmp_path, monkeypatch):
-    def trained(name):
-        critic = tiny.saved(tmp_path / "critic", tiny.model(seed=1, initializer_range=0.3))
-        run = tiny.trained(tmp_path / name, tiny.model(initializer_range=0.3), critic_model_name_or_path=critic, **RUN)
-        return run, sum(isinstance(module, torch.nn.GELU) for module in run.model.modules())
-
-    fast, fused = trained("fast")
-    monkeypatch.setattr(models, "fuse_gelu", lambda model: None)
-    plain, unfused = trained("plain")
-    assert (fused, unfused) == (2, 0)
-    assert_same_run(fast, plain)
-
-
-def test_t5_masks_its_position_bias_once_in_policy_critic_and_reference(tmp_path, monkeypatch):
-    def trained(name):
-        critic = tiny.saved(tmp_path / "critic", tiny.model("t5", seed=1))
-        run = tiny.trained(tmp_path / name, "t5", critic_model_name_or_path=critic, **RUN)
-        parts = (run.model, run._models.critic.backbone, run._models.reference.model)
-        return run, [len(part.encoder.block[0].layer[0].SelfAttention._forward_pre_hooks) for part in parts]
-
-    fast, hooked = trained("fast")
-    monkeypatch.setattr(models, "mask_position_bias_once", lambda model: None)
-    plain, unhooked = trained("plain")
-    assert (hooked, unhooked) == ([1, 1, 1], [0, 0, 0])
+@pytest.mark.parametrize(
+    ("kind", "shortcut", "is_fitted"),
+    [
+        ("gpt2", Shortcut.FUSED_GELU, lambda model: any(isinstance(each, FusedGELU) for each in model.modules())),
+        ("t5", Shortcut.MASKED_BIAS, lambda model: model.encoder.block[0].layer[0].SelfAttention._forward_pre_hooks),
+    ],
+)
+def test_policy_critic_and_reference_take_a_shortcut_together(kind, shortcut, is_fitted, tmp_path):
+    sizes = {"initializer_range": 0.3} if kind == "gpt2" else {}
+    options = RUN | {"critic_model_name_or_path": tiny.saved(tmp_path / "critic", tiny.model(kind, seed=1, **sizes))}
+    fast = tiny.trained(tmp_path / "fast", tiny.model(kind, **sizes), **options)
+    plain = without(shortcut, tiny.trainer(tmp_path / "plain", tiny.model(kind, **sizes), **options))
+    plain.train()
+    for run in (fast, plain):
+        for model in (run.model, run._models.critic.backbone, run._models.reference.model):
+            assert is_fitted(model) and uses(model, shortcut) == (run is fast)
     assert_same_run(fast, plain)
 
 

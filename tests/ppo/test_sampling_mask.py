@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import tiny
-from trl_ext.models.scoring import completion_logits
+from trl_ext.models.scoring import logits_and_states
 
 KEPT = {"keep_sampling_mask": True, "top_k": 3}
 
@@ -14,7 +14,7 @@ def test_policy_and_reference_are_scored_among_the_top_k_that_are_allowed(tmp_pa
     limits = {"generation_kwargs": {"suppress_tokens": [4, 5, 6]}, "temperature": 0.5}
     batch = tiny.trained(tmp_path, kind, use_kl_loss=True, max_steps=1, **KEPT | limits).batches[0]
     valid, start = batch.pop("completion_mask").bool(), tiny.model(kind)
-    logits = completion_logits(start, start, batch | {"completion_mask": valid.long()}).detach() / 0.5
+    logits = logits_and_states(start, start, batch | {"completion_mask": valid.long()})[0].detach() / 0.5
     logits[:, [4, 5, 6]] = -torch.inf
     top = logits.topk(3)
     expected = logits.gather(1, batch["completion_ids"][valid][:, None])[:, 0] - top.values.logsumexp(1)

@@ -14,6 +14,7 @@ from tests.webui.serving import wait_until
 from trl_ext.data.stored import write_json
 from trl_ext.errors import UsageError
 from trl_ext.training.checkpoints import seal
+from trl_ext.training.options import CONFIG_FILE
 from trl_ext.webui.form import starting
 from trl_ext.webui.form.starting import resume_run, start_run
 from trl_ext.webui.markup import render
@@ -43,8 +44,8 @@ def sample(row, *scores):
 
 
 def checkpoint_in(folder):
-    write_json(folder / "checkpoint-1" / "trainer_state.json", {}, 1)
-    seal(folder / "checkpoint-1", {})
+    write_json(folder / "checkpoint-1" / CONFIG_FILE, {}, 1)
+    seal(folder / "checkpoint-1", {"world_size": 1, "sharding": None, "wandb_id": None})
 
 
 def spawned(library, folder, code):

@@ -70,7 +70,7 @@ def check_shortcuts(
 
 def _ragged_prompts(model: Policy, prompt_ids: Sequence[Sequence[int]]) -> list[list[int]]:
     """A group of the longest prompt, less room for a completion, and a much shorter row that is padded beside it."""
-    longest = list(max(prompt_ids, key=len))
+    longest = max((list(prompt) for prompt in prompt_ids), key=len)
     long = (longest * _LEAST_PROMPT)[: max(len(longest) - _TOKENS, _LEAST_PROMPT)]
     threshold = rope_threshold(model.config)
     if threshold and threshold - _TOKENS < len(long) <= threshold:

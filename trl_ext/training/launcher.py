@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+_LAUNCHER_SPELLINGS = ({"accelerate", "launch"}, {"accelerate-launch"}, {"accelerate.commands.launch"})
 _SECONDS_BEFORE_PAUSING = 3.0
 # A process of its own, so that the launcher wakes even if this one is killed. A paused launcher does not read our
 # stderr, and a full pipe would block the save: `cat` takes it over, and its end of input tells that we have exited.
@@ -43,13 +44,11 @@ def _is_only_child_of_launcher() -> bool:
     if os.name != "posix" or "TORCHELASTIC_RUN_ID" in os.environ:  # torch's launcher of ranks has a setting for this
         return False
     try:
-        words = [Path(word).name for word in psutil.Process(os.getppid()).cmdline()]
+        words = {Path(word).name for word in psutil.Process(os.getppid()).cmdline()}
     except psutil.Error:
         return False
-    is_launcher = {"accelerate", "launch"} <= set(words) or {"accelerate-launch", "accelerate.commands.launch"} & {
-        *words
-    }
-    return bool(is_launcher) and "ACCELERATE_USE_CPU" in os.environ  # which only the single-process launch sets
+    is_launcher = any(spelling <= words for spelling in _LAUNCHER_SPELLINGS)
+    return is_launcher and "ACCELERATE_USE_CPU" in os.environ  # which only the single-process launch sets
 
 
 def _pause_after_signal(signals: socket.socket, numbers: Collection[int], launcher: int) -> None:

@@ -20,7 +20,8 @@ from transformers import (
 )
 from trl.trainer.utils import create_model_from_path
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
+from trl_ext.models.weights import gathered
 
 Policy: TypeAlias = PreTrainedModel | PeftModel
 
@@ -72,12 +73,25 @@ def load_policy(name: str, **init_kwargs: Any) -> Policy:
 
 def _make_room_for_added_tokens(model: PreTrainedModel, adapter: str) -> None:
     """An adapter that changed the vocabulary holds the whole embeddings, at their new size."""
-    embeddings = model.get_input_embeddings()
-    path = next(name for name, module in model.named_modules() if module is embeddings)
-    saved = load_peft_weights(adapter, device="cpu")
-    for key in (f"base_model.model.{path}.weight", f"base_model.model.{path}.base_layer.weight"):
-        if key in saved and len(saved[key]) != embeddings.num_embeddings:
-            model.resize_token_embeddings(len(saved[key]), mean_resizing=False)
+    saved, paths = load_peft_weights(adapter, device="cpu"), {module: path for path, module in model.named_modules()}
+
+    def saved_rows(layer: nn.Module) -> int | None:
+        names = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+        keys = (f"base_model.model.{paths[layer]}.{name}" for name in names)
+        return next((len(saved[key]) for key in keys if key in saved), None)
+
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    old_size, size = embeddings.num_embeddings, saved_rows(embeddings)
+    if size is None or size == old_size:
+        return
+    lacks_head = head.weight is not embeddings.weight and saved_rows(head) is None
+    model.resize_token_embeddings(size, mean_resizing=False)
+    if lacks_head and size > old_size:
+        warn_once(f'The adapter "{adapter}" added tokens and holds no output weights for them. They get the mean.')
+        head = model.get_output_embeddings()
+        with gathered(head.parameters(), write=True):
+            for weight in head.parameters():
+                weight.data[old_size:] = weight.data[:old_size].mean(0)
 
 
 def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:

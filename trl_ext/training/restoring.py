@@ -52,7 +52,9 @@ def load_weights(model: Policy, folder: Path, is_renamed: bool = True) -> None:
         for adapter in model.active_adapters:
             saved = load_file(_adapter_folder(folder, adapter) / ADAPTER_SAFE_WEIGHTS_NAME)
             with gathered(model.parameters(), write=True):
-                strangers = set_peft_model_state_dict(model, saved, adapter).unexpected_keys
+                unexpected = set_peft_model_state_dict(model, saved, adapter).unexpected_keys
+            # PEFT saves trained embeddings twice where they were resized, and reads one of the two.
+            strangers = [name for name in unexpected if ".modules_to_save." not in name]
             if strangers:
                 raise _misfit(folder, f"PEFT finds no place for {strangers[0]}")
     else:
@@ -115,7 +117,8 @@ def _check_adapter(model: PeftModel, adapter: str, checkpoint: Path) -> None:
     outline = _outline(model)
     wanted = get_peft_model_state_dict(model, outline, adapter, save_embedding_layers=False)
     saved = load_file(folder / ADAPTER_SAFE_WEIGHTS_NAME)
-    wanted |= {name: outline[name] for name in saved.keys() & outline.keys()}  # embeddings, where PEFT saved them
+    with_embeddings = outline | get_peft_model_state_dict(model, outline, adapter, save_embedding_layers=True)
+    wanted |= {name: with_embeddings[name] for name in saved.keys() & with_embeddings.keys()}
     problem = find_misfit(wanted, saved)
     if (problem and changed) or set(changed) - _CHOICE_OF_LAYERS:
         changes = "; ".join(f"{name} was {then[name]}, now {now[name]}" for name in changed)

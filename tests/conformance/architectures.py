@@ -71,14 +71,15 @@ _SPECIAL = {
     "hrm_text": {"num_layers_per_stack": None},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "indexed_attention"]}
-    | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0], "head_dim": 16},
+    | {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0], "head_dim": 16}
+    | {"index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
+    "mixtral": {"router_jitter_noise": 0.1},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": _INDEXER | {"indexer_kv_heads": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 4},
     "roc_bert": {"shape_vocab_size": 32, "pronunciation_vocab_size": 32},
     "vibevoice_asr": {"acoustic_tokenizer_chunk_size": 3200},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2, "depths": [1] * 7},
@@ -142,7 +143,8 @@ def model(name, **changes):
     assert size < 2e7, f"{name} still has {size} weights: add its sizes to _SIZES or _SPECIAL"
     torch.manual_seed(0)
     built = loader.from_config(settings, dtype="float32").eval()
-    for weight in built.parameters():
+    biases = [buffer for path, buffer in built.named_buffers() if path.endswith("bias") and path in built.state_dict()]
+    for weight in (*built.parameters(), *biases):
         if weight.is_floating_point():
             weight.data += 0.15 * torch.randn_like(weight)
     return built

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers as hf
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from tests.conformance import architectures, plain
@@ -76,6 +76,22 @@ def test_added_tokens_whose_output_weights_peft_did_not_save_get_the_mean_logit(
     logits, stored = (model.eval()(torch.tensor([[17]])).logits[0, 0] for model in (load_policy(folder), adapted))
     torch.testing.assert_close(logits, torch.cat([stored[:16], stored[:16].mean().expand(2)]))
     assert "holds no output weights" in caplog.text
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate_proj", "up_proj", "down_proj"]])
+@pytest.mark.parametrize("name", ["qwen3_moe", "afmoe", "deepseek_v3", "qwen3_5_moe", "gpt_oss"])
+def test_an_adapter_on_experts_is_loaded_and_resumed_whole(name, targets, tmp_path):
+    folder = tiny.saved(tmp_path / "start", architectures.model(name))
+
+    def trained(output, **options):
+        given = {"peft_config": LoraConfig(r=2, target_modules=targets, task_type="CAUSAL_LM")}
+        options |= {"save_strategy": "steps", "save_steps": 1, "use_kl_loss": True, "entropy_coef": 0.1}
+        return tiny.weights(tiny.trained(tmp_path / output, folder, given=given, **options).model, without_critic=True)
+
+    whole = trained("run")
+    assert not tiny.changed(whole, tiny.weights(load_policy(str(tmp_path / "run" / "checkpoint-2"))))
+    assert not tiny.changed(whole, trained("resumed", resume_from_checkpoint=str(tmp_path / "run" / "checkpoint-1")))
 
 
 def test_a_weight_for_a_load_balancing_loss_that_the_model_lacks_gets_a_warning(tmp_path, caplog):

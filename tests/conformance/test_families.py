@@ -9,6 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
 from tests import tiny
@@ -16,7 +17,7 @@ from tests.conformance import architectures, plain
 from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
 from trl_ext.models import encoders, products
-from trl_ext.models.critic import build_critic
+from trl_ext.models.critic import NO_SEPARATE_CRITIC, build_critic
 from trl_ext.models.decoding import Decoding
 from trl_ext.models.families import REFUSED, adapt
 from trl_ext.models.loading import load_policy
@@ -132,7 +133,7 @@ def test_its_limit_is_known_and_rows_that_fill_it_are_read_rightly_in_one_batch(
 
 def adapter_for(model):
     """LoRA on the linear layers of its text model, but for the head, routers, and those that a mixer reads directly."""
-    kinds = (torch.nn.Linear, Conv1D)
+    kinds = (torch.nn.Linear, Conv1D, FalconLinear)
     targets = [
         path
         for path, module in model.named_modules()
@@ -148,6 +149,10 @@ def adapter_for(model):
 def test_it_trains_and_all_that_it_learns_is_saved_and_resumed(name, variant, tmp_path, caplog):
     folder = tiny.saved(tmp_path / "start", architectures.model(name))
     stock, has_adapter = load_policy(folder).eval(), variant != "value_head"
+    critic_name = folder if has_adapter and stock.config.model_type not in NO_SEPARATE_CRITIC else None
+    if has_adapter and not critic_name:
+        with pytest.raises(UsageError, match="cannot be a separate critic"):
+            build_critic(stock, folder, folder, False)
 
     def trainer(output):
         return tiny.trainer(
@@ -156,7 +161,7 @@ def test_it_trains_and_all_that_it_learns_is_saved_and_resumed(name, variant, tm
             lambda completion_ids, **_: [sum(row) % 7 / 7 for row in completion_ids],
             DATA,
             given={"peft_config": adapter_for(stock)} if has_adapter else {},
-            critic_model_name_or_path=folder if has_adapter else None,
+            critic_model_name_or_path=critic_name,
             generation_kwargs={"suppress_tokens": [tiny.PAD]},
             **{"max_steps": 3, "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 2, "top_k": 0},
             **{"per_device_train_batch_size": 4, "use_kl_in_reward": True},
@@ -175,19 +180,21 @@ def test_it_trains_and_all_that_it_learns_is_saved_and_resumed(name, variant, tm
         torch.testing.assert_close(logps[valid], expected, **CLOSE)
     moved = tiny.changed(before, tiny.weights(run.model))
     assert any(not key.startswith("critic.") and ".critic." not in key for key in moved)
-    assert any(("critic.backbone" if has_adapter else "critic.head") in key for key in moved)
-
-    saved = str(tmp_path / "run" / "checkpoint-3")
-    loaded = load_policy(saved).eval()
-    critic = build_critic(loaded, saved, saved if has_adapter else None, False).eval()
-    with torch.no_grad():
-        trained = score(run.model.eval(), run.model, first, 1.0, critic=run._models.critic)
-        torch.testing.assert_close(vars(score(loaded, loaded, first, 1.0, critic=critic)), vars(trained), **CLOSE)
-    assert not tiny.changed(tiny.weights(loaded), tiny.weights(run.model))
+    assert any(("critic.backbone" if critic_name else "critic.head") in key for key in moved)
 
     resumed = trainer("resumed")
     resumed.train(str(tmp_path / "run" / "checkpoint-2"))
     assert not tiny.changed(tiny.weights(run.model), tiny.weights(resumed.model))
+
+    if name == "youtu":  # transformers zeroes this row whenever it loads the family
+        run.model.get_input_embeddings().weight.data[tiny.PAD] = 0
+    saved = str(tmp_path / "run" / "checkpoint-3")
+    loaded = load_policy(saved).eval()
+    critic = build_critic(loaded, saved, saved if critic_name else None, False).eval()
+    with torch.no_grad():
+        trained = score(run.model.eval(), run.model, first, 1.0, critic=run._models.critic)
+        torch.testing.assert_close(vars(score(loaded, loaded, first, 1.0, critic=critic)), vars(trained), **CLOSE)
+    assert not tiny.changed(tiny.weights(run.model, without_critic=True), tiny.weights(loaded))
 
 
 @families(TRAINED_IN_CI)

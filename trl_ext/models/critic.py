@@ -22,6 +22,14 @@ logger = logging.getLogger(__name__)
 
 CRITIC_FILE = "critic.safetensors"
 _CRITIC_VERSION = 1
+NO_SEPARATE_CRITIC = (
+    "blt",
+    "emu3_text_model",
+    "encoder-decoder",
+    "mllama_text_model",
+    "seamless_m4t",
+    "seamless_m4t_v2",
+)
 
 
 class _ValueHead(nn.Linear):
@@ -71,9 +79,22 @@ class Critic(nn.Module):
         metadata = {"format_version": _CRITIC_VERSION, "kind": self.kind}
         if self.backbone is not None:
             metadata["config"] = self.backbone.config.to_json_string(use_diff=False)
-        tensors = {name: weights[name].detach().cpu().contiguous() for name, _ in self.named_parameters()}
+        tensors = {name: weights[name] for name, _ in self.named_parameters()} | self._stored_buffers()
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         # Under one key: safetensors writes several in random order, and equal critics should be equal files.
         save_file(tensors, folder / CRITIC_FILE, {"critic": json.dumps(metadata)})
+
+    def _stored_buffers(self) -> dict[str, Tensor]:
+        """Those that a checkpoint sets, such as a router's bias."""
+        stored = self.state_dict().keys()
+        return {name: buffer for name, buffer in self.named_buffers() if name in stored}
+
+    def _targets(self, folder: Path) -> dict[str, Tensor]:
+        """What the file in `folder` is to fill. Buffers are optional in it."""
+        with safe_open(folder / CRITIC_FILE, "pt") as file:
+            saved = set(file.keys())
+        buffers = {name: buffer for name, buffer in self._stored_buffers().items() if name in saved}
+        return dict(self.named_parameters()) | buffers
 
     def check(self, folder: Path) -> None:
         """Refuse a folder whose critic is not like this one."""
@@ -85,7 +106,7 @@ class Critic(nn.Module):
                 f"The critic in {folder} is a {saved_kind} and this run's is a {self.kind}. "
                 "Pass the critic_model_name_or_path of the run that saved it."
             )
-        if problem := find_misfit(dict(self.named_parameters()), load_file(folder / CRITIC_FILE)):
+        if problem := find_misfit(self._targets(folder), load_file(folder / CRITIC_FILE)):
             raise UsageError(
                 f"The critic in {folder} does not fit this run's: {problem}. "
                 "Pass the model and the critic_model_name_or_path of the run that saved it."
@@ -93,7 +114,7 @@ class Critic(nn.Module):
 
     def load(self, folder: Path) -> None:
         self.check(folder)
-        fill_from_file(dict(self.named_parameters()), folder / CRITIC_FILE)
+        fill_from_file(self._targets(folder), folder / CRITIC_FILE)
 
 
 def build_critic(policy: Policy, policy_folder: str, name: str | None, trust_remote_code: bool) -> Critic:
@@ -125,17 +146,27 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
 
 def _from_pretrained(name: str, trust_remote_code: bool) -> Critic:
     config = load_config(name, trust_remote_code=trust_remote_code)
+    if config.model_type in NO_SEPARATE_CRITIC:
+        raise UsageError(
+            f'Models of the family "{config.model_type}" cannot be a separate critic, since they do not give their '
+            "last hidden states. Leave out critic_model_name_or_path, to use the value head."
+        )
     is_reward_model = any(each.endswith("ForSequenceClassification") for each in config.architectures or ())
     loader = AutoModelForSequenceClassification if is_reward_model else AutoModel
     return _around(loader.from_pretrained(name, dtype="float32", trust_remote_code=trust_remote_code), is_reward_model)
 
 
 def _rebuild(saved: dict[str, str], trust_remote_code: bool) -> Critic:
-    settings: dict[str, Any] = json.loads(saved["config"])
+    settings: dict[str, Any] = json.loads(saved["config"], object_hook=_with_infinities)
     is_reward_model = saved["kind"] == "reward_model"
     loader = AutoModelForSequenceClassification if is_reward_model else AutoModel
     config = AutoConfig.for_model(**settings)
     return _around(loader.from_config(config, dtype="float32", trust_remote_code=trust_remote_code), is_reward_model)
+
+
+def _with_infinities(value: dict[str, Any]) -> dict[str, Any] | float:
+    """transformers writes one as `{"__float__": "Infinity"}`, and Mamba 2's config has one."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _around(model: PreTrainedModel, is_reward_model: bool) -> Critic:

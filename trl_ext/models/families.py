@@ -16,6 +16,7 @@ _REFUSED_BECAUSE = {
     "it needs an image": ("git", "trocr"),
     "it only drafts tokens for another model": ("gemma4_assistant", "gemma4_unified_assistant"),
     "its experts drop tokens depending on the rest of the batch": ("nllb-moe", "switch_transformers"),
+    "its attention hashes tokens at random": ("reformer",),
     "it does not say which layer is its output head": ("fsmt",),
 }
 REFUSED = {family: reason for reason, families in _REFUSED_BECAUSE.items() for family in families}
@@ -41,9 +42,16 @@ def adapt(model: Policy, switches: SwitchedOff | None = None) -> None:
         return
     vars(base).update(is_adapted=True, shortcuts_off=switched_off(model) if switches is None else switches)
     _attend_in_full(base)
+    _save_all_that_is_trained(base)
     rotate_rows_apart(base)
     fuse_gelu(base)
     mask_position_bias_once(base)
+
+
+def _save_all_that_is_trained(model: PreTrainedModel) -> None:
+    """Marian leaves its position tables out of its files, though they are loaded as trainable."""
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - trained
 
 
 def _attend_in_full(model: PreTrainedModel) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from peft import PeftConfig, PeftModel, load_peft_weights
+import transformers
+from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from torch import nn
 from transformers import (
@@ -20,8 +21,8 @@ from transformers import (
 )
 from trl.trainer.utils import create_model_from_path
 
-from trl_ext.errors import UsageError, warn_once
-from trl_ext.models.weights import gathered
+from trl_ext.errors import UsageError
+from trl_ext.models.adapters import load_adapter
 
 Policy: TypeAlias = PreTrainedModel | PeftModel
 
@@ -59,39 +60,23 @@ def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
 def load_policy(name: str, **init_kwargs: Any) -> Policy:
     """A causal or encoder-decoder model, in float32 unless `dtype` says otherwise. An adapter comes back trainable."""
     config = load_config(name, **{key: init_kwargs[key] for key in {"revision", "trust_remote_code"} & {*init_kwargs}})
-    architecture = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    base_name = base_model_name(name)
+    architecture, base_name = _architecture(config), base_model_name(name)
     with naming_failure("model", name):
         model = create_model_from_path(
             base_name, architecture, **{"dtype": "float32", "device_map": None} | init_kwargs
         )
         if base_name == name:
             return model
-        _make_room_for_added_tokens(model, name)
-        return PeftModel.from_pretrained(model, name, is_trainable=True)
+        return load_adapter(model, name)
 
 
-def _make_room_for_added_tokens(model: PreTrainedModel, adapter: str) -> None:
-    """An adapter that changed the vocabulary holds the whole embeddings, at their new size."""
-    saved, paths = load_peft_weights(adapter, device="cpu"), {module: path for path, module in model.named_modules()}
-
-    def saved_rows(layer: nn.Module) -> int | None:
-        names = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
-        keys = (f"base_model.model.{paths[layer]}.{name}" for name in names)
-        return next((len(saved[key]) for key in keys if key in saved), None)
-
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    old_size, size = embeddings.num_embeddings, saved_rows(embeddings)
-    if size is None or size == old_size:
-        return
-    lacks_head = head.weight is not embeddings.weight and saved_rows(head) is None
-    model.resize_token_embeddings(size, mean_resizing=False)
-    if lacks_head and size > old_size:
-        warn_once(f'The adapter "{adapter}" added tokens and holds no output weights for them. They get the mean.')
-        head = model.get_output_embeddings()
-        with gathered(head.parameters(), write=True):
-            for weight in head.parameters():
-                weight.data[old_size:] = weight.data[:old_size].mean(0)
+def _architecture(config: PreTrainedConfig) -> Any:
+    """The auto class; or the checkpoint's own where that has none for it, as for the text half of Llama 3.2 Vision."""
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    own = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    is_unlisted = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return own if is_unlisted and own and own.can_generate() else AutoModelForCausalLM
 
 
 def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:
@@ -106,13 +91,19 @@ def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:
 
 
 def disable_dropout(model: nn.Module) -> None:
-    """Zero dropout layers, and the rates that attention and layer-drop keep as plain numbers."""
+    """Zero dropout layers and the rates that attention and layer-drop keep as plain numbers, and still routers."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
         for name, value in vars(module).items():
             if isinstance(value, float) and ("dropout" in name or name == "layerdrop"):
                 setattr(module, name, 0.0)
+        if any("jitter" in name for name in vars(module)):  # PhiMoE's router draws at random even with a jitter of 0
+            module.register_forward_pre_hook(_as_in_evaluation)
+
+
+def _as_in_evaluation(module: nn.Module, args: object) -> None:
+    module.training = False
 
 
 def upcast_trainable_fp16(model: nn.Module) -> None:

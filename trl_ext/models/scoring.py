@@ -20,6 +20,7 @@ from trl_ext.functional.masked import spread
 from trl_ext.models.loading import Policy
 from trl_ext.models.packing import Packing, plan_packing
 from trl_ext.models.positions import decoder_start, max_positions, position_ids, rope_threshold
+from trl_ext.models.shortcuts import Shortcut, uses
 from trl_ext.models.vocabulary import can_narrow, narrowed
 
 Batch = Mapping[str, Tensor]
@@ -81,7 +82,8 @@ def _causal_inputs(model: Policy, batch: Batch) -> tuple[dict[str, Any], Tensor]
         longest = int(mask.sum(1).max())
         ids, mask, predicts = ids[:, :longest], mask[:, :longest], predicts[:, :longest]
     positions = {"position_ids": position_ids(mask)} if rope_threshold(model.config) else {}
-    return {"input_ids": ids, "attention_mask": mask, **positions}, predicts
+    attention_mask = mask if uses(model, Shortcut.PADDING_MASK) else torch.ones_like(mask)
+    return {"input_ids": ids, "attention_mask": attention_mask, **positions}, predicts
 
 
 def _packed_inputs(batch: Batch, packing: Packing) -> tuple[dict[str, Any], Tensor]:

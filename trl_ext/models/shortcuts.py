@@ -16,18 +16,23 @@ class Shortcut(StrEnum):
     ENCODER_CHUNKS = "encoding prompts in chunks"
     WEIGHTS_FIRST = "multiplying with the weights first"
     SAMPLED_SCORES = "taking log-probabilities from sampling"
+    PADDING_MASK = "masking the padding after a completion"
     PACKING = "packing a group's completions into one row"
     NARROW_HEAD = "computing the logits of the top-k tokens alone"
     FUSED_GELU = "computing GELU in one operation"
     MASKED_BIAS = "masking the position bias once"
 
 
-# tests/conformance finds that these read left padding as text, or have no cache whose rows can be picked.
-_UNCACHED = (
-    *("blt", "camembert", "data2vec-text", "hrm_text", "minimax", "moshi", "openai-gpt", "recurrent_gemma"),
-    *("reformer", "roberta", "roberta-prelayernorm", "roformer", "rwkv", "xlm-roberta", "xlm-roberta-xl"),
-    *("xlstm", "xmod"),
-)
+# The families that tests/conformance finds to go wrong under a shortcut.
+OFF_FOR = {
+    # They read left padding as text, or have no cache whose rows can be picked.
+    Shortcut.CACHE: (
+        *("blt", "camembert", "data2vec-text", "hrm_text", "minimax", "moshi", "openai-gpt", "recurrent_gemma"),
+        *("roberta", "roberta-prelayernorm", "roformer", "rwkv", "xlm-roberta", "xlm-roberta-xl"),
+        *("xlstm", "xmod"),
+    ),
+    Shortcut.PADDING_MASK: ("kolibri1_1",),  # it takes any padding to be on the left
+}
 
 
 class SwitchedOff(set[Shortcut]):
@@ -40,7 +45,7 @@ def switched_off(model: nn.Module) -> SwitchedOff:
     """The shortcuts that `model` does without. Changes to the set take effect at its next pass."""
     if not hasattr(model, "shortcuts_off"):
         config: Any = model.config
-        vars(model)["shortcuts_off"] = SwitchedOff([Shortcut.CACHE] if config.model_type in _UNCACHED else [])
+        vars(model)["shortcuts_off"] = SwitchedOff(each for each in OFF_FOR if config.model_type in OFF_FOR[each])
     switches: Any = model.shortcuts_off
     return switches
 

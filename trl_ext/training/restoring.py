@@ -18,6 +18,7 @@ from transformers.integrations.deepspeed import _apply_weight_conversions_to_sta
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from trl_ext.errors import UsageError, warn_once
+from trl_ext.models.adapters import fill_by_name
 from trl_ext.models.loading import Policy
 from trl_ext.models.weights import find_misfit, gathered, whole_shape, write_weight
 
@@ -52,11 +53,8 @@ def load_weights(model: Policy, folder: Path, is_renamed: bool = True) -> None:
         for adapter in model.active_adapters:
             saved = load_file(_adapter_folder(folder, adapter) / ADAPTER_SAFE_WEIGHTS_NAME)
             with gathered(model.parameters(), write=True):
-                unexpected = set_peft_model_state_dict(model, saved, adapter).unexpected_keys
-            # PEFT saves trained embeddings twice where they were resized, and reads one of the two.
-            strangers = [name for name in unexpected if ".modules_to_save." not in name]
-            if strangers:
-                raise _misfit(folder, f"PEFT finds no place for {strangers[0]}")
+                set_peft_model_state_dict(model, dict(saved), adapter)
+            fill_by_name(model, saved, adapter)
     else:
         targets = model.state_dict(keep_vars=True)
         for name, weight in _as_in_memory(model, _read(folder), is_renamed):
@@ -91,7 +89,7 @@ def _check_whole_model(model: PreTrainedModel, folder: Path, is_renamed: bool) -
         raise _misfit(folder, str(error).partition(". ")[0]) from error
     targets = model.state_dict(keep_vars=True)
     filled = {id(targets[name]) for name in found}  # of tied weights, one is saved
-    unsaved = model._keys_to_ignore_on_save or ()
+    unsaved = {key for each in (model, type(model)) for key in each._keys_to_ignore_on_save or ()}
     wanted = {name: t for name, t in targets.items() if name in found or not (id(t) in filled or name in unsaved)}
     if problem := find_misfit(wanted, found):
         raise _misfit(folder, problem)

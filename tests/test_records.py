@@ -1,4 +1,6 @@
-from tests.records import option_reference, public_names
+import pytest
+
+from tests.records import model_table, option_reference, public_names
 
 
 def test_no_public_name_is_lost_changed_or_added_unnoticed():
@@ -7,5 +9,6 @@ def test_no_public_name_is_lost_changed_or_added_unnoticed():
     assert not sorted(present - promised), "These become promises. If that is meant, run `make records`."
 
 
-def test_the_option_reference_is_current():
-    assert option_reference.PATH.read_text(encoding="utf-8") == option_reference.generate(), "Run `make records`."
+@pytest.mark.parametrize("page", [option_reference, model_table])
+def test_a_generated_page_is_current(page):
+    assert page.PATH.read_text(encoding="utf-8") == page.generate(), "Run `make records`."

@@ -57,7 +57,7 @@ def check_shortcuts(
     if fault:
         raise UsageError(
             f"{name} cannot be used: read in a batch or token by token, it does not give what its own forward pass "
-            f"gives ({fault}). Pass a model whose tokens see neither later ones nor padding; docs/models.md lists some."
+            f"gives ({fault}). If it runs in half precision, try float32; or pass a model that docs/models.md lists."
         )
     off.update(in_use)
     for shortcut in in_use:

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from tests import tiny
 from tests.conformance import architectures, plain
 from trl_ext.data.prompts import PromptEncoder
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
 from trl_ext.models.loading import load_policy
 from trl_ext.rewards import RewardModel
 
@@ -94,8 +94,10 @@ def test_an_adapter_on_experts_is_loaded_and_resumed_whole(name, targets, tmp_pa
     assert not tiny.changed(whole, trained("resumed", resume_from_checkpoint=str(tmp_path / "run" / "checkpoint-1")))
 
 
-def test_a_weight_for_a_load_balancing_loss_that_the_model_lacks_gets_a_warning(tmp_path, caplog):
-    tiny.trained(tmp_path, architectures.model("llama4_text"), router_aux_loss_coef=0.5, max_steps=1)
+@pytest.mark.parametrize(("name", "changes"), [("llama4_text", {}), ("granitemoehybrid", {"num_local_experts": 0})])
+def test_a_weight_for_a_load_balancing_loss_that_the_model_lacks_gets_a_warning(name, changes, tmp_path, caplog):
+    warn_once.cache_clear()
+    tiny.trained(tmp_path, architectures.model(name, **changes), router_aux_loss_coef=0.5, max_steps=1)
     assert "router_aux_loss_coef has no effect" in caplog.text
 
 

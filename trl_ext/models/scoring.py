@@ -127,6 +127,12 @@ def logits_and_states(runner: nn.Module, model: Policy, batch: Batch) -> tuple[T
         return runner(**inputs).logits[0], states[0]
 
 
+def _has_experts(model: Policy) -> bool:
+    """A dense model of a family with experts, such as Granite 4, fails when it is asked for its routers' logits."""
+    config = model.config.get_text_config()
+    return all(getattr(config, name, None) != 0 for name in ("num_local_experts", "num_experts"))
+
+
 def score(
     runner: nn.Module,
     model: Policy,
@@ -161,7 +167,7 @@ def score(
         return scores
 
     inputs, predicts = teacher_forced_inputs(model, batch)
-    inputs |= {"output_router_logits": True} if with_aux_loss else {}
+    inputs |= {"output_router_logits": True} if with_aux_loss and _has_experts(model) else {}
     # As a hook, the critic runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
     with (
         narrowing or nullcontext(),

@@ -8,9 +8,9 @@ import torch
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.slate_run import simulator_baselines
 from trl_ext.slateq import InterestEvolution, best_slate
-from trl_ext.slateq.environments import Users
-from trl_ext.slateq.evaluation import evaluate_policy
-from trl_ext.slateq.simulator import TOPIC_QUALITY
+from trl_ext.slateq.envs.environments import Users
+from trl_ext.slateq.envs.simulator import TOPIC_QUALITY
+from trl_ext.slateq.evaluation.measures import evaluate_policy
 
 SESSIONS, USERS, BUDGET = 10_000, 2_000, 200
 REFERENCE = {

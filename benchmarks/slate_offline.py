@@ -12,10 +12,10 @@ from trl_ext.scripts.parsing import parse_options, run_script
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.slate_run import simulator_baselines
 from trl_ext.slateq import InterestEvolution, Ranker, read_logs
-from trl_ext.slateq.environments import Users
-from trl_ext.slateq.evaluation import evaluate_policy
-from trl_ext.slateq.recording import record_random_sessions
-from trl_ext.slateq.sources import best_slates, stream_seed
+from trl_ext.slateq.envs.environments import Users
+from trl_ext.slateq.envs.recording import record_random_sessions
+from trl_ext.slateq.evaluation.measures import evaluate_policy
+from trl_ext.slateq.learning.sources import best_slates, stream_seed
 from trl_ext.training.options import option
 
 FRESH_USERS = 2_000

@@ -13,8 +13,8 @@ import pytest
 from tests import tiny
 from tests.processes import ROOT
 from tests.scripts.recipes import QUICK, call
+from trl_ext.commands.table import COMMANDS, TOOLS
 from trl_ext.functional.estimators import ESTIMATORS
-from trl_ext.scripts.commands import COMMANDS, TOOLS
 from trl_ext.shipped import RECIPE_CONFIGS, RECIPES, find_shipped
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]

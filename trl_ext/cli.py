@@ -4,8 +4,8 @@ import os
 import sys
 
 from trl_ext import __version__
+from trl_ext.commands.table import COMMANDS, TOOLS, TRAINING, WITH_A_MODEL
 from trl_ext.errors import UsageError, did_you_mean, exit_on_mistake, require_extra
-from trl_ext.scripts.commands import COMMANDS, TOOLS, TRAINING, WITH_A_MODEL
 
 
 def main() -> None:

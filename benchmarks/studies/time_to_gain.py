@@ -17,8 +17,8 @@ from protocol import SEEDS, TUNING_SEED, Result, Run, crossing, interval, parser
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from trl_ext.data.files import read_table
-from trl_ext.models.decoding import Decoding
-from trl_ext.models.sampling import sample
+from trl_ext.generation.decoding import Decoding
+from trl_ext.generation.sampling import sample
 from trl_ext.rewards.rouge import rouge_f1
 
 sys.path.append(str(Path(__file__).parents[1]))

@@ -16,15 +16,15 @@ from tests import tiny
 from tests.conformance import architectures, plain
 from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
-from trl_ext.models import encoders, products
+from trl_ext.generation.decoding import Decoding
+from trl_ext.generation.sampling import beam_search, left_pad, sample, token_logps
 from trl_ext.models.critic import NO_SEPARATE_CRITIC, build_critic
-from trl_ext.models.decoding import Decoding
 from trl_ext.models.families import REFUSED, adapt
+from trl_ext.models.fast import encoders, products
+from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.loading import load_policy
 from trl_ext.models.positions import max_tokens
-from trl_ext.models.sampling import beam_search, left_pad, sample, token_logps
 from trl_ext.models.scoring import score
-from trl_ext.models.shortcuts import Shortcut, switched_off
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 
 IN_CI = ("gemma3", "mamba", "mixtral", "qwen3_5", "t5gemma", "mbart", "gpt_neo", "roberta")

@@ -7,7 +7,7 @@ from tests import tiny
 from tests.conformance import architectures, plain
 from tests.conformance.test_families import CLOSE, LONG, batch_of, decoding, pair
 from trl_ext.errors import UsageError
-from trl_ext.models.sampling import sample
+from trl_ext.generation.sampling import sample
 from trl_ext.models.scoring import score
 from trl_ext.ppo import Step
 

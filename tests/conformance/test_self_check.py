@@ -7,10 +7,10 @@ import transformers as hf
 from tests import tiny
 from tests.conformance import architectures, plain
 from trl_ext.errors import UsageError
+from trl_ext.generation.self_check import check_shortcuts
 from trl_ext.models.families import adapt
+from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.loading import load_policy, load_tokenizer
-from trl_ext.models.self_check import check_shortcuts
-from trl_ext.models.shortcuts import Shortcut, switched_off
 
 
 class CountsPadding(hf.GPT2LMHeadModel):

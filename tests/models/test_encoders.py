@@ -6,9 +6,9 @@ import transformers as hf
 
 from tests import tiny
 from tests.models.test_sampling import PROMPTS, decoding
-from trl_ext.models import encoders
+from trl_ext.generation.sampling import sample
 from trl_ext.models.families import adapt
-from trl_ext.models.sampling import sample
+from trl_ext.models.fast import encoders
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])

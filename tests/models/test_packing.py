@@ -7,8 +7,8 @@ from peft import get_peft_model
 
 from tests import tiny
 from tests.models.test_scoring import batch_of
-from trl_ext.models import packing
 from trl_ext.models.critic import build_critic
+from trl_ext.models.fast import packing
 from trl_ext.models.scoring import score, teacher_forced_inputs
 
 LONG, SHORT = "a b c d " * 6, "d c a " * 5

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests import tiny
-from trl_ext.models import products
+from trl_ext.models.fast import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the order matters to MKL alone")
 

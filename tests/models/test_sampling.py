@@ -4,10 +4,11 @@ from transformers import GenerationConfig
 
 from tests import tiny
 from tests.models.test_packing import model_of
-from trl_ext.models import packing, sampling
-from trl_ext.models.decoding import Decoding, check_constraints
-from trl_ext.models.sampling import beam_search, sample
-from trl_ext.models.shortcuts import Shortcut, switched_off
+from trl_ext.generation import sampling
+from trl_ext.generation.decoding import Decoding, check_constraints
+from trl_ext.generation.sampling import beam_search, sample
+from trl_ext.models.fast import packing
+from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 
 PROMPTS = [tiny.ids(text) for text in ("a", "b c d a b", "a", "d c", "cat dog a")]
 

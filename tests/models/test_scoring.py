@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests import tiny
+from trl_ext.generation.sampling import left_pad
 from trl_ext.models.critic import build_critic
-from trl_ext.models.sampling import left_pad
 from trl_ext.models.scoring import score
 
 

@@ -5,7 +5,7 @@ from peft import get_peft_model
 from tests import tiny
 from tests.models.test_packing import COMPLETIONS, PROMPTS, model_of
 from tests.models.test_scoring import batch_of
-from trl_ext.models import vocabulary
+from trl_ext.models.fast import vocabulary
 from trl_ext.models.scoring import logits_and_states, score
 
 TEMPERATURE = 0.7

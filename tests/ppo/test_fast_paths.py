@@ -5,8 +5,8 @@ import torch
 from datasets import Dataset
 
 from tests import tiny
-from trl_ext.models.activations import FusedGELU
-from trl_ext.models.shortcuts import Shortcut, switched_off, uses
+from trl_ext.models.fast.activations import FusedGELU
+from trl_ext.models.fast.shortcuts import Shortcut, switched_off, uses
 
 LENGTHS = [30, 21, 33, 24]
 DOCUMENTS = Dataset.from_dict({"prompt": [" ".join((list("abcd") * 9)[:length]) for length in LENGTHS]})

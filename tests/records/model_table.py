@@ -8,7 +8,7 @@ from tests.conformance import architectures
 from tests.processes import ROOT
 from trl_ext.models.critic import NO_SEPARATE_CRITIC
 from trl_ext.models.families import REFUSED
-from trl_ext.models.shortcuts import OFF_FOR, Shortcut
+from trl_ext.models.fast.shortcuts import OFF_FOR, Shortcut
 
 PATH = ROOT / "docs" / "models.md"
 _HEADING = "## Families\n"

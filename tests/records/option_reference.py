@@ -5,7 +5,7 @@ from itertools import groupby
 
 import trl_ext
 from tests.processes import ROOT
-from trl_ext.scripts.commands import TRAINING, WITH_A_MODEL
+from trl_ext.commands.table import TRAINING, WITH_A_MODEL
 from trl_ext.scripts.option_help import as_typed, describe, refused_options
 
 PATH = ROOT / "docs" / "options.md"

@@ -2,7 +2,7 @@ import pytest
 
 from tests.scripts.recipes import call, inputs
 
-CHECK = "trl_ext/scripts/check.py"
+CHECK = "trl_ext/commands/check.py"
 PAYS_FOR_LENGTH = "def length(completions, **_):\n    return [len(text) for text in completions]\n"
 
 

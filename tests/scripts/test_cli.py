@@ -7,9 +7,9 @@ import torch
 
 from tests import processes
 from trl_ext import __version__, cli
+from trl_ext.commands.launch import launch_command
+from trl_ext.commands.table import COMMANDS
 from trl_ext.errors import UsageError, exit_on_mistake
-from trl_ext.scripts.commands import COMMANDS
-from trl_ext.scripts.launch import launch_command
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.sft.trainer import WarmStartConfig
 

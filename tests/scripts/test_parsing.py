@@ -7,7 +7,7 @@ from yaml import safe_dump
 
 from tests import processes
 from trl_ext import PPOConfig
-from trl_ext.scripts import evaluate, predict
+from trl_ext.commands import evaluate, predict
 from trl_ext.scripts.data_options import SummaryData
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import parse_options

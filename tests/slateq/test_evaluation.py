@@ -6,9 +6,9 @@ from datasets import Dataset
 
 from tests.slateq.helpers import make_trainer, simulator, train
 from trl_ext.slateq import read_logs
-from trl_ext.slateq.baselines import Baselines, fit_position_weights
-from trl_ext.slateq.estimates import ndcg, self_normalized, session_mean
-from trl_ext.slateq.recording import record_random_sessions
+from trl_ext.slateq.envs.recording import record_random_sessions
+from trl_ext.slateq.evaluation.baselines import Baselines, fit_position_weights
+from trl_ext.slateq.evaluation.estimates import ndcg, self_normalized, session_mean
 
 
 def test_ndcg_skips_rows_without_gain():

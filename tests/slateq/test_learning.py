@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.slateq.helpers import Batches, bait_logs, kiosk, make_trainer, train
-from trl_ext.slateq.observations import to_observation
+from trl_ext.slateq.model.observations import to_observation
 
 QUICK = {"max_steps": 120, "learning_rate": 0.05, "weight_decay": 0.0}
 ON_LOGS = QUICK | {"id_penalty": 0.0}

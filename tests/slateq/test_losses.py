@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from trl_ext.slateq import best_slate, losses
+from trl_ext.slateq import best_slate
+from trl_ext.slateq.learning import losses
 from trl_ext.slateq.slates import slate_value
 
 

@@ -92,7 +92,7 @@ def test_plain_transformers_serves_without_the_trainer_or_the_simulator(tmp_path
         "ranker = AutoModel.from_pretrained(sys.argv[1], trust_remote_code=True);"
         "ranker.save_pretrained(sys.argv[1] + '/again');"
         "print(ranker.rank(torch.ones(1, 20), torch.eye(20)[None], 5).tolist());"
-        "assert not {'gymnasium', 'trl', 'trl_ext.slateq.simulator'} & set(sys.modules)"
+        "assert not {'gymnasium', 'trl', 'trl_ext.slateq.envs.simulator'} & set(sys.modules)"
     )
     environment = processes.ENVIRONMENT | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
     printed = subprocess.check_output([sys.executable, "-c", code, tmp_path], env=environment, text=True)

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trl_ext.slateq.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
-from trl_ext.slateq.steps import Steps
+from trl_ext.slateq.learning.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
+from trl_ext.slateq.learning.steps import Steps
 
 
 def test_rows_are_drawn_by_priority_and_their_weights_undo_it():

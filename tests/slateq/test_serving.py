@@ -6,11 +6,11 @@ import torch
 from transformers import AutoModel
 
 from tests.slateq.helpers import assert_same_weights, bait_logs, make_trainer, simulator, train
+from trl_ext.commands import rank
 from trl_ext.errors import UsageError
-from trl_ext.scripts import rank
 from trl_ext.slateq import Ranker, best_slate
-from trl_ext.slateq.observations import to_observation
-from trl_ext.slateq.scores import Scores
+from trl_ext.slateq.model.observations import to_observation
+from trl_ext.slateq.model.scores import Scores
 from trl_ext.slateq.slates import METHODS
 
 USERS, ITEMS = torch.linspace(-1, 1, 60).view(3, 20), torch.eye(20)[:18].view(3, 6, 20)

@@ -6,9 +6,9 @@ from tests.slateq.helpers import Kiosk, kiosk, simulator
 from trl_ext.errors import UsageError
 from trl_ext.scripts.slate_run import simulator_baselines
 from trl_ext.slateq import InterestEvolution
-from trl_ext.slateq.environments import Users
-from trl_ext.slateq.simulator import TOPIC_QUALITY
-from trl_ext.slateq.wordings import item_wordings
+from trl_ext.slateq.envs.environments import Users
+from trl_ext.slateq.envs.simulator import TOPIC_QUALITY
+from trl_ext.slateq.envs.wordings import item_wordings
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from peft import LoraConfig
 
 from tests.slateq.helpers import assert_same_weights, make_trainer, pet_logs, simulator, text_model, train
 from trl_ext.slateq import Ranker
-from trl_ext.slateq.observations import to_observation
+from trl_ext.slateq.model.observations import to_observation
 
 MODES = {
     "frozen": {},

@@ -22,8 +22,8 @@ from tests.slateq.helpers import (
 )
 from trl_ext.errors import UsageError
 from trl_ext.slateq import Ranker, SlateQConfig, checks
-from trl_ext.slateq.learner import Learner
-from trl_ext.slateq.state_file import read_state, write_state
+from trl_ext.slateq.learning.learner import Learner
+from trl_ext.slateq.learning.state_file import read_state, write_state
 
 RUNS = {
     "online": lambda: {"env": simulator(time_limit=3), "target_update_steps": 3},

@@ -122,7 +122,7 @@ def test_a_recipe_pushes_its_model_and_report_and_writes_no_token_anywhere(tmp_p
         text = (run / name).read_text()
         (run / name).write_text(text.replace('"model_init_kwargs": {', f'"model_init_kwargs": {{"token": "{TOKEN}",'))
     assert len(holding(run, TOKEN)) == 2 and TOKEN not in str(read_options(run))  # which a resume logs
-    call("trl_ext/scripts/export.py", "--model_name_or_path", run, "--output_dir", tmp_path / "exported")
+    call("trl_ext/commands/export.py", "--model_name_or_path", run, "--output_dir", tmp_path / "exported")
     assert files(tmp_path / "exported") == MODEL | REPORT
     assert not holding(tmp_path / "exported", TOKEN, tmp_path, "private/", "rows.jsonl")
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests import tiny
 from tests.webui.forms import plan, review
-from trl_ext.scripts.commands import TRAINING
+from trl_ext.commands.table import TRAINING
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.shipped import RECIPE_CONFIGS
 from trl_ext.training.options import option

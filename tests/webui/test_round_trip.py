@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.webui.forms import AWKWARD, parsed, plan
+from trl_ext.commands.table import TRAINING
 from trl_ext.errors import UsageError
-from trl_ext.scripts.commands import TRAINING
 from trl_ext.webui.form.commands import _flag, launch_lines
 from trl_ext.webui.form.config_files import draft_of, read_config, write_config
 from trl_ext.webui.form.launch import Launch

@@ -16,9 +16,9 @@ from trl_ext.dialogue.ontology import DOMAINS, GENERAL
 from trl_ext.dialogue.rules import follow_rules
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.errors import UsageError
-from trl_ext.models.decoding import Decoding
+from trl_ext.generation.decoding import Decoding
+from trl_ext.generation.sampling import sample
 from trl_ext.models.loading import load_policy, load_tokenizer
-from trl_ext.models.sampling import sample
 
 
 class DialoguePolicy:

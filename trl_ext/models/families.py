@@ -3,12 +3,12 @@
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from trl_ext.errors import UsageError, warn_once
-from trl_ext.models.activations import fuse_gelu
-from trl_ext.models.encoders import mask_position_bias_once
+from trl_ext.models.fast.activations import fuse_gelu
+from trl_ext.models.fast.encoders import mask_position_bias_once
+from trl_ext.models.fast.shortcuts import SwitchedOff, switched_off
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import rotate_rows_apart
 from trl_ext.models.scoring import without_adapter_wrapper
-from trl_ext.models.shortcuts import SwitchedOff, switched_off
 
 _REFUSED_BECAUSE = {
     "its output at one token depends on the tokens after it": ("cpmant", "prophetnet", "xlm", "xlnet"),

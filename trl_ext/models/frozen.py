@@ -13,8 +13,8 @@ from trl.trainer.utils import use_adapter
 
 from trl_ext.errors import UsageError
 from trl_ext.models.families import adapt
+from trl_ext.models.fast.shortcuts import switched_off
 from trl_ext.models.loading import Policy
-from trl_ext.models.shortcuts import switched_off
 from trl_ext.models.weights import copy_model, fill_from_file, read_weight, write_weight
 
 _FROZEN_VERSION = 1

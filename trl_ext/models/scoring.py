@@ -17,11 +17,11 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from trl_ext.functional.logits import candidate_columns, logps_and_entropies
 from trl_ext.functional.masked import spread
+from trl_ext.models.fast.packing import Packing, plan_packing
+from trl_ext.models.fast.shortcuts import Shortcut, uses
+from trl_ext.models.fast.vocabulary import can_narrow, narrowed
 from trl_ext.models.loading import Policy
-from trl_ext.models.packing import Packing, plan_packing
 from trl_ext.models.positions import decoder_start, max_positions, position_ids, rope_threshold
-from trl_ext.models.shortcuts import Shortcut, uses
-from trl_ext.models.vocabulary import can_narrow, narrowed
 
 Batch = Mapping[str, Tensor]
 """`prompt_ids` and `prompt_mask` padded on the left, `completion_ids` and `completion_mask` on the right, and

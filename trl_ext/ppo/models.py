@@ -16,11 +16,11 @@ from trl_ext.errors import UsageError, warn_once
 from trl_ext.functional.masked import spread
 from trl_ext.models.critic import Critic, build_critic
 from trl_ext.models.families import adapt
+from trl_ext.models.fast.shortcuts import Shortcut, switched_off, uses
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
 from trl_ext.models.positions import rope_threshold
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
-from trl_ext.models.shortcuts import Shortcut, switched_off, uses
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
 from trl_ext.ppo.batches import split_turns
 from trl_ext.ppo.config import PPOConfig

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
-from trl_ext.models.decoding import Decoding
+from trl_ext.generation.decoding import Decoding
 from trl_ext.ppo.episodes import Episode, EpisodePlayer
 from trl_ext.ppo.inputs import as_episode_rows
 from trl_ext.ppo.updates import UpdateTrainer

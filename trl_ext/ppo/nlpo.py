@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from trl_ext.functional.logits import top_p_mask
+from trl_ext.generation.readers import Reader, open_reader
 from trl_ext.models.frozen import FrozenPolicy
-from trl_ext.models.readers import Reader, open_reader
 from trl_ext.models.scoring import Batch, logits_and_states
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
-from trl_ext.models.decoding import check_constraints
+from trl_ext.generation.decoding import check_constraints
 from trl_ext.training.options import Limits, changed_options, check_options, checked_number
 
 if TYPE_CHECKING:

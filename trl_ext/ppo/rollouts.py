@@ -12,7 +12,7 @@ from trl import GRPOTrainer
 
 from trl_ext.data.prompts import Prompt, prompt_text
 from trl_ext.functional.masked import masked, masked_mean
-from trl_ext.models.decoding import Decoding
+from trl_ext.generation.decoding import Decoding
 from trl_ext.ppo.batches import EpochSampler, by_prompt_length, is_mostly_prompts, take_rows, trim
 from trl_ext.ppo.credit import CreditAssigner, ScoredRollout
 from trl_ext.ppo.episodes import Episode

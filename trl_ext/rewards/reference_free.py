@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrained
 from trl_ext.data.prompts import Prompt, PromptEncoder, prompt_text
 from trl_ext.data.tokens import token_starts
 from trl_ext.errors import UsageError
+from trl_ext.generation.readers import open_reader
+from trl_ext.generation.sampling import left_pad
 from trl_ext.models.loading import load_config
-from trl_ext.models.readers import open_reader
-from trl_ext.models.sampling import left_pad
 from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
 from trl_ext.rewards.sentences import find_repeats, split_sentences, split_words

@@ -11,10 +11,10 @@ import wandb
 
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
-from trl_ext.slateq.environments import Policy, Users, random_slates
-from trl_ext.slateq.evaluation import evaluate_policy
-from trl_ext.slateq.simulator import InterestEvolution
-from trl_ext.slateq.sources import stream_seed
+from trl_ext.slateq.envs.environments import Policy, Users, random_slates
+from trl_ext.slateq.envs.simulator import InterestEvolution
+from trl_ext.slateq.evaluation.measures import evaluate_policy
+from trl_ext.slateq.learning.sources import stream_seed
 from trl_ext.slateq.trainer import SlateQTrainer
 
 logger = logging.getLogger(__name__)

@@ -3,20 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from trl_ext.slateq.ranker import Ranker
-from trl_ext.slateq.ranker_config import RankerConfig
+from trl_ext.slateq.model.ranker import Ranker
+from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.slates import best_slate
 
 if TYPE_CHECKING:
     from trl_ext.slateq.config import SlateQConfig
-    from trl_ext.slateq.logs import read_logs
-    from trl_ext.slateq.simulator import InterestEvolution
+    from trl_ext.slateq.envs.simulator import InterestEvolution
+    from trl_ext.slateq.logs.reading import read_logs
     from trl_ext.slateq.trainer import SlateQTrainer
 
 __all__ = ["InterestEvolution", "Ranker", "RankerConfig", "SlateQConfig", "SlateQTrainer", "best_slate", "read_logs"]
 
 # Loaded on first use, so that a process that only serves imports no trainer and no simulator.
-_HOMES = {"InterestEvolution": "simulator", "SlateQConfig": "config", "SlateQTrainer": "trainer", "read_logs": "logs"}
+_HOMES = {
+    "InterestEvolution": "envs.simulator",
+    "SlateQConfig": "config",
+    "SlateQTrainer": "trainer",
+    "read_logs": "logs.reading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,11 +16,11 @@ from trl_ext.slateq.config import (
     TEXT_OPTIONS,
     SlateQConfig,
 )
-from trl_ext.slateq.environments import Users
-from trl_ext.slateq.logs import SlateLogs
-from trl_ext.slateq.observations import Observation, select_rows
-from trl_ext.slateq.ranker import VOCABULARY_FILE, Ranker, read_vocabularies
-from trl_ext.slateq.ranker_config import RankerConfig
+from trl_ext.slateq.envs.environments import Users
+from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.model.observations import Observation, select_rows
+from trl_ext.slateq.model.ranker import VOCABULARY_FILE, Ranker, read_vocabularies
+from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.training.options import changed_options
 
 logger = logging.getLogger(__name__)

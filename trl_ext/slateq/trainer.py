@@ -16,18 +16,18 @@ from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.errors import UsageError
 from trl_ext.slateq import checks
-from trl_ext.slateq.baselines import Baselines
-from trl_ext.slateq.building import build_ranker, sample_logs, sample_users
-from trl_ext.slateq.cells import Table
-from trl_ext.slateq.choice import ChoiceFunction
 from trl_ext.slateq.config import SlateQConfig
-from trl_ext.slateq.environments import Environment, Users
-from trl_ext.slateq.evaluation import evaluate_on_logs, evaluate_policy
-from trl_ext.slateq.learner import Learner
-from trl_ext.slateq.logs import SlateLogs, read_logs
-from trl_ext.slateq.ranker import Ranker
-from trl_ext.slateq.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
-from trl_ext.slateq.state_file import read_state, write_state
+from trl_ext.slateq.envs.environments import Environment, Users
+from trl_ext.slateq.evaluation.baselines import Baselines
+from trl_ext.slateq.evaluation.measures import evaluate_on_logs, evaluate_policy
+from trl_ext.slateq.learning.learner import Learner
+from trl_ext.slateq.learning.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
+from trl_ext.slateq.learning.state_file import read_state, write_state
+from trl_ext.slateq.logs.cells import Table
+from trl_ext.slateq.logs.reading import SlateLogs, read_logs
+from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_users
+from trl_ext.slateq.model.choice import ChoiceFunction
+from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.training.run import RunTrainer
 
 logger = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
-from trl_ext.models.decoding import Decoding, check_token_ids
+from trl_ext.generation.decoding import Decoding, check_token_ids
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.training.writing import WritingTrainer
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from trl_ext.data.prompts import split_template
 from trl_ext.errors import UsageError
-from trl_ext.models.decoding import check_constraints
+from trl_ext.generation.decoding import check_constraints
 from trl_ext.training.options import RunOptions, option
 
 

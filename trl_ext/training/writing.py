@@ -12,12 +12,12 @@ from trl.distributed import DistributedBackend
 from trl.models import unwrap_model_for_generation
 
 from trl_ext.data.prompts import PromptEncoder
-from trl_ext.models.decoding import Decoding
+from trl_ext.generation.decoding import Decoding
+from trl_ext.generation.sampling import Samples, beam_search, sample
+from trl_ext.generation.self_check import check_shortcuts
+from trl_ext.models.fast.products import weights_first
+from trl_ext.models.fast.shortcuts import switched_off
 from trl_ext.models.loading import Policy
-from trl_ext.models.products import weights_first
-from trl_ext.models.sampling import Samples, beam_search, sample
-from trl_ext.models.self_check import check_shortcuts
-from trl_ext.models.shortcuts import switched_off
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
 from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.texts import Answer, as_completion

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from trl_ext.commands.table import TRAINING, Command
 from trl_ext.errors import UsageError
 from trl_ext.ppo import PPOConfig
-from trl_ext.scripts.commands import TRAINING, Command
 from trl_ext.scripts.dialogue_options import DialogueData
 from trl_ext.scripts.parsing import Options
 from trl_ext.shipped import RECIPE_CONFIGS, RECIPES

@@ -1,0 +1,1 @@
+"""The commands of `trl-ext` that are no recipes, one to a file."""

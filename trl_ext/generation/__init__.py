@@ -1,0 +1,1 @@
+"""Writing completions and playing episodes. Nothing here needs a Trainer."""

@@ -1,0 +1,42 @@
+"""Linear layers for the few rows of a decoding step, on a CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_ext.models.fast.shortcuts import Shortcut, SwitchedOff
+
+# At these sizes MKL computes `weight @ rows.T` up to twice as fast as `rows @ weight.T`. At others it is no faster.
+_ROWS = range(16, 64)
+_LEAST_WEIGHTS = 2**18
+
+
+@contextmanager
+def weights_first(model: nn.Module, off: SwitchedOff) -> Iterator[None]:
+    """Inside, the model's large float32 linear layers multiply few rows in the faster order."""
+    uses_mkl = torch.backends.mkl.is_available() and not torch.is_autocast_enabled("cpu")
+    layers = [module for module in model.modules() if uses_mkl and _is_plain_and_large(module)]
+    for layer in layers:
+        layer.forward = partial(_forward, off, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _is_plain_and_large(module: nn.Module) -> bool:
+    if type(module) is not nn.Linear or "forward" in vars(module) or type(module.weight) is not nn.Parameter:
+        return False
+    return module.weight.is_cpu and module.weight.dtype == torch.float32 and module.weight.numel() >= _LEAST_WEIGHTS
+
+
+def _forward(off: SwitchedOff, layer: Any, input: Tensor) -> Tensor:
+    if input.shape[:-1].numel() not in _ROWS or Shortcut.WEIGHTS_FIRST in off:
+        return nn.functional.linear(input, layer.weight, layer.bias)
+    output = (layer.weight @ input.flatten(0, -2).T).T.contiguous().view(*input.shape[:-1], -1)
+    return output if layer.bias is None else output.add_(layer.bias)

@@ -1,0 +1,1 @@
+"""From shown slates to a loss."""

@@ -1,0 +1,146 @@
+"""Click logs in memory: read from a file or a dataset, and split by session."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trl_ext.errors import UsageError
+from trl_ext.slateq.learning.steps import Steps
+from trl_ext.slateq.logs.cells import Rows, Table, row_error
+from trl_ext.slateq.logs.records import Catalogue, Record, read_catalogue, read_records
+from trl_ext.slateq.model.observations import FEATURE_KEYS, select_rows, to_observation
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class SlateLogs(Steps):
+    """Logged slates, session by session and in order. `read_logs` makes them."""
+
+    rewards: np.ndarray  # (rows, positions)
+    session: np.ndarray
+    row_number: np.ndarray  # in the source
+    propensity: np.ndarray | None
+    item_propensities: np.ndarray | None
+    source: str
+
+    def split(self, share: float, seed: int = 0) -> tuple["SlateLogs", "SlateLogs"]:
+        """Logs to train on, and `share` of the sessions held out."""
+        sessions = np.unique(self.session)
+        if len(sessions) < 2:
+            raise UsageError(f"{self.source} has one session, so none can be held out. Pass --eval_file.")
+        count = min(max(round(share * len(sessions)), 1), len(sessions) - 1)
+        is_held_out = np.isin(self.session, np.random.default_rng(seed).permutation(sessions)[:count])
+        return self._keep(~is_held_out), self._keep(is_held_out)
+
+    def _keep(self, kept: np.ndarray) -> "SlateLogs":
+        parts: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts |= {name: value[kept] for name, value in parts.items() if isinstance(value, np.ndarray)}
+        parts["observation"] = select_rows(self.observation, kept)
+        parts["next_row"] = np.where(parts["next_row"] >= 0, (kept.cumsum() - 1)[parts["next_row"]], -1)
+        return SlateLogs(**parts)
+
+    def require_candidates(self, slate_size: int) -> None:
+        counts = self.observation["item_mask"].sum(1)
+        if (short := np.flatnonzero(counts < slate_size)).size:
+            fault = f"slate_size={slate_size} is larger than its {counts[short[0]]} candidates"
+            way_out = "Lower slate_size, or leave it out to follow each logged slate"
+            raise row_error(self.source, self.row_number[short[0]], f"{fault}. {way_out}")
+
+
+def read_logs(table: Table, items: Table | None = None, columns: Mapping[str, str] | None = None) -> SlateLogs:
+    """Read a file or a dataset with one row for each slate or for each impression; docs/slateq.md has the schema.
+
+    `items` describes items by id. `columns` maps the schema's names to the table's own.
+    """
+    rows, catalogue = open_tables(table, items, columns)
+    records = list(read_records(rows, catalogue))
+    if not records:
+        raise UsageError(f"{rows.source} has no rows. Pass logs with data in them.")
+    if rows.unread:
+        logger.info(
+            "%s: these columns are not part of the schema, and are not read: %s.", rows.source, ", ".join(rows.unread)
+        )
+    check_widths(rows, [(record.number, record.inputs) for record in records])
+    sessions = _sessions(rows, records)
+    records = [record for session in sessions for record in session]
+    session = np.repeat(np.arange(len(sessions)), [len(session) for session in sessions])
+    is_last = np.append(session[1:] != session[:-1], True)
+    is_cut = np.array([record.cells.get("truncated", False) for record in records])
+    if repeats := sum(-1 in record.slate for record in records):
+        logger.info("%s: %d slates show an item twice; it counts once, at its first position.", rows.source, repeats)
+    item_propensities = _all_or_none(rows, records, "item_propensities")
+    propensity = _all_or_none(rows, records, "propensity")
+    return SlateLogs(
+        observation=to_observation({key: [record.inputs[key] for record in records] for key in records[0].inputs}),
+        slate=_pad([record.slate for record in records], -1, np.int64),
+        clicks=_pad([record.clicks for record in records], False, bool),
+        reward=np.array([record.reward for record in records], np.float32),
+        terminated=is_last & ~is_cut,
+        next_row=np.where(is_last | is_cut, -1, np.arange(len(records)) + 1),
+        rewards=_pad([record.rewards for record in records], 0.0, np.float32),
+        session=session,
+        row_number=np.array([record.number for record in records]),
+        propensity=None if propensity is None else np.array(propensity),
+        item_propensities=None if item_propensities is None else _pad(item_propensities, 1.0, np.float64),
+        source=rows.source,
+    )
+
+
+def open_tables(table: Table, items: Table | None, columns: Mapping[str, str] | None) -> tuple[Rows, Catalogue | None]:
+    """The rows of `table`, and the catalogue of `items`. Each takes the names in `columns` that are its own."""
+    if items is None:
+        return Rows(table, columns), None
+    of_items = ("item_id", "item_text", "item_features")
+    item_rows = Rows(items, {name: own for name, own in (columns or {}).items() if name in of_items})
+    rows = Rows(table, columns, optional=of_items)
+    for name in ("item_features", "item_text"):
+        if name in item_rows and (name in rows or f"{name}s" in rows):
+            raise UsageError(f"{rows.source} and {item_rows.source} both give {name}. Keep it in one of them.")
+    return rows, read_catalogue(item_rows)
+
+
+def check_widths(rows: Rows, numbered: Sequence[tuple[int, dict[str, Any]]]) -> None:
+    first_number, first = numbered[0]
+    for key in first.keys() & FEATURE_KEYS:
+        width = np.shape(first[key])[-1]
+        for number, inputs in numbered:
+            if (found := np.shape(inputs[key])[-1]) != width:
+                raise rows.refuse(
+                    number, f'"{key}" has {found} numbers, and row {first_number} has {width}. Match them'
+                )
+
+
+def _sessions(rows: Rows, records: list[Record]) -> list[list[Record]]:
+    by_id: dict[object, list[Record]] = {}
+    for record in records:
+        by_id.setdefault(record.cells.get("session_id", record.number), []).append(record)
+    if "session_id" not in rows:
+        logger.warning(
+            '%s has no "session_id", so each slate is a whole session, with no future to learn.', rows.source
+        )
+    if "step" in rows:
+        for session in by_id.values():
+            session.sort(key=lambda record: record.cells["step"])
+            for earlier, later in pairwise(session):
+                if earlier.cells["step"] == later.cells["step"]:
+                    raise rows.refuse(later.number, f"it has the session and step of row {earlier.number}. Keep one")
+    return list(by_id.values())
+
+
+def _all_or_none(rows: Rows, records: list[Record], name: str) -> list[Any] | None:
+    lacking = [record for record in records if name not in record.cells]
+    if len(lacking) == len(records):
+        return None
+    if lacking:
+        raise rows.refuse(lacking[0].number, "it has no propensity, and other rows have. Give one to all, or to none")
+    return [record.cells[name] for record in records]
+
+
+def _pad(lists: list[list[Any]], filler: Any, dtype: type) -> np.ndarray:
+    width = max(map(len, lists))
+    return np.array([row + [filler] * (width - len(row)) for row in lists], dtype)

@@ -1,0 +1,1 @@
+"""The ranker: its network, its inputs and its outputs."""

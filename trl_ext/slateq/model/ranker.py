@@ -1,0 +1,230 @@
+"""The ranker: a Q head and a choice head on features, ids or a text model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
+
+from trl_ext.data.stored import read_json, write_json
+from trl_ext.errors import UsageError
+from trl_ext.slateq.learning.losses import is_supported
+from trl_ext.slateq.model.choice import ChoiceFunction, log_weights_of, supplied_log_weights
+from trl_ext.slateq.model.heads import Head, Standardizer, Texts
+from trl_ext.slateq.model.observations import Observation
+from trl_ext.slateq.model.ranker_config import RankerConfig
+from trl_ext.slateq.model.requests import read_request
+from trl_ext.slateq.model.scores import Scores
+from trl_ext.slateq.model.text import TextEncoder, add_lora, build_encoder
+from trl_ext.slateq.slates import as_slate_size
+
+VOCABULARY_FILE = "vocabularies.json"
+_VOCABULARY_VERSION = 1
+_HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
+# transformers finds a class that it does not ship through a file beside the weights.
+_LOADER = "modeling_slateq"
+_LOADER_CODE = '''"""For AutoModel.from_pretrained(folder, trust_remote_code=True). It needs trl_ext installed."""
+
+from trl_ext.slateq import Ranker, RankerConfig  # noqa: F401
+'''
+
+
+class Ranker(PreTrainedModel):
+    """Chooses the slate with the best long-term value. `SlateQTrainer` builds and trains it."""
+
+    config_class = RankerConfig
+    base_model_prefix = "ranker"
+    _supports_sdpa = True
+
+    def __init__(self, config: RankerConfig, encoder: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        self.vocabularies: dict[str, dict[str, int]] = {}  # 0 stands for every id that is not listed
+        self.choice_fn: ChoiceFunction | None = None
+        self.standardizers = nn.ModuleDict({key: Standardizer(size) for key, size in config.feature_sizes.items()})
+        widths = dict(config.feature_sizes)
+        self.text: TextEncoder | None = None
+        if config.backbone:
+            encoder = encoder or build_encoder(config.backbone_config())
+            if config.lora:
+                add_lora(encoder, config.lora)
+            self.text = TextEncoder(encoder, config.pooling, config.max_text_length, config.text_cache_size)
+            widths |= dict.fromkeys(config.text_inputs, encoder.config.hidden_size)
+
+        # The heads share nothing but the text model: the noise of TD errors would drown the signal of the clicks.
+        def head(user_gain: float = 1.0) -> Head:
+            compares = len(config.text_inputs) == 2
+            return Head(widths, config.vocabulary_sizes, config.hidden_size, config.head_layers, user_gain, compares)
+
+        self.q_head = head(config.user_gain)
+        self.choice_head = head() if config.learns_choice else None
+        self.shown_head = head() if config.support_threshold else None
+        self.position_bias = nn.Parameter(torch.zeros(config.num_positions)) if config.num_positions else None
+        self.post_init()
+        self.mark_trainable()
+
+    def init_weights(self) -> None:
+        """Only the heads start anew: the text model comes with its weights."""
+        for module in self.children():
+            if isinstance(module, Head):
+                module.reset()
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.text is not None and bool(self.config.lora or not self.config.freeze_backbone)
+
+    def mark_trainable(self) -> None:
+        if self.text is not None:
+            for name, parameter in self.text.named_parameters():
+                parameter.requires_grad = "lora_" in name if self.config.lora else not self.config.freeze_backbone
+
+    def activation_checkpointing_enable(self, *args: Any, **options: Any) -> None:
+        if self.text is not None:
+            self.text.model.activation_checkpointing_enable(*args, **options)
+
+    # Scoring
+
+    def forward(self, observation: Observation, q_only: bool = False) -> Scores:
+        """With `q_only`, every head but the Q head is skipped and gives zeros."""
+        inputs = self._read(observation)
+        mask = torch.from_numpy(observation["item_mask"]).to(self.device)
+        # In bf16 a value near 250 has steps of 1, more than most items differ by.
+        with torch.autocast(mask.device.type, enabled=False):
+            similarity = _similarity(inputs.get("query"), inputs.get("item_texts"))
+            q_values, null_q = (self.config.reward_scale * q for q in self.q_head(inputs, similarity))
+            log_weights, null_log_weight = torch.zeros_like(q_values), torch.zeros_like(null_q)
+            supported, shown_logits = torch.ones_like(mask), torch.zeros_like(q_values)
+            if not q_only and self.choice_head is not None:
+                log_weights = log_weights_of(self.choice_head(inputs, similarity)[0], self.config.choice_model)
+            elif not q_only:
+                supplied = supplied_log_weights(self.choice_fn, observation, self.config.choice_model)
+                log_weights, null_log_weight = (tensor.to(mask.device) for tensor in supplied)
+            if not q_only and self.shown_head is not None:
+                shown_logits = self.shown_head(inputs, similarity)[0]
+                supported = is_supported(shown_logits, mask, self.config.support_threshold)
+        if self.config.null_value == "zero":
+            null_q = null_q * 0
+        # A copy, since DDP takes a parameter that is returned as it is for unused.
+        position_bias = q_values.new_zeros(1) if self.position_bias is None else self.position_bias.clone()
+        return Scores(q_values, null_q, log_weights, null_log_weight, position_bias, mask, supported, shown_logits)
+
+    def _read(self, observation: Observation) -> dict[str, Tensor | Texts]:
+        self.check_inputs(observation)
+        inputs: dict[str, Tensor | Texts] = {}
+        device, mask = self.device, observation["item_mask"]
+        for key, standardize in self.standardizers.items():
+            inputs[key] = standardize(torch.from_numpy(observation[key]).to(device))
+        for key, vocabulary in self.vocabularies.items():
+            ids = np.zeros(mask.shape if key.startswith("item") else len(mask), np.int64)
+            if key in observation:
+                ids.flat[:] = [vocabulary.get(name, 0) for name in observation[key].flat]
+            inputs[key] = torch.from_numpy(ids).to(device)
+        if self.text is not None:
+            inputs |= {key: self.text(observation[key], not self.trains_backbone) for key in self.config.text_inputs}
+        return inputs
+
+    def check_inputs(self, observation: Observation) -> None:
+        """Refuse data that lacks what this ranker reads. Missing ids count as unseen, unless they are all it reads."""
+        items = [key for key in self.config.inputs if key.startswith("item")]
+        for key in [*self.config.feature_sizes, *self.config.text_inputs, *(items if len(items) == 1 else [])]:
+            if key not in observation:
+                raise UsageError(f"This ranker was trained with {key}, and the data has none. Add it.")
+        for key, size in self.config.feature_sizes.items():
+            if (found := observation[key].shape[-1]) != size:
+                raise UsageError(
+                    f"{key} has {found} numbers, and this ranker was trained on {size}. Pass the same ones."
+                )
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        has_dropout = self.training and self.trains_backbone  # the heads have none
+        if has_dropout:
+            self.eval()
+        try:
+            yield
+        finally:
+            if has_dropout:
+                self.train()
+
+    @torch.no_grad()
+    def score(self, observation: Observation) -> Scores:
+        with self.without_dropout():
+            return self.forward(observation)
+
+    def rank(
+        self, user: Any, candidates: Any, slate_size: int, *, mask: Any = None, method: str | None = None
+    ) -> Tensor:
+        """Indices `(batch, slate_size)` into each row's candidates, on the CPU, in the order to show them.
+
+        `user` and `candidates` are features, `(batch, features)` and `(batch, candidates, features)`; or texts or ids,
+        a list and a list of lists; or dicts of several inputs by name. Rows may differ in their number of candidates.
+        """
+        slate_size = as_slate_size(slate_size)
+        scores = self.score(read_request(self.config, user, candidates, mask))
+        filled = scores.mask.new_ones(len(scores.mask), slate_size)
+        return scores.choose(filled, method or self.config.slate_optimizer).cpu()
+
+    # Saving and loading
+
+    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **options: Any) -> None:
+        if is_main_process:
+            listed = {key: list(vocabulary) for key, vocabulary in self.vocabularies.items()}
+            write_json(Path(save_directory) / VOCABULARY_FILE, {"ids": listed}, _VOCABULARY_VERSION)
+            (Path(save_directory) / f"{_LOADER}.py").write_text(_LOADER_CODE, encoding="utf-8")
+            self.config.auto_map = {"AutoConfig": f"{_LOADER}.RankerConfig", "AutoModel": f"{_LOADER}.Ranker"}
+            if self.text is not None and self.text.tokenizer is not None:
+                self.text.tokenizer.save_pretrained(save_directory)
+        # Trainer loads a checkpoint by the names in memory, not by those that the text model was published with.
+        super().save_pretrained(save_directory, is_main_process, **{"save_original_format": False} | options)
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """transformers would copy this module into each folder saved from then on."""
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_path: str | Path, *args: Any, choice_fn: Callable[..., Any] | None = None, **options: Any
+    ) -> Self:
+        """Load a folder or a Hub id. Code is not saved, so a ranker trained with `choice_fn` needs it again."""
+        hub_options = {name: options[name] for name in options.keys() & _HUB_OPTIONS}
+        try:
+            vocabularies = read_vocabularies(Path(cached_file(str(name_or_path), VOCABULARY_FILE, **hub_options)))
+            ranker = super().from_pretrained(name_or_path, *args, **options)
+        except OSError as error:
+            raise UsageError(
+                f'"{name_or_path}" holds no ranker ({str(error).splitlines()[0]}). Pass the output_dir of a SlateQ run.'
+            ) from error
+        if ranker.config.learns_choice == (choice_fn is not None):
+            raise UsageError(
+                f"{name_or_path} learned its own choice model. Leave out choice_fn."
+                if choice_fn
+                else f"{name_or_path} was trained with a choice_fn, which is not saved. Pass choice_fn= again."
+            )
+        ranker.vocabularies, ranker.choice_fn = vocabularies, choice_fn
+        if ranker.text is not None:
+            config = ranker.config.backbone_config()
+            ranker.text.tokenizer = AutoTokenizer.from_pretrained(name_or_path, config=config, **hub_options)
+        ranker.mark_trainable()
+        return ranker
+
+
+def number_ids(names: Mapping[str, list[str]]) -> dict[str, dict[str, int]]:
+    return {key: {name: number for number, name in enumerate(listed, start=1)} for key, listed in names.items()}
+
+
+def read_vocabularies(path: Path) -> dict[str, dict[str, int]]:
+    return number_ids(read_json(path, _VOCABULARY_VERSION)["ids"])
+
+
+def _similarity(query: Tensor | Texts | None, items: Tensor | Texts | None) -> Tensor | None:
+    if not isinstance(query, Texts) or not isinstance(items, Texts):
+        return None
+    return (query.embeddings @ items.embeddings.T)[query.index[:, None], items.index]
+
+
+AutoConfig.register(RankerConfig.model_type, RankerConfig, exist_ok=True)
+AutoModel.register(RankerConfig, Ranker, exist_ok=True)

@@ -11,16 +11,19 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-import torch
+from accelerate import Accelerator
 from transformers import AutoTokenizer
 
 from trl_ext import PPOConfig
 from trl_ext.data.files import read_table
-from trl_ext.ppo.credit import CreditAssigner, ScoredRollout
+from trl_ext.generation.episodes import Episode, Turn
+from trl_ext.generation.rollout import Rollout
+from trl_ext.generation.texts import Written
+from trl_ext.ppo.credit import CreditAssigner
+from trl_ext.ppo.experience import Experience
 from trl_ext.rewards import RougeInstructor
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.managers import Manager, RewardInputs
-from trl_ext.rewards.texts import Answer
+from trl_ext.rewards.managers import Manager
 
 ROLLOUT, TOKENS, ROUNDS = 32, 48, 5
 
@@ -30,14 +33,13 @@ def timed(rows: list[dict[str, Any]], width: int, tokenizer: Any, config: PPOCon
     texts = [" ".join(rows[(place + step) % len(rows)]["document"] for step in range(6)) for place in range(len(rows))]
     completions = [ids[:width] for ids in tokenizer(texts, verbose=False).input_ids]
     start = time.perf_counter()
-    answers = [Answer(tokenizer, [], ids) for ids in completions]
-    written: list[Any] = [answer.text for answer in answers]
-    inputs = RewardInputs.of([row | {"prompt": ""} for row in rows], written, written, completion_ids=completions)
-    gradebook = RewardSet([RougeInstructor()], None, Manager()).grade(inputs)
-    scores, ends = gradebook.on_tokens(answers, [range(len(ids)) for ids in completions], width, True)
-    rollout = ScoredRollout(mask=torch.ones_like(scores), scores=scores, sentence_ends=ends, cut_off=scores[:, :1] * 0)
-    CreditAssigner(config).assign(rollout)
-    return time.perf_counter() - start, ends.sum().item() / len(rows)
+    episodes = [Episode(row | {"prompt": ""}, [tokenizer.eos_token_id]) for row in rows]
+    for episode, ids in zip(episodes, completions, strict=True):
+        episode.add(Turn(Written(tokenizer.decode, [], ids), has_stopped=True))
+    rollout = Rollout(episodes)
+    grades = RewardSet([RougeInstructor()], None, Manager()).grade(rollout.reward_inputs())
+    experience, _ = CreditAssigner(config, Accelerator()).assign(Experience.of(rollout, grades, config, pad_id=0))
+    return time.perf_counter() - start, experience.sentence_ends.sum().item() / len(rows)
 
 
 def main() -> None:

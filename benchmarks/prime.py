@@ -11,7 +11,8 @@ from statistics import median
 from typing import Any
 
 from trl_ext.data.sample import workshop_notes
-from trl_ext.rewards.managers import ManagedReward, Manager, RewardInputs
+from trl_ext.generation.rollout import RewardInputs
+from trl_ext.rewards.managers import ManagedReward, Manager
 
 
 def edit_similarity(solution_str: str, ground_truth: str, **_: Any) -> float:

@@ -73,7 +73,12 @@ def _set_ups() -> dict[str, dict[str, Any]]:
 
 
 def _run(folder: Path, set_up: dict[str, Any], resume_from: Path | None = None) -> dict[str, Any]:
-    options = {"max_steps": 6, "num_generations": 4, "per_device_train_batch_size": 4, "steps_per_generation": 4}
+    options: dict[str, Any] = {
+        "max_steps": 6,
+        "num_generations": 4,
+        "per_device_train_batch_size": 4,
+        "steps_per_generation": 4,
+    }
     options |= {"max_completion_length": 8, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": True}
     options |= {"eval_strategy": "steps", "eval_steps": 3, "eval_temperature": 1, "per_device_eval_batch_size": 4}
     options |= set_up | {"given": set_up.get("given", {}) | {"eval_dataset": tiny.prompts(6)}}
@@ -89,7 +94,9 @@ def _run(folder: Path, set_up: dict[str, Any], resume_from: Path | None = None) 
 
 def _differences(then: Any, now: Any, path: str) -> list[str]:
     if isinstance(then, dict):
-        apart = [f"{path}: {key} is on one side alone" for key in then.keys() ^ now.keys()]
+        apart = [
+            f"{path}: {key} is on one side alone" for key in then.keys() ^ now.keys() if (then | now)[key] is not None
+        ]
         return apart + [
             line for key in then.keys() & now.keys() for line in _differences(then[key], now[key], f"{path}.{key}")
         ]
@@ -98,7 +105,7 @@ def _differences(then: Any, now: Any, path: str) -> list[str]:
     if isinstance(then, torch.Tensor):  # bit for bit
         return [] if torch.equal(then, now) else [f"{path} differs"]
     is_close = isinstance(then, float) and math.isclose(then, now, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-    return [] if is_close or then == now else [f"{path} was {then!r:.60}, and is {now!r:.60}"]
+    return [] if is_close or then == now else [f"{path} differs"]
 
 
 def main() -> None:
@@ -119,7 +126,7 @@ def main() -> None:
         else:
             found = sorted(set(_differences(torch.load(recorded / "recorded.pt", weights_only=True), runs, name)))
             failures += bool(found)
-            print("\n".join(found[:8]) or f"{name}: the same")
+            print("\n".join(found) or f"{name}: the same")
     sys.exit(failures)
 
 

@@ -137,7 +137,7 @@ def trained(*args, **kwargs):
 
 def without_self_check(built):
     """For counting a run's own forward passes."""
-    built._is_model_checked = True
+    built._local.generator.is_checked = True
     return built
 
 

@@ -12,8 +12,8 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
 from trl_ext.scripts.option_help import refused_options
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
-from trl_ext.sft.writer import Writer
 from trl_ext.slateq import SlateQConfig
+from trl_ext.training.evaluator import load_evaluator
 
 MAY_BE_NEGATIVE = {"max_steps", "num_train_epochs", "max_grad_norm", "entropy_coef", "reward_on_error"}
 
@@ -90,4 +90,4 @@ def test_so_must_those_of_the_warm_start_and_of_predict(tmp_path):
     with pytest.raises(UsageError, match="token 16"):
         WarmStartTrainer(tiny.model("t5"), args, tiny.prompts(), Examiner("summary"), None, tiny.tokenizer())
     with pytest.raises(UsageError, match="token 16"):
-        Writer(tiny.model(), args, tiny.prompts(), tiny.tokenizer())
+        load_evaluator(tiny.model(), tiny.tokenizer(), args)

@@ -1,22 +1,24 @@
-"""The private methods of TRL and Trainer that this package overrides or calls. A failure names the one that moved."""
+"""The private names of TRL and transformers that this package uses: where they stand, and that they still exist."""
 
+import ast
 import inspect
+import re
 
 import pytest
-from trl import GRPOTrainer
+import torch
+import transformers as hf
+from transformers.integrations import deepspeed
+from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
+from trl.trainer import base_config, base_trainer
 
-from trl_ext import PPOTrainer
+from tests.processes import ROOT
+from trl_ext import PPOTrainer, SlateQTrainer
+from trl_ext.sft.trainer import WarmStartTrainer
 
 SEAMS = {
-    "_tokenize_prompts": "prompts",
-    "_generate_single_turn": "prompt_ids",
-    "_generate": "prompts",
-    "_calculate_rewards": "inputs prompts completions completion_ids_list",
-    "_generate_and_score_completions": "inputs",
     "_prepare_inputs": "generation_batch",
     "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep",
-    "_compute_loss": "model inputs",
     "_get_train_sampler": "dataset",
     "_run_epoch": "model epoch",
     "_clip_grad_norm": "model",
@@ -37,10 +39,62 @@ def test_seam_is_where_we_left_it(name):
     assert list(inspect.signature(getattr(GRPOTrainer, name)).parameters)[: len(expected)] == expected
 
 
+def ours_among_the_bases(trainer):
+    return [base for base in trainer.__mro__ if base.__module__.startswith("trl_ext")]
+
+
 def test_every_private_override_is_listed():
-    ours = {name for base in PPOTrainer.__mro__ if base.__module__.startswith("trl_ext") for name in vars(base)}
+    ours = {name for base in ours_among_the_bases(PPOTrainer) for name in vars(base)}
     overrides = {name for name in ours if name[0] == "_" != name[1] and callable(getattr(GRPOTrainer, name, None))}
     assert overrides == SEAMS.keys()
+
+
+@pytest.mark.parametrize("trainer", [PPOTrainer, SlateQTrainer, WarmStartTrainer])
+def test_each_trainer_is_one_of_trls_with_at_most_three_classes_of_ours(trainer):
+    assert issubclass(trainer, base_trainer._BaseTrainer) and len(ours_among_the_bases(trainer)) <= 3
+
+
+def private_words(*sources):
+    """Those that the sources define: functions, classes, and attributes of a class or of `self`."""
+    text = "\n".join(map(inspect.getsource, sources))
+    return set(re.findall(r"(?:def |class |self\.|^ {0,4})(_[A-Za-z]\w*)", text, re.MULTILINE))
+
+
+def names_used(path):
+    """Imports, keywords and attributes. Those of `self` count only in a class that extends one of theirs."""
+    tree = ast.parse(path.read_text())
+    bases = " ".join(
+        ast.unparse(base) for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases
+    )
+    extends_theirs = re.search(r"Trainer\b|Bridge|Config|(Run|Text)Options|PreTrained", bases)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and (extends_theirs or ast.unparse(node.value) != "self"):
+            yield node.attr
+        elif isinstance(node, ast.alias | ast.keyword):
+            yield getattr(node, "name", None) or node.arg
+        elif isinstance(node, ast.FunctionDef | ast.Name) and extends_theirs:
+            yield getattr(node, "name", None) or node.id
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield getattr(node.args[1], "value", None)
+
+
+def files_that_use(names):
+    paths = (ROOT / "trl_ext").rglob("*.py")
+    return {str(path.relative_to(ROOT / "trl_ext")): found for path in paths if (found := names & {*names_used(path)})}
+
+
+def test_private_names_of_the_trainers_stand_in_two_files():
+    found = files_that_use(private_words(GRPOTrainer, hf.Trainer, base_trainer, VLLMGeneration) | {"_n_gpu"})
+    assert found.keys() == {"ppo/bridge.py", "training/run.py"}, found
+
+
+def test_those_of_models_and_configs_stand_in_one():
+    names = private_words(
+        hf.PreTrainedModel, hf.PreTrainedConfig, hf.TrainingArguments, GRPOConfig, base_config, deepspeed
+    )
+    # A subclass of PreTrainedModel is meant to set `_supports_sdpa`.
+    found = files_that_use(names - {"_n_gpu", "_supports_sdpa"} - private_words(torch.nn.Module))
+    assert found.keys() == {"models/internals.py"}, found
 
 
 def test_vllm_reads_the_weights_through_one_method():

@@ -200,7 +200,7 @@ def test_when_pad_is_eos_the_stop_is_trained_and_a_prompts_eos_is_attended(tmp_p
 
 def test_no_stored_tensor_has_a_vocabulary_axis(tmp_path):
     run = tiny.trained(tmp_path, tiny.model("t5", vocab_size=37), use_kl_loss=True, freeze_encoder=True, nlpo_top_p=0.9)
-    assert not any(37 in tensor.shape for batch in run._buffered_inputs for tensor in batch.values())
+    assert not any(37 in tensor.shape for batch in run._buffer.batches for tensor in batch.values())
 
 
 def test_a_uniform_policy_on_four_tokens_logs_their_entropy_under_any_padding(tmp_path):

@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from trl_ext.generation.episodes import Episode, Turn
+from trl_ext.generation.texts import Written, text_decoder
 from trl_ext.rewards import split_sentences
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.rewards.instructor import Grade
 from trl_ext.rewards.managers import Grading
 from trl_ext.rewards.sentences import split_words
-from trl_ext.rewards.texts import Answer
 
 PIECES = ["<eos>", "Hi", ".", " Bye", " ", ". Bye", "H", "i", "\n", "x", "<think>", "</think>", "</", "think>"]
 VOCABULARY = {piece: index for index, piece in enumerate(PIECES + [f"<0x{byte:02X}>" for byte in range(256)])}
@@ -26,12 +27,14 @@ def as_bytes(text):
 
 def paid(pieces, prompt=()):
     """The tokens' rewards when sentences score 1, -2, 4, ..., and the text that was scored."""
-    answer = Answer(TOKENIZER, [VOCABULARY[piece] for piece in prompt], [VOCABULARY[piece] for piece in pieces])
-    sentences = split_sentences(answer.text)
+    episode = Episode({}, [VOCABULARY[piece] for piece in prompt])
+    written = Written(text_decoder(TOKENIZER, ()), episode.prompt_ids, [VOCABULARY[piece] for piece in pieces])
+    episode.add(Turn(written, has_stopped=True))
+    sentences = split_sentences(episode.answer)
     scores = [(-2.0) ** index for index in range(len(sentences))]
     book = Gradebook({"test": Grading([Grade(sum(scores), sentences, scores)], [{}])}, [1.0])
-    rewards, _ = book.on_tokens([answer], [list(range(len(pieces)))], len(pieces), sentence_credit=True)
-    return {index: reward for index, reward in enumerate(rewards[0].tolist()) if reward}, answer.text
+    rewards, _ = book.on_tokens([episode], len(pieces), sentence_credit=True)
+    return {index: reward for index, reward in enumerate(rewards[0].tolist()) if reward}, episode.answer
 
 
 @given(texts)

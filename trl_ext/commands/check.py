@@ -8,7 +8,6 @@ documents, add --prompt_template '{prompt}'.
 
 import sys
 from dataclasses import dataclass, fields
-from tempfile import TemporaryDirectory
 
 from transformers import TrainerState
 
@@ -22,7 +21,7 @@ from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOpt
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template
-from trl_ext.sft.writer import Writer
+from trl_ext.training.evaluator import load_evaluator
 from trl_ext.training.options import option
 
 
@@ -53,8 +52,7 @@ def main() -> None:
     reward_set = build_rewards(functions, None, args, has_environment=False)
     if args.truncation == "drop":  # each row needs its output
         args.truncation = "right"
-    with TemporaryDirectory() as args.output_dir:
-        outputs = list(Writer(model.model_name_or_path, args, table, tokenizer).write(table, "The probed rows"))
+    outputs = list(load_evaluator(model.model_name_or_path, tokenizer, args).predict(table, "The probed rows"))
     rows = table.to_list()
     references = [as_references(row[reference_column])[0] for row in rows] if reference_column else None
     try:

@@ -10,6 +10,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainerState
+
 from trl_ext.errors import UsageError
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import EvaluationData
@@ -18,7 +20,7 @@ from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
-from trl_ext.sft.writer import Writer
+from trl_ext.training.evaluator import load_evaluator
 from trl_ext.training.options import CONFIG_FILE
 from trl_ext.training.report_file import REPORT_FILE
 
@@ -44,16 +46,16 @@ def main() -> None:
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load_held_out(has_chat_template=bool(tokenizer.chat_template))
     examiner = metrics.examiner(data.summary_column)
-    writer = Writer(model.model_name_or_path, args, next(iter(splits.values())), tokenizer, examiner)
-    results: dict[str, dict[str, Any]] = {}
-    for split, rows in splits.items():
-        writer.evaluate(rows, metric_key_prefix=split)
-        results[split] = {"after": writer.comparison(split)["after"]}
-    if writer.is_world_process_zero():
+    evaluator = load_evaluator(model.model_name_or_path, tokenizer, args, examiner)
+    results: dict[str, dict[str, Any]] = {
+        split: {"after": evaluator.examine(evaluator.checked(rows, split), split, TrainerState())}
+        for split, rows in splits.items()
+    }
+    if args.process_index == 0:
         for split, result in results.items():
             result["lead"] = lead = examiner.lead_baseline(splits[split])
             lines = [[name, value, lead.get(name)] for name, value in result["after"].items()]
             print_table("Validation" if split == "eval" else "Test", ["metric", "model", "lead"], lines)
         write_report(args, (data, model, metrics), next(iter(results.values())) | {"test": results.get("test")})
         logger.info("report.json and the predictions are in %s", args.output_dir)
-    writer.accelerator.end_training()
+    args.distributed_state.destroy_process_group()

@@ -31,7 +31,7 @@ from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.scripts.trained import as_trained, report_of
 from trl_ext.sft.trainer import WarmStartConfig
-from trl_ext.sft.writer import Writer
+from trl_ext.training.evaluator import load_evaluator
 from trl_ext.training.options import check_options, option
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def _predict(
     tokenizer = model.tokenizer(args.trust_remote_code)
     as_chat = bool(tokenizer.chat_template) if options.use_chat_template is None else options.use_chat_template
     prompts = with_prompts(table.select_columns(column).select(filled), column, source, as_chat)
-    texts = Writer(model.model_name_or_path, args, prompts, tokenizer).write(prompts, source)
+    texts = load_evaluator(model.model_name_or_path, tokenizer, args).predict(prompts, source)
     wanted = set(filled)
     for number, row in enumerate(tqdm(table, unit="row", disable=None)):
         yield row | {_PREDICTION: next(texts).strip() if number in wanted else ""}

@@ -12,7 +12,7 @@ from trl_ext.dialogue.goals import goal_from_json, vary
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.dialogue.user import AgendaUser, User, UserTurn
-from trl_ext.ppo.environment import Step
+from trl_ext.generation.environment import Step
 
 TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
 # Success ignores precision, so without this a policy would do best to recite every fact.

@@ -11,8 +11,9 @@ from trl_ext.data.files import require_column
 from trl_ext.data.prompts import prompt_text
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.statistics import Measurement, corpus_bleu, distinct_ngrams, mean_of, paired_gain
+from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
-from trl_ext.rewards.managers import ManagedReward, Manager, RewardInputs
+from trl_ext.rewards.managers import ManagedReward, Manager
 from trl_ext.rewards.reference_free import EntailmentInstructor
 from trl_ext.rewards.rouge import as_references, rouge_f1
 from trl_ext.rewards.sentences import split_sentences

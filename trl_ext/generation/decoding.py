@@ -14,6 +14,7 @@ from trl_ext.functional.logits import draw
 
 # The `generation_kwargs` that limit which tokens may come next.
 _CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+STOPS = ("eos_token_id",)
 _OF_TOKENS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 # How deep in lists each one's numbers may lie, and an example.
 _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
@@ -71,8 +72,8 @@ def _is_numbers(value: Any, depth: int) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     max_new_tokens: int
-    stop_ids: list[int]
-    pad_id: int
+    stop_ids: list[int] = field(default_factory=list)
+    pad_id: int = 0
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
@@ -81,6 +82,10 @@ class Decoding:
     repetition_penalty: float = 1.0
     num_beams: int = 1
     constraints: dict[str, Any] = field(default_factory=dict)
+
+    def has_stopped(self, ids: list[int]) -> bool:
+        """Unlike TRL, we do not take a pad that was sampled at the limit for a stop."""
+        return ids[-1] in self.stop_ids
 
     def limits(self, start_length: int, device: torch.device) -> LogitsProcessorList:
         """The processors that rule tokens out, for sequences that hold `start_length` tokens before the first step."""

@@ -32,6 +32,8 @@ class Samples:
     """If asked for, `logps` and `values`, `(batch, max_new_tokens)`. Past a completion's end they mean nothing."""
     candidates: Tensor | None = None
     """If asked for, the `(batch, max_new_tokens, top_k)` tokens that each one was drawn among, padded with -1."""
+    sampler_logps: Tensor | None = None
+    """`(batch, tokens)`, as another engine than our own model computed them."""
 
 
 @torch.no_grad()

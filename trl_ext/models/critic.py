@@ -14,9 +14,10 @@ from torch.nn.functional import layer_norm, linear
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedModel
 
 from trl_ext.errors import UsageError, check_format_version
+from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.models.loading import Policy, load_config, naming_failure
 from trl_ext.models.scoring import Batch, teacher_forced_inputs
-from trl_ext.models.weights import fill_from_file, find_misfit, unpartitioned_loading
+from trl_ext.models.weights import fill_from_file, find_misfit
 
 logger = logging.getLogger(__name__)
 

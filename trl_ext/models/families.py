@@ -6,6 +6,7 @@ from trl_ext.errors import UsageError, warn_once
 from trl_ext.models.fast.activations import fuse_gelu
 from trl_ext.models.fast.encoders import mask_position_bias_once
 from trl_ext.models.fast.shortcuts import SwitchedOff, switched_off
+from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import rotate_rows_apart
 from trl_ext.models.scoring import without_adapter_wrapper
@@ -51,7 +52,7 @@ def adapt(model: Policy, switches: SwitchedOff | None = None) -> None:
 def _save_all_that_is_trained(model: PreTrainedModel) -> None:
     """Marian leaves its position tables out of its files, though they are loaded as trainable."""
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()) - trained
+    set_unsaved_keys(model, unsaved_keys(model) - trained)
 
 
 def _attend_in_full(model: PreTrainedModel) -> None:

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
-from transformers.integrations import deepspeed as deepspeed_integration
 from trl.models import prepare_fsdp
 
 from trl_ext.errors import UsageError
+from trl_ext.models.internals import block_names, built_like
 
 
 def is_partitioned(module: nn.Module) -> bool:
@@ -35,20 +35,9 @@ def gathered(parameters: Iterable[Tensor], write: bool = False) -> Iterator[None
         yield
 
 
-@contextmanager
-def unpartitioned_loading() -> Iterator[None]:
-    """Models built inside are whole on every rank, even under ZeRO-3."""
-    config = deepspeed_integration._hf_deepspeed_config_weak_ref
-    deepspeed_integration.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        deepspeed_integration._hf_deepspeed_config_weak_ref = config
-
-
 def shard_by_layer(model: nn.Module, accelerator: Accelerator) -> nn.Module:
     """Apply FSDP2 to each block of a frozen model, and then to the rest."""
-    blocks = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    blocks = {name for module in model.modules() for name in block_names(module)}
     for module in reversed(list(model.modules())):
         if type(module).__name__ in blocks:
             prepare_fsdp(module, accelerator)
@@ -110,7 +99,7 @@ def fill_from_file(parameters: Mapping[str, Tensor], path: Path) -> None:
 def copy_model(model: PreTrainedModel, share_frozen: bool = False) -> PreTrainedModel:
     """A frozen copy of a model as it is in memory. With `share_frozen`, weights that never change are not doubled."""
     if is_partitioned(model):
-        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+        twin = built_like(model, copy.deepcopy(model.config))
         for name, parameter in twin.named_parameters():
             write_weight(parameter, read_weight(model.get_parameter(name)))
         for name, buffer in twin.named_buffers():  # such as a router's bias, which a checkpoint sets

@@ -1,57 +1,69 @@
-"""Drawing prompts, and cutting a rollout's tensors to a micro-batch or into turns."""
+"""Cutting a rollout's tensors into micro-batches or turns, and handing the micro-batches out."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from trl.trainer.utils import RepeatSampler
 
-_PER_TOKEN_KEYS = (
-    *("completion_ids", "completion_mask", "tool_mask", "policy_mask", "sampling_mask"),
-    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps"),
-    *("token_rewards", "advantages", "values", "returns"),
-)
+from trl_ext.models.scoring import Batch
+from trl_ext.ppo.config import PPOConfig
 
 
-class EpochSampler(RepeatSampler):
-    """TRL's sampler, with an order that depends on the epoch alone, so that a resumed run draws the same prompts."""
+class Buffer:
+    """The micro-batches of the rollout in use, which are gone through `num_iterations` times."""
 
-    epoch = 0
+    def __init__(self, args: PPOConfig) -> None:
+        self._args = args
+        self.batches: list[dict[str, Tensor]] = []
+        self.position = 0
+        """The micro-batches handed out in this run."""
+        self.remaining = 0
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    def fill(self, rollout: Batch) -> None:
+        self.restore([take_rows(rollout, rows) for rows in self._plan(rollout)])
 
-    def __iter__(self) -> Iterator[int]:
-        if self.shuffle:
-            self.generator.manual_seed(self.seed + self.epoch)
-        yield from super().__iter__()
+    def restore(self, batches: list[dict[str, Tensor]]) -> None:
+        uses = len(batches) * self._args.num_iterations
+        self.batches, self.remaining = batches, uses - self.position % uses
+
+    def next(self) -> dict[str, Tensor]:
+        batch = self.batches[self.position % len(self.batches)]
+        self.position, self.remaining = self.position + 1, self.remaining - 1
+        return trim(batch, self._args.pad_to_multiple_of)
+
+    def _plan(self, rollout: Batch) -> list[Tensor]:
+        """The rows of each micro-batch: random as far as it matters, and of similar length."""
+        args, lengths = self._args, rollout["completion_mask"].sum(1).cpu()
+        shuffled, size = torch.randperm(len(lengths)), args.per_device_train_batch_size
+        if rollout["prompt_mask"].sum() > lengths.sum():
+            parts = by_prompt_length(rollout, size)
+            return [parts[index] for index in torch.randperm(len(parts))]
+        # Rows that share all their optimizer steps can change places at no cost, so those are sorted by length.
+        count = -(-len(lengths) // size)
+        first = self.position - self.position % (count * args.num_iterations)
+        uses = first + torch.arange(count * args.num_iterations).view(-1, count)
+        steps = (uses // args.gradient_accumulation_steps).sum(0).repeat_interleave(size)[: len(lengths)]
+        by_length = lengths[shuffled].argsort(stable=True)
+        return list(shuffled[by_length[steps[by_length].argsort(stable=True)]].split(size))
 
 
-def take_rows(batch: dict[str, Any], rows: Tensor) -> dict[str, Any]:
-    return {key: value[rows] if isinstance(value, Tensor) and value.ndim else value for key, value in batch.items()}
+def take_rows(batch: Batch, rows: Tensor) -> dict[str, Tensor]:
+    return {key: value[rows] if value.ndim else value for key, value in batch.items()}
 
 
-def by_prompt_length(batch: Mapping[str, Tensor], size: int) -> tuple[Tensor, ...]:
+def by_prompt_length(batch: Batch, size: int) -> tuple[Tensor, ...]:
     """The rows of each micro-batch, such that prompts need little padding and a group stays together."""
     return batch["prompt_mask"].sum(1).argsort(stable=True).split(size)
 
 
-def is_mostly_prompts(batch: Mapping[str, Tensor]) -> bool:
-    return bool(batch["prompt_mask"].sum() > batch["completion_mask"].sum())
-
-
-def trim(batch: dict[str, Any], multiple: int | None) -> dict[str, Any]:
+def trim(batch: Batch, multiple: int | None) -> dict[str, Tensor]:
     """Drop the columns that are padding in every row."""
     longest = (max(int(batch[key].sum(1).max()), 1) for key in ("prompt_mask", "completion_mask"))
     length, width = (size + -size % (multiple or 1) for size in longest)
-    trimmed = {key: batch[key][:, :width] for key in _PER_TOKEN_KEYS if key in batch}
-    trimmed |= {key: batch[key][:, -length:] for key in ("prompt_ids", "prompt_mask")}
-    if "encoder_states" in batch:
-        trimmed["encoder_states"] = batch["encoder_states"][:, :length]
-    return batch | trimmed
+    kept = {"prompt_ids": slice(-length, None), "prompt_mask": slice(-length, None), "encoder_states": slice(length)}
+    return {key: value[:, kept.get(key, slice(width))] if value.ndim else value for key, value in batch.items()}
 
 
 def split_turns(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

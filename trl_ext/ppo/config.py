@@ -8,6 +8,7 @@ from trl import GRPOConfig
 from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import Estimator, get_estimator
 from trl_ext.functional.kl import KL_KINDS
+from trl_ext.generation.decoding import Decoding
 from trl_ext.ppo.idle_options import warn_of_idle_options
 from trl_ext.ppo.option_checks import check_combinations, check_values, refuse_unsupported
 from trl_ext.rewards.managers import MANAGERS
@@ -147,6 +148,17 @@ class PPOConfig(TextOptions, GRPOConfig):
     @property
     def estimator(self) -> Estimator:
         return get_estimator(self.adv_estimator)
+
+    @property
+    def group_size(self) -> int:
+        return self.num_generations or 1
+
+    @property
+    def sampling(self) -> Decoding:
+        settings = {
+            name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        }
+        return Decoding(max_new_tokens=self.max_completion_length, constraints=self.generation_kwargs or {}, **settings)
 
     @property
     def uses_reference(self) -> bool:

@@ -3,34 +3,22 @@
 Every rank does this for the whole rollout, so all statistics are global and the state here is the same on each.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from trl_ext.functional.advantages import gae
 from trl_ext.functional.estimators import AdvantageInputs, estimate_advantages
 from trl_ext.functional.kl import kl_estimate
 from trl_ext.functional.masked import explained_variance, masked, masked_mean, on_last_token
+from trl_ext.models.ranks import gather_rows, own_rows
 from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.experience import Experience, ScoredRollout
 
 _MAX_KL_ERROR = 0.2
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoredRollout:
-    """`(batch, tokens)` tensors, but for the three `(batch, 1)` ones at the end."""
-
-    mask: Tensor
-    scores: Tensor
-    sentence_ends: Tensor
-    logps: Tensor | None = None
-    ref_logps: Tensor | None = None
-    values: Tensor | None = None
-    cut_off: Tensor
-    greedy_scores: Tensor | None = None
-    greedy_cut_off: Tensor | None = None
 
 
 @dataclass
@@ -56,8 +44,8 @@ class _Moments:
 
 
 class CreditAssigner:
-    def __init__(self, args: PPOConfig) -> None:
-        self._args = args
+    def __init__(self, args: PPOConfig, accelerator: Accelerator) -> None:
+        self._args, self._accelerator = args, accelerator
         self._moments = _Moments()
         self.kl_coef = args.kl_coef
 
@@ -69,8 +57,20 @@ class CreditAssigner:
         if self._args.kl_ctrl == "adaptive":  # a fixed coefficient is the user's to change between runs
             self.kl_coef = state["kl_coef"]
 
-    def assign(self, rollout: ScoredRollout) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """`token_rewards`, `advantages` and, with a critic, `returns`; and the metrics to log."""
+    def assign(self, experience: Experience) -> tuple[Experience, dict[str, float]]:
+        """Add the token rewards, the advantages, a critic's returns and the tokens to train on. Gives metrics too."""
+        own = {spec.name: getattr(experience, spec.name) for spec in fields(ScoredRollout)}
+        whole = ScoredRollout(
+            **{name: gather_rows(self._accelerator, own[name]) for name in own if own[name] is not None}
+        )
+        credit, metrics = self._assign_over_all_ranks(whole)
+        trained = whole.mask * (whole.cut_off == 0) if self._args.mask_truncated_completions else whole.mask
+        count, width = experience.mask.shape
+        rows = own_rows(self._accelerator, count)
+        added = {name: tensor[rows, :width] for name, tensor in (credit | {"trained_mask": trained}).items()}
+        return replace(experience, trained_tokens=trained.sum(), **added), metrics
+
+    def _assign_over_all_ranks(self, rollout: ScoredRollout) -> tuple[dict[str, Tensor], dict[str, float]]:
         args, mask = self._args, rollout.mask
         if args.standardize_rewards:
             self._moments.update(masked(rollout.scores, mask).sum(1)[mask.any(1)].tolist())
@@ -89,7 +89,7 @@ class CreditAssigner:
         inputs = AdvantageInputs(
             rewards=rewards,
             mask=mask,
-            group_size=args.num_generations or 1,
+            group_size=args.group_size,
             gamma=args.gamma,
             sentence_gamma=args.sentence_gamma,
             lam=args.lam,

@@ -1,18 +1,21 @@
 """Checking and loading what `PPOTrainer` is given."""
 
 import warnings
+from itertools import accumulate
 from typing import Any
 
 from datasets import Dataset, IterableDataset
+from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel
 
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
+from trl_ext.generation.environment import as_episode_rows
+from trl_ext.models.loading import Policy
 from trl_ext.ppo.config import PPOConfig
-from trl_ext.ppo.episodes import environment
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.instructor import Instructor
+from trl_ext.rewards.instructor import Grade, Instructor
 from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.training.options import changed_options
@@ -41,6 +44,20 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
         )
     if not args.ds3_gather_for_generation and not (args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3):
         warnings.warn("ds3_gather_for_generation: no effect without DeepSpeed ZeRO-3.", stacklevel=3)
+
+
+def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None, has_environment: bool) -> None:
+    """Refuse the options that this model cannot serve."""
+    config, name = model.config, type(model).__name__
+    adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
+    if args.freeze_encoder and not config.is_encoder_decoder:
+        raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
+    if args.use_vllm and config.is_encoder_decoder:
+        raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
+    if has_environment and args.keep_history and config.is_encoder_decoder:
+        raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+    if getattr(adapter, "is_prompt_learning", False):
+        raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
 
 
 def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool) -> RewardSet:
@@ -81,32 +98,27 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
     return RewardSet(functions, weights, manager)
 
 
-def as_episode_rows(dataset: Any, name: str) -> Any:
-    """Data for an environment, which needs no prompts."""
-    if isinstance(dataset, dict):
-        return {key: as_episode_rows(each, key) for key, each in dataset.items()}
-    if not isinstance(dataset, Dataset | IterableDataset):
-        return dataset
-    columns: Any = dataset.column_names or next(iter(dataset), {})
-    if taken := [column for column in ("seed", "turns") if column in columns]:
-        raise UsageError(f'{name} has a column "{taken[0]}", a name that episodes need for themselves. Rename it.')
-    if "prompt" in columns:
-        return dataset
-    if isinstance(dataset, Dataset):
-        return dataset.add_column("prompt", [""] * len(dataset))
-    return dataset.map(lambda _: {"prompt": ""})
+def environment(turns: list[list[dict[str, Any]]], **_: Any) -> list[Grade]:
+    """The environment's rewards as a reward function, which logs under this name."""
+    grades = []
+    for records in turns:
+        rewards = [record["reward"] for record in records]
+        ends = [count - 1 for count in accumulate(record["tokens"] for record in records)]
+        grades.append(Grade(sum(rewards), [record["text"] + "\n" for record in records], rewards, ends))
+    return grades
 
 
-def blank_rows(args: PPOConfig) -> Dataset:
-    """For an environment that draws its episodes from the seed alone."""
-    if args.max_steps < 0:
-        raise UsageError("Without a train_dataset there are no epochs. Set max_steps.")
-    return Dataset.from_dict({"prompt": [""] * args.generation_batch_size * _BLANK_ROLLOUTS})
-
-
-def check_train_dataset(dataset: Any, encoder: PromptEncoder, args: PPOConfig) -> Dataset | IterableDataset:
+def check_train_dataset(
+    dataset: Any, encoder: PromptEncoder, args: PPOConfig, has_environment: bool
+) -> Dataset | IterableDataset:
+    if dataset is None and has_environment:  # which draws its episodes from the seed alone
+        if args.max_steps < 0:
+            raise UsageError("Without a train_dataset there are no epochs. Set max_steps.")
+        dataset = Dataset.from_dict({"prompt": [""] * args.generation_batch_size * _BLANK_ROLLOUTS})
     if not isinstance(dataset, Dataset | IterableDataset):
         raise UsageError(f'train_dataset is {type(dataset).__name__}. Pass a datasets.Dataset with a "prompt" column.')
+    if has_environment:
+        dataset = as_episode_rows(dataset, "train_dataset")
     if {"image", "images"} & set(dataset.column_names or ()):
         raise UsageError("train_dataset has images, and PPOTrainer reads text alone. Remove that column.")
     prompts = args.generation_batch_size // args.num_generations
@@ -118,6 +130,8 @@ def check_train_dataset(dataset: Any, encoder: PromptEncoder, args: PPOConfig) -
     else:
         dataset = encoder.check(with_row_numbers(dataset), "train_dataset")
         count = len(dataset)
+    if args.chat_template_kwargs and not has_environment and isinstance(next(iter(dataset))["prompt"], str):
+        warnings.warn("chat_template_kwargs: no effect without prompts that are chats.", stacklevel=3)
     if count < prompts:
         raise UsageError(
             f"train_dataset has {count} row{'s' * (count != 1)}, and one rollout needs {prompts} prompts "

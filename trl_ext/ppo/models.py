@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,36 +10,28 @@ import torch
 from accelerate import Accelerator
 from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainerState
 from trl.models import prepare_deepspeed
 
 from trl_ext.errors import UsageError, warn_once
 from trl_ext.functional.masked import spread
-from trl_ext.models.critic import Critic, build_critic
+from trl_ext.models.critic import CRITIC_FILE, Critic, build_critic
 from trl_ext.models.families import adapt
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off, uses
 from trl_ext.models.frozen import FrozenPolicy
+from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
 from trl_ext.models.positions import rope_threshold
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
-from trl_ext.ppo.batches import split_turns
+from trl_ext.ppo.batches import by_prompt_length, split_turns, take_rows, trim
 from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.experience import Experience, with_width
 from trl_ext.ppo.nlpo import TopPMask
+from trl_ext.training.options import read_options
 
 CRITIC_PREFIX = "critic."
-
-
-def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None) -> None:
-    """Refuse the options that this model cannot serve."""
-    config, name = model.config, type(model).__name__
-    adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
-    if args.freeze_encoder and not config.is_encoder_decoder:
-        raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
-    if args.use_vllm and config.is_encoder_decoder:
-        raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
-    if getattr(adapter, "is_prompt_learning", False):
-        raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
+_ROUNDING = 2e-4  # between float32 log-probabilities from sampling and from one pass
 
 
 class PPOModels:
@@ -100,16 +93,27 @@ class PPOModels:
         self.critic = self.policy.critic = critic
         if not isinstance(self.policy, PeftModel):  # which saves its adapter alone
             own_keys = {CRITIC_PREFIX + key for key in critic.state_dict()}
-            self.policy._keys_to_ignore_on_save = own_keys | set(self.policy._keys_to_ignore_on_save or ())
+            set_unsaved_keys(self.policy, own_keys | unsaved_keys(self.policy))
 
     @property
     def frozen_copies(self) -> list[FrozenPolicy]:
         return [copy for copy in (self.reference, self.nlpo and self.nlpo.copy) if copy]
 
+    @property
+    def sampling_gathers_weights(self) -> bool:
+        return bool(self.nlpo and self.nlpo.copy.is_separate and is_partitioned(self.nlpo.copy.model))
+
+    def after_rollouts(self, count: int) -> None:
+        """Call it before each rollout, with the number made so far."""
+        if self.nlpo and count and count % self._args.nlpo_refresh_rollouts == 0:
+            self.nlpo.copy.follow()
+
     # Scoring
 
-    def score_policy(self, runner: nn.Module, batch: Batch, with_aux_loss: bool = False) -> Scores:
+    def score_policy(self, runner: nn.Module, batch: Batch, with_aux_loss: bool, trains_policy: bool) -> Scores:
         """With gradients, through the wrapped model `runner`."""
+        if self.critic:
+            self.critic.trains_policy = trains_policy
         rows, restore = self._as_read(batch)
         scores = self._score(runner, rows, self._allowed(rows), with_aux_loss)
         values = None if scores.values is None else restore(scores.values)
@@ -132,7 +136,19 @@ class PPOModels:
             how: dict[str, Any] = {"allowed": allowed, "critic": self.critic, "with_aux_loss": with_aux_loss}
             return score(runner, self.policy, batch, self._args.temperature, **how)
 
-    def scores_from_sampling(self) -> dict[str, Any]:
+    @property
+    def _needs_scores(self) -> bool:
+        """Not when one optimizer step learns from a whole rollout, and computes the same log-probabilities itself."""
+        is_on_policy = self._args.gradient_accumulation_steps % self._args._micro_steps_per_rollout == 0
+        return not is_on_policy or bool(self.critic or self.reference)
+
+    def sampling_options(self, has_environment: bool) -> dict[str, Any]:
+        """The arguments of `sample` for a rollout."""
+        options: dict[str, Any] = {"restrict": self.nlpo and self.nlpo.reader}
+        options["with_candidates"] = bool(self._args.keep_sampling_mask and self._args.top_k)
+        return options | self._scores_from_sampling() if self._needs_scores and not has_environment else options
+
+    def _scores_from_sampling(self) -> dict[str, Any]:
         """Arguments that have `sample` score what it writes, where that can stand in for a pass of the policy.
 
         In half precision, reading token by token rounds otherwise than the update does, and the first ratio would not
@@ -149,8 +165,25 @@ class PPOModels:
         return {"with_logps": True, "value_head": critic.head if critic and critic.backbone is None else None}
 
     @torch.no_grad()
-    def score_rollout(self, batch: Batch, known: Collection[str] = ()) -> dict[str, Tensor]:
-        """Of the sampling policy's `logps`, and the run's `values` and `ref_logps`, those that are not `known`."""
+    def score(self, experience: Experience) -> Experience:
+        """Add the log-probabilities and values that the run needs, and that sampling did not give."""
+        if not self._needs_scores:
+            return experience
+        args, batch, width = self._args, experience.as_batch(), experience.mask.shape[1]
+        known = {
+            name: getattr(experience, name) for name in ("logps", "values") if getattr(experience, name) is not None
+        }
+        parts = by_prompt_length(batch, args.per_device_train_batch_size)
+        scored = [self._score_part(trim(take_rows(batch, rows), args.pad_to_multiple_of), known) for rows in parts]
+        in_order = torch.cat(parts).argsort()
+        scores = known | {
+            name: torch.cat([with_width(part[name], width) for part in scored])[in_order] for name in scored[0]
+        }
+        if self.reference and torch.allclose(scores["logps"], scores["ref_logps"], atol=_ROUNDING, rtol=0):
+            scores["logps"] = scores["ref_logps"]  # or, while nothing is rewarded, Adam would follow the rounding
+        return replace(experience, **scores)
+
+    def _score_part(self, batch: Batch, known: Collection[str]) -> dict[str, Tensor]:
         batch, restore = self._as_read(batch)
         allowed = self._allowed(batch) if self.reference or "logps" not in known else None
         result = {}
@@ -175,6 +208,19 @@ class PPOModels:
 
     # Saving
 
+    def check_resumable(self, checkpoint: Path) -> None:
+        args, then, has_critic = self._args, read_options(checkpoint), (checkpoint / CRITIC_FILE).exists()
+        way_out = "Resume with that, or start a new run with the checkpoint as the model."
+        if has_critic != bool(self.critic):
+            raise UsageError(
+                f"{checkpoint} has {'a' if has_critic else 'no'} {CRITIC_FILE}, unlike a run with adv_estimator="
+                f'"{args.adv_estimator}": it was trained with "{then["adv_estimator"]}". {way_out}'
+            )
+        if then["freeze_encoder"] != args.freeze_encoder:
+            raise UsageError(f"{checkpoint} trained other weights: freeze_encoder={then['freeze_encoder']}. {way_out}")
+        if self.critic:
+            self.critic.check(checkpoint)
+
     def frozen_adapter_weights(self) -> dict[str, Tensor]:
         """A frozen encoder's part of the adapter, which ZeRO-3 leaves out of the weights that it gathers."""
         if not (isinstance(self.policy, PeftModel) and is_partitioned(self.policy)):
@@ -194,6 +240,17 @@ class PPOModels:
             for copy in self.frozen_copies:
                 if copy.adapter:  # PEFT writes every adapter; only a checkpoint needs these, and has them
                     shutil.rmtree(folder / copy.adapter, ignore_errors=True)
+
+
+class SyncReference(TrainerCallback):
+    """TRL's `sync_ref_model`, for a policy with a critic or an adapter."""
+
+    def __init__(self, reference: FrozenPolicy) -> None:
+        self._reference = reference
+
+    def on_step_end(self, args: PPOConfig, state: TrainerState, *_: Any, **__: Any) -> None:
+        if state.global_step % args.ref_model_sync_steps == 0:
+            self._reference.follow(args.ref_model_mixup_alpha)
 
 
 def without_critic(named_weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

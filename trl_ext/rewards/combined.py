@@ -11,8 +11,10 @@ from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError
 from trl_ext.functional.credit import sentence_end_tokens
-from trl_ext.rewards.managers import Grading, ManagedReward, Manager, RewardInputs
-from trl_ext.rewards.texts import RewardFunction, Written
+from trl_ext.generation.episodes import Episode
+from trl_ext.generation.rollout import RewardInputs
+from trl_ext.rewards.managers import Grading, ManagedReward, Manager
+from trl_ext.rewards.texts import RewardFunction
 
 
 def distinct_names(functions: Sequence[RewardFunction]) -> list[str]:
@@ -40,26 +42,33 @@ class Gradebook:
         weighted = self.per_function() * torch.tensor(self.weights)
         return weighted.nansum(1).masked_fill(weighted.isnan().all(1), torch.nan)
 
-    def on_tokens(
-        self, answers: Sequence[Written], positions: Sequence[Sequence[int]], width: int, sentence_credit: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence.
-
-        `positions` says where each completion's own tokens stand among the `width`.
-        """
-        rewards, ends = [[0.0] * width for _ in answers], [[False] * width for _ in answers]
+    def on_tokens(self, episodes: Sequence[Episode], width: int, sentence_credit: bool) -> tuple[Tensor, Tensor]:
+        """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence."""
+        rewards, ends = [[0.0] * width for _ in episodes], [[False] * width for _ in episodes]
         for grading, weight in zip(self.gradings.values(), self.weights, strict=True):
-            for row, (grade, answer, own) in enumerate(zip(grading.grades, answers, positions, strict=True)):
+            for row, (grade, episode) in enumerate(zip(grading.grades, episodes, strict=True)):
+                own = episode.own_positions
                 if grade.total is None or not own:
                     continue
                 if not (sentence_credit and grade.sentences):
                     rewards[row][own[-1]] += weight * grade.total
                     continue
-                last_tokens = grade.ends or sentence_end_tokens(grade.sentences, answer.decode_first, len(own))
+                last_tokens = grade.ends or sentence_end_tokens(grade.sentences, episode.answer_up_to, len(own))
                 for token, score in zip(last_tokens, grade.scores, strict=True):
                     rewards[row][own[token]] += weight * score
                     ends[row][own[token]] = True
         return torch.tensor(rewards), torch.tensor(ends)
+
+    def scores_of(self, row: int) -> dict[str, float | None]:
+        """One completion's total, each reward's where there are several, and what scorers gave beside."""
+        totals = [each.grades[row].total for each in self.gradings.values()]
+        weighted = [weight * total for weight, total in zip(self.weights, totals, strict=True) if total is not None]
+        scores = {"reward": torch.tensor(weighted, dtype=torch.float32).sum().item() if weighted else None}
+        if len(totals) > 1:
+            scores |= {f"rewards/{name}": total for name, total in zip(self.gradings, totals, strict=True)}
+        for name, grading in self.gradings.items():
+            scores |= {f"rewards/{name}/{key}": value for key, value in grading.side_values[row].items()}
+        return scores
 
     def sentence_rows(self, row: int) -> list[dict[str, Any]]:
         """One completion's sentences with their scores, instructor by instructor."""

@@ -10,15 +10,9 @@ from trl.trainer.utils import get_callable_name
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError
+from trl_ext.generation.texts import Completion, as_completion, without_reasoning
 from trl_ext.rewards.sentences import find_repeats, split_sentences
-from trl_ext.rewards.texts import (
-    Completion,
-    RewardFunction,
-    as_completion,
-    completion_text,
-    select_rows,
-    without_reasoning,
-)
+from trl_ext.rewards.texts import RewardFunction, completion_text, select_rows
 
 
 @dataclass(frozen=True)

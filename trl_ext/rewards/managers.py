@@ -10,23 +10,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 from trl.trainer.utils import start_event_loop_in_daemon
 
-from trl_ext.data.files import ROW_COLUMN
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError, UsageError, name_rows
+from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
 from trl_ext.rewards.pool import WorkerPool
 from trl_ext.rewards.reference_free import ModelInstructor
 from trl_ext.rewards.reward_model import RewardModel
-from trl_ext.rewards.texts import Completion, RewardFunction, completion_text, select_rows
+from trl_ext.rewards.texts import RewardFunction, completion_text, select_rows
 
 logger = logging.getLogger(__name__)
 
 MANAGERS = ("naive", "prime", "dapo", "batch")
-_RESERVED = ("prompts", "completions", "completion_ids", "sentences")  # arguments of rewards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,35 +35,6 @@ class Manager:
     timeout: float = 60.0
     default: float | None = None
     """What a row gets when its scorer fails; None stops the run."""
-
-
-@dataclass(frozen=True)
-class RewardInputs:
-    """Completions to score, one entry a row."""
-
-    prompts: list[Prompt]
-    completions: list[Completion]
-    answers: list[str]
-    """The completions' texts after any reasoning block, for instructors."""
-    rows: list[int]
-    """Where each prompt stands in its data set, for messages."""
-    columns: dict[str, Any]
-
-    @classmethod
-    def of(
-        cls, rows: Sequence[dict[str, Any]], completions: list[Completion], answers: list[str], **extra: Any
-    ) -> Self:
-        """From data rows, and `extra` arguments such as `completion_ids` and `trainer_state`."""
-        if clashes := [name for name in _RESERVED if name in rows[0]]:
-            warnings.warn(
-                f'The column "{clashes[0]}" does not reach the rewards, which have an argument of that name.',
-                stacklevel=1,
-            )
-        names = [name for name in rows[0] if name not in (*_RESERVED, "prompt", ROW_COLUMN)]
-        columns = {name: [row.get(name) for row in rows] for name in names}
-        discard = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
-        numbers = [row.get(ROW_COLUMN, index) for index, row in enumerate(rows)]
-        return cls([row["prompt"] for row in rows], completions, answers, numbers, columns | discard | extra)
 
 
 @dataclass(frozen=True)

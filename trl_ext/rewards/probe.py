@@ -8,10 +8,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import prompt_text
+from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.managers import RewardInputs
 from trl_ext.rewards.sentences import split_sentences
-from trl_ext.rewards.texts import as_completion
 
 REFERENCE, MODEL = "reference", "model's output"
 TOTAL = "weighted total"
@@ -72,9 +71,8 @@ def probe_rewards(
     names = rewards.names + ([TOTAL] if len(rewards.names) > 1 else [])
     scores: dict[str, dict[str, float | None]] = {name: {} for name in names}
     for kind, texts in probe_texts([prompt_text(row["prompt"]) for row in rows], references, outputs).items():
-        completions = [as_completion(text, row["prompt"]) for text, row in zip(texts, rows, strict=True)]
         ids = [[*each, tokenizer.eos_token_id] for each in tokenizer(texts, add_special_tokens=False)["input_ids"]]
-        gradebook = rewards.grade(RewardInputs.of(rows, completions, texts, completion_ids=ids, **further_arguments))
+        gradebook = rewards.grade(RewardInputs.of(rows, texts, texts, completion_ids=ids, **further_arguments))
         means = torch.cat([gradebook.per_function(), gradebook.totals()[:, None]], dim=1).nanmean(0)
         for name, mean in zip(names, means, strict=False):
             scores[name][kind] = None if mean.isnan() else mean.item()

@@ -6,8 +6,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
 from trl_ext.data.tokens import token_starts
+from trl_ext.generation.texts import Completion
 from trl_ext.rewards.scoring_models import Classifier
-from trl_ext.rewards.texts import Completion, completion_text
+from trl_ext.rewards.texts import completion_text
 
 
 class RewardModel:

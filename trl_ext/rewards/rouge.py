@@ -6,9 +6,10 @@ from functools import cache, lru_cache
 from typing import Any
 
 from trl_ext.errors import UsageError
+from trl_ext.generation.texts import Completion
 from trl_ext.rewards.instructor import PrefixInstructor
 from trl_ext.rewards.sentences import split_sentences, split_words
-from trl_ext.rewards.texts import Completion, completion_text, get_column
+from trl_ext.rewards.texts import completion_text, get_column
 
 
 @cache

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
+from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.models.loading import load_tokenizer, naming_failure
 from trl_ext.models.positions import max_positions
-from trl_ext.models.weights import copy_model, is_partitioned, unpartitioned_loading
+from trl_ext.models.weights import copy_model, is_partitioned
 
 _DEFAULT_MAX_LENGTH = 512
 _UNSET_TOKENIZER_LIMIT = 10**9

@@ -41,9 +41,9 @@ def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[
     show_progress(trainer, _SHOWN)
     trainer.add_callback(EvaluateFirst(trainer, splits))
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_model(_internal_call=True)  # without a push, which waits for the report
+    trainer.save_without_push()  # which waits for the report
     for split, rows in splits.items():
-        if not trainer._is_evaluated(split):
+        if not trainer.evaluator.has_seen(split, trainer.weights_step):
             trainer.evaluate(rows, metric_key_prefix=split)
     if trainer.is_world_process_zero():
         state, output_dir = trainer.state, Path(trainer.args.output_dir)
@@ -71,7 +71,7 @@ def _reported_split(task: DialogueTask) -> str:
 
 def _report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any], results: dict[str, Any]) -> None:
     dialogues, output_dir = task.test or task.validation, Path(trainer.args.output_dir)
-    steps = {stage: step for stage, step in (("before", 0), ("after", trainer._weights_step)) if stage in results}
+    steps = {stage: step for stage, step in (("before", 0), ("after", trainer.weights_step)) if stage in results}
     intervals = {stage: _success_interval(results[stage]["success_rate"], len(dialogues)) for stage in steps}
     results |= {
         "success_interval": intervals,

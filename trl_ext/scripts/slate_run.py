@@ -41,7 +41,7 @@ def train_and_report(trainer: SlateQTrainer, eval_env: InterestEvolution | None,
     # The weights come from the seed, so a resumed run measures the same "before". No tracker runs yet.
     before = trainer.measure()
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_model(_internal_call=True)  # without a push, which waits for the report
+    trainer.save_without_push()  # which waits for the report
     after = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
     if trainer.is_world_process_zero():
         results: dict[str, Any] = {"before": before, "after": after}

@@ -9,11 +9,12 @@ import wandb
 from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.scripts.model_options import is_encoder_decoder
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
-from trl_ext.training.examined import ExaminedTrainer
+from trl_ext.sft.trainer import WarmStartTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def summary_template(options: Options) -> Options:
 class EvaluateFirst(TrainerCallback):
     """Measures "before" once the model is placed and the trackers run. A resumed run has it from its checkpoint."""
 
-    def __init__(self, trainer: ExaminedTrainer, splits: dict[str, Dataset | None]) -> None:
+    def __init__(self, trainer: PPOTrainer | WarmStartTrainer, splits: dict[str, Dataset | None]) -> None:
         self._trainer, self._splits = trainer, splits
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
@@ -55,18 +56,20 @@ class EvaluateFirst(TrainerCallback):
                 self._trainer.evaluate(dataset, metric_key_prefix=split)
 
 
-def train_and_report(trainer: ExaminedTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
+def train_and_report(
+    trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, options: Sequence[Any]
+) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
     args = trainer.args
     splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
     show_progress(trainer, _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN))
     trainer.add_callback(EvaluateFirst(trainer, splits))
     seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_model(_internal_call=True)  # without a push, which waits for the report
+    trainer.save_without_push()  # which waits for the report
 
     state, results = trainer.state, {}
     for split, dataset in splits.items():
-        if not trainer._is_evaluated(split):
+        if not trainer.evaluator.has_seen(split, trainer.weights_step):
             trainer.evaluate(dataset, metric_key_prefix=split)
         results[split] = trainer.comparison(split)
         if trainer.examiner.reference_column and trainer.is_world_process_zero():

@@ -1,1 +1,1 @@
-"""The supervised warm start, and writing with a model outside of training."""
+"""The supervised warm start."""

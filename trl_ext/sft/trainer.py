@@ -1,6 +1,8 @@
 """Supervised training on reference texts, with the prompts that PPO will later use."""
 
+import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +11,17 @@ from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, set_seed
 
-from trl_ext.data.files import with_row_numbers
+from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.generation.collector import Collector
+from trl_ext.generation.generator import Generator
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
 from trl_ext.models.positions import decoder_start, position_ids, rope_threshold
 from trl_ext.rewards.rouge import as_references
-from trl_ext.sft.writer import stop_ids
-from trl_ext.training.examined import ExaminedTrainer
+from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.options import option
+from trl_ext.training.run import RunTrainer
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.training.text_options import TextOptions
 
@@ -34,17 +38,18 @@ class WarmStartConfig(TextOptions):
     trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")
 
     def __post_init__(self) -> None:
-        self._VALID_DICT_FIELDS = [*self._VALID_DICT_FIELDS, "model_init_kwargs", "chat_template_kwargs"]
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
             self.metric_for_best_model: str | None = "rouge1"
         super().__post_init__()
 
 
-class WarmStartTrainer(ExaminedTrainer):
+class WarmStartTrainer(RunTrainer):
     """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.
 
     It learns the first reference of each row, in the column that `examiner` reads.
     """
+
+    method = "SFT"
 
     def __init__(
         self,
@@ -62,7 +67,8 @@ class WarmStartTrainer(ExaminedTrainer):
         self.examiner, self._prompt_encoder = examiner, build_prompt_encoder(args, policy, tokenizer)
         examiner.check(train_dataset, "train_dataset")
         train_dataset = self._prompt_encoder.check(with_row_numbers(train_dataset), "train_dataset")
-        self._stop_ids = stop_ids(policy, tokenizer, is_chat=not isinstance(train_dataset[0]["prompt"], str))
+        if args.chat_template_kwargs and isinstance(train_dataset[0]["prompt"], str):
+            warnings.warn("chat_template_kwargs: no effect without prompts that are chats.", stacklevel=2)
         if peft_config:
             with as_usage_error():
                 policy = get_peft_model(policy, peft_config)
@@ -78,7 +84,10 @@ class WarmStartTrainer(ExaminedTrainer):
             processing_class=tokenizer,
         )
         self._loaded_from.append(model if isinstance(model, str) else None)
-        self._check_evaluation()
+        generator = Generator(self.model, self._prompt_encoder, args, self.accelerator, self._placed_model)
+        self._stop_id = generator.stop_ids(train_dataset[0]["prompt"])[0]
+        self.evaluator = Evaluator(Collector(generator), args, examiner, train_data=fingerprint(train_dataset))
+        self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written
 
     def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         features = []
@@ -108,8 +117,26 @@ class WarmStartTrainer(ExaminedTrainer):
         else:
             follows_text = isinstance(row["prompt"], str) and not self._prompt_encoder.frame[1][-1:].isspace()
             ids = tokenizer(" " * follows_text + text, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids if ids[-1:] == self._stop_ids[:1] else ids + self._stop_ids[:1]
+        return ids if ids[-1:] == [self._stop_id] else [*ids, self._stop_id]
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self._learn_on_batch(inputs)
         return self._require_finite(super().compute_loss(model, inputs, *args, **kwargs))
+
+    def evaluate(
+        self, eval_dataset: EvalData | str = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        return self.evaluator.evaluate(self, eval_dataset, metric_key_prefix)
+
+    def comparison(self, split: str = "eval") -> dict[str, Any]:
+        return self.evaluator.comparison(split)
+
+    def _save_run_state(self, folder: Path) -> None:
+        self.evaluator.save(folder)
+
+    def _check_resumable(self, checkpoint: Path) -> None:
+        super()._check_resumable(checkpoint)
+        self.evaluator.check_resumable(checkpoint)
+
+    def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
+        self.evaluator.load(folder)

@@ -12,7 +12,6 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
-from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.errors import UsageError
 from trl_ext.slateq import checks
@@ -28,12 +27,12 @@ from trl_ext.slateq.logs.reading import SlateLogs, read_logs
 from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_users
 from trl_ext.slateq.model.choice import ChoiceFunction
 from trl_ext.slateq.model.ranker import Ranker
-from trl_ext.training.run import RunTrainer
+from trl_ext.training.run import RunTrainer, use_one_gpu
 
 logger = logging.getLogger(__name__)
 
 
-class SlateQTrainer(RunTrainer, _BaseTrainer):
+class SlateQTrainer(RunTrainer):
     """Trains a `Ranker` in `env`, or on the logs in `train_dataset`.
 
     Args:
@@ -46,8 +45,7 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
         peft_config: a `LoraConfig` for the text model.
     """
 
-    _tag_names = ["trl", "slateq"]  # noqa: RUF012
-    _name = "SlateQ"
+    method = "SlateQ"
     loss_is_scaled_for_ga = False
     _saves_renamed_weights = False
 
@@ -82,9 +80,7 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
         if not isinstance(model, Ranker):
             model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
         checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
-        if args.n_gpu > 1:
-            logger.warning("Training on one GPU. To use all %d, start the run with `accelerate launch`.", args.n_gpu)
-            args._n_gpu = 1
+        use_one_gpu(args)
         self._ranker: Ranker = model
         self._eval_logs = eval_logs
         super().__init__(
@@ -144,9 +140,8 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
             )
         return self.optimizer
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+    def _before_wrapping(self) -> None:
         self._learner = Learner(self._ranker, self.args, 0 if self.train_dataset is None else len(self.train_dataset))
-        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         batch = inputs["batch"]
@@ -187,8 +182,7 @@ class SlateQTrainer(RunTrainer, _BaseTrainer):
     ) -> dict[str, float]:
         """`measure`, with the result logged and sent to the callbacks."""
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.measure(eval_dataset).items()}
-        self.log(dict(metrics))
-        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.report_evaluation(metrics)
         return metrics
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:

@@ -76,7 +76,7 @@ def save_and_push(
 ) -> CommitInfo | Future[CommitInfo] | None:
     """What `Trainer.push_to_hub` promises. Call it on every rank."""
     trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
-    trainer.save_model(_internal_call=True)
+    trainer.save_without_push()
     if trainer.hub_model_id is None:
         trainer.init_hf_repo(token, private)
     if not trainer.is_world_process_zero():
@@ -121,7 +121,7 @@ def _gather(
     else:
         patterns += _OF_A_MODEL
         for part in (model, model.config):
-            if part._auto_class:  # it came with code of its own
+            if part.is_remote_code():
                 custom_object_save(part, copy)
     for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         target = copy / path.relative_to(folder)

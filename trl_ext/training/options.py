@@ -11,16 +11,16 @@ from functools import cache
 from numbers import Real
 from pathlib import Path
 from types import NoneType
-from typing import Any, Self, get_args, get_type_hints
+from typing import Any, Self, cast, get_args, get_type_hints
 
 import torch
 from transformers import TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import HubStrategy
-from trl.trainer.base_config import _BaseConfig
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error, did_you_mean
+from trl_ext.models.internals import BaseConfig, read_as_json
 from trl_ext.training.secrets import without_secrets
 
 CONFIG_FILE = "training_config.json"
@@ -171,7 +171,7 @@ def bf16_is_fast(on_cpu: bool) -> bool:
 
 
 @dataclass
-class RunOptions(_BaseConfig):
+class RunOptions(BaseConfig):
     """Options of every trainer here. List it before the TRL config among a config's bases."""
 
     bf16: bool | None = option(
@@ -201,7 +201,9 @@ class RunOptions(_BaseConfig):
         check_hub_options(self)
 
     def _check_json_options(self) -> None:
-        for name in self._VALID_DICT_FIELDS:
+        declared = _declared_types(cast(type, self.__class__))
+        of_dicts = [name for name, kind in declared.items() if dict[str, Any] in get_args(kind)]
+        for name in read_as_json(self, of_dicts):
             if isinstance(text := getattr(self, name), str) and text.startswith("{"):
                 try:
                     json.loads(text)

@@ -13,12 +13,11 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, set_peft_mode
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.integrations.deepspeed import _apply_weight_conversions_to_state_dict
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from trl_ext.errors import UsageError, warn_once
 from trl_ext.models.adapters import fill_by_name
+from trl_ext.models.internals import converted, unsaved_keys
 from trl_ext.models.loading import Policy
 from trl_ext.models.weights import find_misfit, gathered, whole_shape, write_weight
 
@@ -72,8 +71,7 @@ def _read(folder: Path) -> dict[str, Tensor]:
 def _as_in_memory(model: PreTrainedModel, saved: dict[str, Tensor], is_renamed: bool) -> Iterator[tuple[str, Tensor]]:
     """Those of the saved weights that `model` has a place for, as `from_pretrained` would rename and merge them."""
     unfilled = set(model.state_dict())
-    conversions = get_model_conversion_mapping(model) if is_renamed else []
-    for part in _apply_weight_conversions_to_state_dict(model, dict(saved), conversions):
+    for part in converted(model, saved, is_renamed):
         for name in sorted(part.keys() & unfilled):
             unfilled.remove(name)
             yield name, part[name]
@@ -89,7 +87,7 @@ def _check_whole_model(model: PreTrainedModel, folder: Path, is_renamed: bool) -
         raise _misfit(folder, str(error).partition(". ")[0]) from error
     targets = model.state_dict(keep_vars=True)
     filled = {id(targets[name]) for name in found}  # of tied weights, one is saved
-    unsaved = {key for each in (model, type(model)) for key in each._keys_to_ignore_on_save or ()}
+    unsaved = unsaved_keys(model) | unsaved_keys(type(model))
     wanted = {name: t for name, t in targets.items() if name in found or not (id(t) in filled or name in unsaved)}
     if problem := find_misfit(wanted, found):
         raise _misfit(folder, problem)

@@ -1,45 +1,59 @@
-"""The base of every trainer here: a run that can be stopped at any moment without losing work."""
+"""The base of every trainer here: a run that can be stopped at any moment without losing work.
 
-import json
+Every private name of `Trainer` that we use stands in this file.
+"""
+
 import logging
 import math
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
-from transformers import PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedTokenizerBase, TrainerControl, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
+from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.errors import UsageError
-from trl_ext.training import checkpoints, hub, locks, restoring
+from trl_ext.models.ranks import RunningMeans, on_any_rank
+from trl_ext.models.weights import embeddings_hidden, is_partitioned
+from trl_ext.training import checkpoints, hub, locks, restoring, resuming
 from trl_ext.training.interrupts import SaveOnSignal
 from trl_ext.training.options import CONFIG_FILE, overridden, read_options
-from trl_ext.training.ranks import RunningMeans, on_any_rank
 from trl_ext.training.tracking import start_wandb
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")
-_OF_THE_LAUNCH = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "local_rank", "disable_tqdm")
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """In place of DataParallel."""
+    if args.n_gpu > 1:
+        logger.warning("Training on one GPU. To use all %d, start the run with `accelerate launch`.", args.n_gpu)
+        args._n_gpu = 1
 
 
-class RunTrainer(Trainer):
+class RunTrainer(_BaseTrainer):
     """Adds whole-or-ignored checkpoints, saving on signals, `on_learn_on_batch` and a W&B run that survives a resume.
 
     List it before the TRL trainer among a trainer's bases; its `args` must be `RunOptions`. A subclass keeps state of
     its own through `_save_run_state` and `_load_run_state`.
     """
 
+    method: str
+    """Its name in model cards, as is `paper`."""
+    paper: Mapping[str, str] = MappingProxyType({})
     _saves_renamed_weights = True
     """Whether the model's `save_pretrained` gives weights the names that they were published with."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._name, self._paper = self.method, dict(self.paper)
+        self._tag_names = ["trl", "trl_ext", self.method.lower()]
         super().__init__(*args, **kwargs)
         if not self.is_fsdp_enabled and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
@@ -52,6 +66,8 @@ class RunTrainer(Trainer):
         self._means = RunningMeans()
         self._wandb_id: str | None = None
         self._has_lock = False
+        self._is_skipping = False
+        """Whether the present optimizer step has no gradient, and is left out."""
         self._save_on_signal = SaveOnSignal(self.accelerator)
         self.add_callback(self._save_on_signal)
 
@@ -77,6 +93,21 @@ class RunTrainer(Trainer):
         lock = locks.locked(Path(output_dir or self.args.output_dir)) if needs_lock else nullcontext()
         with lock, overridden(self, _has_lock=True):  # a push saves again
             super().save_model(output_dir, _internal_call)
+
+    def save_without_push(self) -> None:
+        self.save_model(_internal_call=True)
+
+    @property
+    def weights_step(self) -> int:
+        """The step that the weights come from; once the best checkpoint is loaded, that one's."""
+        is_best = self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train
+        return int(self.state.best_global_step if is_best else self.state.global_step)
+
+    def _placed_model(self) -> nn.Module:
+        """The model in its wrapper, and on its device: DeepSpeed and FSDP move it only in `train`."""
+        if not (self.is_in_train or self.state.global_step or self.is_model_parallel or is_partitioned(self.model)):
+            self._move_model_to_device(self.model, self.args.device)
+        return self.model_wrapped
 
     def _is_in_place(self, checkpoint: Path) -> bool:
         return checkpoint.resolve().parent == Path(self.args.output_dir).resolve()
@@ -131,7 +162,12 @@ class RunTrainer(Trainer):
             raise self._diverged("loss")
         return loss
 
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        return 0.0 if self._is_skipping else super()._clip_grad_norm(model)
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        if self._is_skipping:
+            return None
         norm = super()._get_grad_norm(model, grad_norm=grad_norm)
         # fp16 overflows by design, and its scaler skips the step. DeepSpeed has stepped already.
         checked_here = self.accelerator.scaler is None and not self.is_deepspeed_enabled
@@ -149,6 +185,10 @@ class RunTrainer(Trainer):
         if "loss" in logs or "train_loss" in logs:
             logs.update(self._means.flush())
         super().log(logs, start_time)
+
+    def report_evaluation(self, metrics: dict[str, float]) -> None:
+        self.log(dict(metrics))
+        self.control: TrainerControl = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
 
     # The Hub
 
@@ -174,10 +214,18 @@ class RunTrainer(Trainer):
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
         """Read back what `_save_run_state` wrote, once model and optimizer are ready. Called on every rank."""
 
+    def _weights_left_out(self) -> dict[str, Tensor]:
+        """What a sharded model's gathered weights lack. Called on every rank that saves."""
+        return {}
+
+    def _save_beside_model(self, folder: Path) -> None:
+        """Write what goes with every saved model, and not with checkpoints alone."""
+
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        super()._save(output_dir, state_dict)
+        folder, left_out = Path(output_dir or self.args.output_dir), self._weights_left_out()
+        super()._save(output_dir, state_dict and state_dict | left_out)
+        self._save_beside_model(folder)
         if self.args.should_save:
-            folder = Path(output_dir or self.args.output_dir)
             (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # a pickle; the JSON says the same
             self.args.save(folder)
 
@@ -213,27 +261,8 @@ class RunTrainer(Trainer):
         sharding = f"zero{plugin.zero_stage}" if plugin else "fsdp" if self.is_fsdp_enabled else None
         return {"world_size": self.args.world_size, "sharding": sharding}
 
-    def _changes_since(self, checkpoint: Path) -> dict[str, str]:
-        """The options in which this run differs from the one that saved, each with its change in words."""
-        then, now = read_options(checkpoint), json.loads(json.dumps(self.args.portable_options(), default=str))
-        names = sorted((then.keys() & now.keys()).difference(_OF_THE_LAUNCH))
-        return {name: f"{name} from {then[name]} to {now[name]}" for name in names if then[name] != now[name]}
-
     def _check_resumable(self, checkpoint: Path) -> None:
-        """Say how this run differs from the one that saved, and refuse what cannot go on."""
-        then, changes = read_options(checkpoint), self._changes_since(checkpoint)
-        if "optim" in changes:
-            raise UsageError(f'{checkpoint} holds the state of optim="{then["optim"]}". Resume with that optimizer.')
-        if changes:
-            logger.warning("Resuming with changed options: %s.", ", ".join(changes.values()))
-        if then["save_only_model"]:
-            logger.warning("%s has no optimizer state (save_only_model): it and the schedule start again.", checkpoint)
-        sharding = checkpoints.read_manifest(checkpoint)["sharding"]
-        if (sharding == "fsdp") != self.is_fsdp_enabled:
-            raise UsageError(
-                f"{checkpoint} and this run differ in their use of FSDP. Resume as it was launched, or start a new run "
-                "with that folder as the model."
-            )
+        resuming.check_changes(checkpoint, self.args, self.is_fsdp_enabled)
         if restoring.has_weights(checkpoint):
             restoring.check_weights(self.model, checkpoint, self._saves_renamed_weights)
 
@@ -244,24 +273,8 @@ class RunTrainer(Trainer):
             if not self.args.lr_scheduler_kwargs:
                 raise
             raise UsageError(f"lr_scheduler_kwargs do not fit lr_scheduler_type: {error}. Change one.") from error
-        groups = (optimizer or self.optimizer).param_groups
-        self._optimizer_settings = [{key: group[key] for key in _SETTINGS if key in group} for group in groups]
+        self._optimizer_settings = resuming.settings_of(optimizer or self.optimizer)
         return scheduler
-
-    def _restore_optimizer_settings(self) -> None:
-        """Loading an optimizer's state brings back its old settings, which would silently beat this run's options."""
-        for index, (group, settings) in enumerate(
-            zip(self.optimizer.param_groups, self._optimizer_settings, strict=False)
-        ):
-            old_rate = group.get("initial_lr")
-            group.update(settings)
-            if group.get("initial_lr") != old_rate and hasattr(self.lr_scheduler, "base_lrs"):
-                self.lr_scheduler.base_lrs[index] = group["initial_lr"]
-                group["lr"] = group["initial_lr"] * (group["lr"] / old_rate if old_rate else 1)
-                self.lr_scheduler._last_lr[index] = group["lr"]
-            if isinstance(self.lr_scheduler, LambdaLR):  # the rate of the next step came from the old schedule
-                factor = self.lr_scheduler.lr_lambdas[index](self.lr_scheduler.last_epoch)
-                group["lr"] = self.lr_scheduler._last_lr[index] = group["initial_lr"] * factor
 
     def _load_weights(self, folder: Path) -> None:
         """DeepSpeed and FSDP load shards of their own in place of this, by the names in memory."""
@@ -283,25 +296,35 @@ class RunTrainer(Trainer):
         try:
             super()._load_optimizer_and_scheduler(checkpoint)
         except (KeyError, ValueError) as error:
-            changes = ", ".join(self._changes_since(Path(checkpoint)).values()) or "which weights are trained"
+            changes = (
+                ", ".join(resuming.changes_since(Path(checkpoint), self.args).values()) or "which weights are trained"
+            )
             raise UsageError(
                 f"The optimizer and schedule in {checkpoint} do not fit this run, which changes {changes}. Resume as "
                 "it was set up, or start a new run with that folder as the model."
             ) from error
 
+    def _before_wrapping(self) -> None:
+        """Called as each training starts, before the model is wrapped or sharded."""
+
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        if resume_from_checkpoint is None:
-            return super()._prepare_for_training(max_steps, train_dataloader, None)
-        folder = Path(resume_from_checkpoint)
+        self._before_wrapping()
+        needs_one_group = self.is_fsdp_enabled and self.model.config.is_encoder_decoder
+        with embeddings_hidden(self.model) if needs_one_group else nullcontext():
+            if resume_from_checkpoint is None:
+                return super()._prepare_for_training(max_steps, train_dataloader, None)
+            return self._prepare_to_resume(max_steps, train_dataloader, Path(resume_from_checkpoint))
+
+    def _prepare_to_resume(self, max_steps: int, train_dataloader: Any, folder: Path) -> Any:
         saved, now = checkpoints.read_manifest(folder), self._placement()
         same_world_size = saved["world_size"] == now["world_size"]
         lacks_shards = now["sharding"] and read_options(folder)["save_only_model"]
         fits = saved["sharding"] == now["sharding"] and (same_world_size or not self.is_deepspeed_enabled)
         if fits and not lacks_shards:
-            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, str(folder))
         else:
             prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
-        self._restore_optimizer_settings()
+        resuming.restore_settings(self.optimizer, self.lr_scheduler, self._optimizer_settings)
         self._load_run_state(folder, same_world_size)
         self._claim_output_dir(folder)
         return prepared

@@ -5,7 +5,7 @@ from typing import Any
 
 from trl_ext.data.prompts import split_template
 from trl_ext.errors import UsageError
-from trl_ext.generation.decoding import check_constraints
+from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
 from trl_ext.training.options import RunOptions, option
 
 
@@ -39,7 +39,6 @@ class TextOptions(RunOptions):
     )
 
     def __post_init__(self) -> None:
-        self._VALID_DICT_FIELDS: list[str] = [*self._VALID_DICT_FIELDS, "eval_generation_kwargs"]
         if self.metric_for_best_model in ("loss", "eval_loss"):
             raise UsageError('Evaluation scores outputs and has no loss. Set metric_for_best_model to "reward", say.')
         super().__post_init__()
@@ -49,3 +48,18 @@ class TextOptions(RunOptions):
             raise UsageError("eval_num_beams searches and eval_temperature samples. Set one of them.")
         if not self.eval_temperature and (self.eval_top_k or self.eval_top_p < 1):
             raise UsageError("eval_top_k and eval_top_p do nothing to greedy decoding. Set eval_temperature above 0.")
+
+    @property
+    def eval_decoding(self) -> Decoding:
+        """It stops where training does, unless it is told otherwise."""
+        of_training = getattr(self, "generation_kwargs", None) or {}
+        stops = {name: value for name, value in of_training.items() if name in STOPS}
+        own: Any = self.eval_generation_kwargs or {}
+        return Decoding(
+            max_new_tokens=self.eval_max_completion_length or self.max_completion_length,
+            temperature=self.eval_temperature,
+            top_k=self.eval_top_k,
+            top_p=self.eval_top_p,
+            num_beams=self.eval_num_beams,
+            constraints=stops | own,
+        )

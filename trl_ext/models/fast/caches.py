@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
 from trl_ext.models.fast.shortcuts import Shortcut, uses
+from trl_ext.models.internals import uses_sdpa
 
 _SPARE_TOKENS = 64
 
@@ -62,7 +63,7 @@ class SharedCrossAttention:
     def of(cls, model: nn.Module, prompt_mask: Tensor) -> "SharedCrossAttention | None":
         modules = [module for name, module in model.named_modules() if name.endswith(".EncDecAttention")]
         config: Any = model.config
-        is_known = config.model_type in ("t5", "mt5") and config._attn_implementation == "sdpa"
+        is_known = config.model_type in ("t5", "mt5") and uses_sdpa(config)
         is_split = len(set(getattr(model, "hf_device_map", {}).values())) > 1
         is_used = is_known and not is_split and uses(model, Shortcut.SHARED_CROSS_ATTENTION)
         return cls(modules, prompt_mask) if is_used else None

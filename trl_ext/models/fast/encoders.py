@@ -9,6 +9,7 @@ from transformers.models.mt5.modeling_mt5 import MT5Attention
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from trl_ext.models.fast.shortcuts import Shortcut, SwitchedOff, switched_off
+from trl_ext.models.internals import uses_sdpa
 from trl_ext.models.loading import Policy
 
 # Tokens in a chunk: on a CPU its activations should fit the cache; on a GPU, fill the device.
@@ -38,7 +39,7 @@ def mask_position_bias_once(model: nn.Module) -> None:
 def _bias_in_place_of_mask(off: SwitchedOff, attention: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
     """A layer hands the bias that it was given on to the next, so the first one alone makes it."""
     mask, bias = kwargs["mask"], kwargs["position_bias"]
-    is_plain_sdpa = attention.config._attn_implementation == "sdpa" and (mask is None or mask.dtype == torch.bool)
+    is_plain_sdpa = uses_sdpa(attention.config) and (mask is None or mask.dtype == torch.bool)
     if Shortcut.MASKED_BIAS in off or not is_plain_sdpa:
         return None
     if bias is None:

@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 
 from trl_ext.functional.masked import spread
 from trl_ext.models.fast.shortcuts import Shortcut, uses
+from trl_ext.models.internals import uses_sdpa
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, rope_threshold
 
@@ -42,7 +43,7 @@ class Packing:
 
 def takes_prepared_mask(config: PretrainedConfig) -> bool:
     is_sliding = getattr(config, "sliding_window", None) is not None
-    return config.model_type in PACKABLE and config._attn_implementation == "sdpa" and not is_sliding
+    return config.model_type in PACKABLE and uses_sdpa(config) and not is_sliding
 
 
 def _can_pack(model: Policy) -> bool:

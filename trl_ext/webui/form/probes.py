@@ -11,10 +11,12 @@ from trl_ext.commands import check
 from trl_ext.data.files import ROW_COLUMN, read_table
 from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
+from trl_ext.generation.rollout import RewardInputs
+from trl_ext.generation.texts import without_reasoning
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.managers import Manager, RewardInputs
+from trl_ext.rewards.managers import Manager
 from trl_ext.rewards.named import RewardLoader, import_file
-from trl_ext.rewards.texts import RewardFunction, without_reasoning
+from trl_ext.rewards.texts import RewardFunction
 from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.model_options import RewardOptions
 from trl_ext.scripts.parsing import Options

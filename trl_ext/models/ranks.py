@@ -1,5 +1,6 @@
 """Small collectives. Every rank must call each of them equally often."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -31,6 +32,13 @@ class RunningMeans:
     def add(self, name: str, total: float, count: float = 1) -> None:
         self._sums[name][0] += total
         self._sums[name][1] += count
+
+    def replace(self, name: str, value: float) -> None:
+        self._sums[name] = [value, 1]
+
+    def add_unless_nan(self, name: str, value: float | None) -> None:
+        if value is not None and not math.isnan(value):
+            self.add(name, value)
 
     def flush(self) -> dict[str, float]:
         merged = RunningMeans()

@@ -1,0 +1,129 @@
+"""From rows of data to a rollout. The episodes are played side by side: the policy writes one turn of all at once."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import UsageError
+from trl_ext.generation.decoding import Decoding
+from trl_ext.generation.environment import Environment, Environments
+from trl_ext.generation.episodes import Episode, Row, Turn
+from trl_ext.generation.generator import Generator
+from trl_ext.generation.rollout import Rollout
+from trl_ext.generation.sampling import Samples
+from trl_ext.generation.texts import Written
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Names the random numbers of a batch."""
+
+    number: int
+    """The rollout's."""
+    places: Sequence[int]
+    """Where each row stands among those of all ranks."""
+    seeds: Sequence[int]
+    """For each row's environment."""
+    first_turn: int = 0
+
+
+@dataclass(frozen=True)
+class _Cue:
+    """What the policy reads for its next turn of one episode."""
+
+    observation: str
+    context: list[int]
+    unread: list[int]
+    """The part of `context` that the episode does not hold yet."""
+
+
+class Collector:
+    """Samples from the policy in this process."""
+
+    def __init__(
+        self,
+        generator: Generator,
+        environment_factory: Callable[[], Environment] | None = None,
+        max_turns: int = 1,
+        keep_history: bool = True,
+    ) -> None:
+        self.generator, self.has_environment = generator, environment_factory is not None
+        self._environments = Environments(environment_factory)
+        self._max_turns, self._keep_history = max_turns, keep_history
+
+    def collect(self, rows: Sequence[Row], decoding: Decoding, stream: Stream, **options: Any) -> Rollout:
+        """An episode for each row. `options` are those of `sample`."""
+        generator = self.generator
+        decoding = generator.fitted(decoding, rows[0]["prompt"])
+        observations = self._environments.reset(rows, stream.seeds)
+        prompt_ids = self._encode(rows, observations)
+        episodes = [Episode(row, ids) for row, ids in zip(rows, prompt_ids, strict=True)]
+        cues = {index: _Cue(observations[index], ids, []) for index, ids in enumerate(prompt_ids)}
+        with self._ready():
+            for turn in range(self._max_turns):
+                if not generator.on_any_rank(bool(cues)):
+                    break
+                # A rank whose episodes have ended writes on, for the sake of the others.
+                contexts = {index: cue.context for index, cue in cues.items()} or {0: prompt_ids[0]}
+                streams = [(stream.number, stream.places[index], stream.first_turn + turn) for index in contexts]
+                samples = self._complete(list(contexts.values()), decoding, streams, **options)
+                cues = self._take_turns(episodes, cues, samples.completion_ids, decoding, turn + 1 == self._max_turns)
+        return Rollout(episodes, has_environment=True) if self.has_environment else Rollout(episodes, samples=samples)
+
+    def _take_turns(
+        self, episodes: list[Episode], cues: dict[int, _Cue], ids: list[list[int]], decoding: Decoding, is_last: bool
+    ) -> dict[int, _Cue]:
+        """Add what the policy wrote, and the environments' replies. Gives the cues of the episodes that go on."""
+        written = {
+            index: Written(self.generator.decode, cue.context, own)
+            for (index, cue), own in zip(cues.items(), ids, strict=False)
+        }
+        steps = self._environments.step({index: each.answer for index, each in written.items()})
+        next_cues = {}
+        for (index, cue), step in zip(cues.items(), steps, strict=True):
+            turn = Turn(written[index], decoding.has_stopped(written[index].ids), cue.observation, step)
+            episodes[index].add(turn, cue.unread)
+            next_cue = None if step.done or is_last else self._cue(episodes[index], step.observation)
+            if next_cue:
+                next_cues[index] = next_cue
+        return next_cues
+
+    def _cue(self, episode: Episode, observation: str) -> _Cue | None:
+        """None for an episode that has outgrown the limit on prompts."""
+        encoder = self.generator.encoder
+        if not self._keep_history:
+            (context,) = self._encode([episode.row], [observation])
+            return _Cue(observation, context, context)
+        unread = encoder.encode_reply(episode.row["prompt"], episode.completion_ids[-1], observation)
+        context = episode.prompt_ids + episode.completion_ids + unread
+        return _Cue(observation, context, unread) if len(context) <= (encoder.max_length or math.inf) else None
+
+    def _encode(self, rows: Sequence[Row], observations: Sequence[str]) -> list[list[int]]:
+        prompts = [_with_observation(row["prompt"], text) for row, text in zip(rows, observations, strict=True)]
+        encoded = self.generator.encoder.encode(prompts)
+        if not all(encoded):
+            raise UsageError('The policy has nothing to read. Return an observation, or give the data a "prompt".')
+        return encoded
+
+    # What another way of sampling replaces
+
+    def _ready(self) -> AbstractContextManager[None]:
+        return self.generator.ready()
+
+    def _complete(
+        self, contexts: list[list[int]], decoding: Decoding, streams: Sequence[Sequence[int]], **options: Any
+    ) -> Samples:
+        return self.generator.complete(contexts, decoding, streams, **options)
+
+
+def _with_observation(prompt: Prompt, observation: str) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt + observation
+    if not observation:
+        return prompt
+    if prompt[-1]["role"] == "user":
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
+    return [*prompt, {"role": "user", "content": observation}]

@@ -1,0 +1,128 @@
+"""Completing prompts with a policy, however it is sharded. Training, evaluation and `trl-ext predict` share this."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import TrainingArguments
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+from trl.distributed import DistributedBackend
+from trl.models import unwrap_model_for_generation
+
+from trl_ext.data.prompts import Prompt, PromptEncoder
+from trl_ext.errors import UsageError
+from trl_ext.generation.decoding import Decoding, check_token_ids
+from trl_ext.generation.sampling import Samples, beam_search, sample
+from trl_ext.generation.self_check import check_shortcuts
+from trl_ext.generation.texts import text_decoder
+from trl_ext.models.fast.products import weights_first
+from trl_ext.models.fast.shortcuts import switched_off
+from trl_ext.models.loading import Policy
+from trl_ext.models.ranks import on_any_rank
+
+
+class Generator:
+    """`wrapped` gives the policy on its device, inside any DDP or DeepSpeed wrapper that it has by then."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        encoder: PromptEncoder,
+        args: TrainingArguments,
+        accelerator: Accelerator,
+        wrapped: Callable[[], nn.Module] | None = None,
+    ) -> None:
+        self.policy, self.encoder, self.accelerator = policy, encoder, accelerator
+        self.tokenizer = encoder.tokenizer
+        self._args, self._wrapped = args, wrapped or (lambda: policy)
+        self._gathers_once = getattr(args, "ds3_gather_for_generation", True)
+        self._is_ready = self.is_checked = False
+        backend = DistributedBackend(accelerator)
+        self.steps_are_collective = backend.is_fsdp or (backend.is_zero3 and not self._gathers_once)
+        """Whether each forward pass gathers weights, so that all ranks must make the same number."""
+        if self.tokenizer.eos_token_id is None:
+            raise UsageError("The tokenizer has no EOS token, so an output could never end. Give it one.")
+        has_template = bool(self.tokenizer.chat_template)
+        self._end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if has_template else None
+        vocabulary_size = policy.config.get_text_config(decoder=True).vocab_size
+        stop_ids = self.stop_ids([])
+        for name in ("generation_kwargs", "eval_generation_kwargs"):
+            constraints = getattr(args, name, None) or {}
+            check_token_ids(constraints, name, vocabulary_size)
+            stop_ids += self.fitted(Decoding(max_new_tokens=1, constraints=constraints), []).stop_ids
+        self.decode = text_decoder(self.tokenizer, stop_ids)
+
+    def stop_ids(self, prompt: Prompt) -> list[int]:
+        """The tokens that the model ends its reply to such a prompt with. The first is the one to learn."""
+        declared = self.policy.generation_config.eos_token_id
+        tokens = [None if isinstance(prompt, str) else self._end_of_turn, self.tokenizer.eos_token_id]
+        tokens += declared if isinstance(declared, list) else [declared]
+        return [token for token in dict.fromkeys(tokens) if token is not None]
+
+    def fitted(self, decoding: Decoding, prompt: Prompt) -> Decoding:
+        """`decoding` with this model's tokens, for such a prompt."""
+        chosen = decoding.constraints.get("eos_token_id")
+        stop_ids = self.stop_ids(prompt) if chosen is None else np.ravel(chosen).tolist()
+        return replace(decoding, stop_ids=stop_ids, pad_id=self.tokenizer.pad_token_id)
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """Inside, the policy has whole weights, and is in evaluation mode and in the run's precision."""
+        if self._is_ready:
+            yield
+            return
+        was_training, self._is_ready = self.policy.training, True
+        try:
+            with (
+                unwrap_model_for_generation(
+                    self._wrapped(),
+                    self.accelerator,
+                    gather_deepspeed3_params=self._gathers_once,
+                    gradient_checkpointing_kwargs=self._args.activation_checkpointing_kwargs,
+                ),
+                torch.no_grad(),
+                self.accelerator.autocast(),
+                weights_first(self.policy.eval(), switched_off(self.policy)),
+            ):
+                yield
+        finally:
+            self._is_ready = False
+            self.policy.train(was_training)
+
+    def on_any_rank(self, flag: Tensor | bool) -> bool:
+        """`flag` on any of the ranks that have to keep in step."""
+        return on_any_rank(self.accelerator, flag) if self.steps_are_collective else bool(flag)
+
+    def check_once(self, prompt_ids: list[list[int]]) -> None:
+        """Hold the policy to its plain forward pass, on the first prompts that it reads."""
+        if not self.is_checked:
+            with self.ready():
+                pad_id, device = self.tokenizer.pad_token_id, self.accelerator.device
+                check_shortcuts(self.policy, prompt_ids, pad_id, device, self._in_step)
+            self.is_checked = True
+
+    @property
+    def _in_step(self) -> Callable[[Tensor], bool] | None:
+        return self.on_any_rank if self.steps_are_collective else None
+
+    def complete(
+        self, prompt_ids: list[list[int]], decoding: Decoding, streams: Sequence[Sequence[int]], **options: Any
+    ) -> Samples:
+        """A row's random numbers come from the seed and its stream: the same whatever the batch or the ranks.
+
+        `decoding` is `fitted`, and `options` are those of `sample`.
+        """
+        device = self.accelerator.device
+        with self.ready():
+            self.check_once(prompt_ids)
+            if decoding.num_beams > 1:
+                return beam_search(self.policy, prompt_ids, decoding, device)
+            sources = [np.random.default_rng([self._args.seed, *stream]) for stream in streams]
+            uniforms = np.stack([source.random(decoding.max_new_tokens, dtype=np.float32) for source in sources])
+            on_device = torch.from_numpy(uniforms).to(device)
+            return sample(self.policy, prompt_ids, decoding, on_device, on_any_rank=self._in_step, **options)

@@ -1,0 +1,60 @@
+"""The private names of transformers' models and configs that have no public counterpart.
+
+Those of Trainer stand in `training/run.py`, and those of `GRPOTrainer` in `ppo/bridge.py`.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations import deepspeed
+from trl.trainer.base_config import _BaseConfig
+
+BaseConfig = _BaseConfig
+
+
+def read_as_json(config: _BaseConfig, names: Iterable[str]) -> list[str]:
+    """Have transformers parse these options too, where they are text. Gives all that it parses."""
+    vars(config)["_VALID_DICT_FIELDS"] = all_names = list(dict.fromkeys([*config._VALID_DICT_FIELDS, *names]))
+    return all_names
+
+
+def uses_sdpa(config: PreTrainedConfig) -> bool:
+    return bool(config._attn_implementation == "sdpa")
+
+
+def unsaved_keys(model: PreTrainedModel | type[PreTrainedModel]) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def set_unsaved_keys(model: PreTrainedModel, keys: Iterable[str]) -> None:
+    model._keys_to_ignore_on_save = set(keys)
+
+
+def block_names(model: object) -> Iterable[str]:
+    """The classes of the layers that are sharded whole."""
+    return getattr(model, "_no_split_modules", None) or ()
+
+
+def built_like(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+    """With random weights, which ZeRO-3 partitions as they are made."""
+    return type(model)._from_config(config, dtype=model.dtype)
+
+
+def converted(model: PreTrainedModel, saved: dict[str, Tensor], is_renamed: bool) -> Iterator[dict[str, Tensor]]:
+    """Saved weights, part by part, as `from_pretrained` would rename and merge them."""
+    conversions = get_model_conversion_mapping(model) if is_renamed else []
+    yield from deepspeed._apply_weight_conversions_to_state_dict(model, dict(saved), conversions)
+
+
+@contextmanager
+def unpartitioned_loading() -> Iterator[None]:
+    """Models built inside are whole on every rank, even under ZeRO-3."""
+    config = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = config

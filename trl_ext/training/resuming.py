@@ -1,0 +1,58 @@
+"""What may differ between a run and the checkpoint that it goes on from."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from trl_ext.errors import UsageError
+from trl_ext.training.checkpoints import read_manifest
+from trl_ext.training.options import RunOptions, read_options
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")
+_OF_THE_LAUNCH = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "local_rank", "disable_tqdm")
+
+
+def changes_since(checkpoint: Path, args: RunOptions) -> dict[str, str]:
+    """The options in which this run differs from the one that saved, each with its change in words."""
+    then, now = read_options(checkpoint), json.loads(json.dumps(args.portable_options(), default=str))
+    names = sorted((then.keys() & now.keys()).difference(_OF_THE_LAUNCH))
+    return {name: f"{name} from {then[name]} to {now[name]}" for name in names if then[name] != now[name]}
+
+
+def check_changes(checkpoint: Path, args: RunOptions, uses_fsdp: bool) -> None:
+    """Say how this run differs from the one that saved, and refuse what cannot go on."""
+    then, changes = read_options(checkpoint), changes_since(checkpoint, args)
+    if "optim" in changes:
+        raise UsageError(f'{checkpoint} holds the state of optim="{then["optim"]}". Resume with that optimizer.')
+    if changes:
+        logger.warning("Resuming with changed options: %s.", ", ".join(changes.values()))
+    if then["save_only_model"]:
+        logger.warning("%s has no optimizer state (save_only_model): it and the schedule start again.", checkpoint)
+    if (read_manifest(checkpoint)["sharding"] == "fsdp") != uses_fsdp:
+        raise UsageError(
+            f"{checkpoint} and this run differ in their use of FSDP. Resume as it was launched, or start a new run "
+            "with that folder as the model."
+        )
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [{key: group[key] for key in _SETTINGS if key in group} for group in optimizer.param_groups]
+
+
+def restore_settings(optimizer: Optimizer, scheduler: Any, settings: list[dict[str, Any]]) -> None:
+    """Loading an optimizer's state brings back its old settings, which would silently beat this run's options."""
+    for index, (group, own) in enumerate(zip(optimizer.param_groups, settings, strict=False)):
+        old_rate = group.get("initial_lr")
+        group.update(own)
+        if group.get("initial_lr") != old_rate and hasattr(scheduler, "base_lrs"):
+            scheduler.base_lrs[index] = group["initial_lr"]
+            group["lr"] = scheduler._last_lr[index] = group["initial_lr"] * (group["lr"] / old_rate if old_rate else 1)
+        if isinstance(scheduler, LambdaLR):  # the rate of the next step came from the old schedule
+            factor = scheduler.lr_lambdas[index](scheduler.last_epoch)
+            group["lr"] = scheduler._last_lr[index] = group["initial_lr"] * factor

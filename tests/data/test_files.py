@@ -244,15 +244,16 @@ def test_a_column_may_be_empty_until_its_last_row_or_mix_one_text_with_several(t
         ("a.json", b"[]", "has no rows"),
         ("a.csv", b"", "has no rows"),
         ("a.csv", b"Summary,SUMMARY\na,b\n", 'both "Summary" and "SUMMARY" could be "summary"'),
-        ("a.csv", "document\nпривет\n".encode("cp1251"), "line 2, is not valid text"),
-        ("a.csv", workbook(rows=[COLUMNS]), "line 1, holds binary data"),
+        ("a.csv", "document\nпривет\n".encode("cp1251"), "is not text in UTF-8, UTF-16, UTF-32 or Windows-1252"),
+        ("a.csv", workbook(rows=[COLUMNS]), "is not text in UTF-8"),
+        ("a.csv", b"document\nsome words\nand a \0 among them\n", "line 3, holds binary data"),
         ("a.xlsx", b"text", "cannot be read"),
         ("a.xlsx", workbook(rows=[COLUMNS, ["a", "#NAME?"]]), r'row 2: "summary" holds the error #NAME\?'),
         ("a.xlsx", workbook(one=[COLUMNS, "ab"], two=[COLUMNS, "cd"]), 'both the sheets "one" and "two"'),
         ("a.csv", b"document,summary\na,b\na,b,c\n", "line 3, has 3 cells"),
         ("a.csv", b'document,summary\n"a,b\nc,d\n', "line 2, is not valid CSV"),
         ("a.csv", b"document,document\na,b\n", 'two columns named "document"'),
-        ("a.csv", "document\né\n".encode() + b"\xe9\n", "line 3, is not valid text"),
+        ("a.csv", ("document\n" + "é\n" * 9000).encode() + b"\xe9\n", "line 9002, is not valid text"),
         ("a.csv", b"document,summary\n", "has no rows"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
         ("a.jsonl", b'{"a": "b"}\n{"\\ud83d": 1}\n', "line 2: .*half of a character"),
@@ -318,6 +319,7 @@ def test_any_text_survives_json_wherever_its_pieces_end(tmp_path_factory, pairs,
     parts = [json.dumps(part, indent=indent, ensure_ascii=as_ascii) for part in ([rows] if as_list else rows)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "_PIECE", piece)
+        patch.setattr(text, "_BLOCK", piece)
         patch.setattr(json_rows, "_READ_AHEAD", piece)
         assert read(tmp_path_factory.mktemp("json"), "a.json", "\n".join(parts).encode()) == rows
 

@@ -3,25 +3,28 @@
 import codecs
 import gzip
 import io
+import math
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from trl_ext.data.limits import MAX_ROW_BYTES, row_too_large
 from trl_ext.errors import UsageError, warn_once
 
 _PIECE = 2**20
-_MARKS = {
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+_BLOCK = 2**12
+_SAMPLE = 2**14
+_ENCODINGS = {
+    "utf_8": "UTF-8",
+    "cp1252": "Windows-1252",
+    "utf_32": "UTF-32",
+    **dict.fromkeys(("utf_16", "utf_16_le", "utf_16_be"), "UTF-16"),
 }
-# Python's "surrogateescape" keeps each byte that is not UTF-8 as one of these code points.
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_UTF8_CHARACTER = re.compile("[^\0-\x7f\udc80-\udcff]")
-# In Windows-1252, a letter before closing punctuation is valid UTF-8 by chance: „groß“, «été\xa0».
-_CLOSING = "…‘’“”–—™®\xa0«»".encode("cp1252")
-_BY_CHANCE = re.compile(b"[\xc7-\xcd\xd2-\xd6\xda-\xdf][%b]|[\xe0-\xef][%b]{2}" % (_CLOSING, _CLOSING))
-_NO_WESTERN_WORD = re.compile("[\udca1-\udcff]{5}")  # Cyrillic, Greek or CJK in an encoding of its own
+_MOST_CHAOS = 0.4  # as Windows-1252, a lone "€1,000" scores 0.3, and a lone Russian word 0.5
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how "surrogateescape" keeps a byte that it cannot decode
 _FENCE = re.compile(r"```\w*\s*")
 
 
@@ -44,66 +47,56 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def _decoded(path: Path) -> Iterator[str]:
-    number, seen_utf8, first_stray = 1, False, 0
+    number = 1
     try:
-        for piece, is_wide in _pieces(path):
+        for piece in _pieces(path):
             if "\0" in piece:
                 raise UsageError(f"{path}, line {number}, holds binary data. Save the file as UTF-8 text.")
-            if not (is_wide or piece.isascii()):
-                has_strays = bool(_STRAY_BYTE.search(piece))
-                seen_utf8 = seen_utf8 or _shows_utf8(piece) or not (has_strays or first_stray or _strays_follow(path))
-                # A file that is partly UTF-8 is damaged, not Windows text: guessing would garble the valid part.
-                if seen_utf8 and (has_strays or first_stray):
-                    raise _not_text(path, first_stray or number)
-                if not seen_utf8:
-                    piece = _as_windows_text(piece, path, number, is_first=not first_stray)
-                    first_stray = first_stray or number
+            if not piece.isascii() and _STRAY_BYTE.search(piece):
+                raise _not_text(path, number)
             yield piece
             number += piece.endswith("\n")
     except UnicodeError as error:
         raise _not_text(path, number) from error
 
 
-def _pieces(path: Path) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is UTF-16 or UTF-32. Else it is UTF-8, with any stray bytes kept."""
+def _pieces(path: Path) -> Iterator[str]:
+    line_ends, piece = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for block in chain(_blocks(path), [""]):
+        for part in io.StringIO(line_ends.decode(block, final=not block)):
+            piece += part
+            if piece.endswith("\n") or len(piece) >= _PIECE:
+                yield piece
+                piece = ""
+    if piece:
+        yield piece
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    """Plain ASCII says nothing of the encoding, so the sample is taken where it ends, however late that is."""
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        encoding = _wide_encoding(stream.peek(4)[:4])
-        text = io.TextIOWrapper(stream, encoding or "utf-8-sig", errors="strict" if encoding else "surrogateescape")
-        while piece := text.readline(_PIECE):
-            yield piece, bool(encoding)
+        blocks = iter(lambda: stream.read(_BLOCK), b"")
+        for block in blocks:
+            if block.isascii() and b"\0" not in block:
+                yield block.decode("ascii")
+                continue
+            sample = block + stream.read(_SAMPLE - len(block))
+            yield from codecs.iterdecode(chain([sample], blocks), _encoding(sample, path), "surrogateescape")
 
 
-def _shows_utf8(piece: str) -> bool:
-    characters = _UTF8_CHARACTER.finditer(piece)
-    return any(not _BY_CHANCE.fullmatch(character[0].encode()) for character in characters)
-
-
-def _strays_follow(path: Path) -> bool:
-    """Where the text so far fits both encodings, the first piece that fits only one decides."""
-    for piece, _ in _pieces(path):
-        if _shows_utf8(piece):
-            return False
-        if _STRAY_BYTE.search(piece):
-            return True
-    return False
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    zeros = "".join("x" if byte else "0" for byte in start)  # without a mark, the first letters give UTF-16 away
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
-
-
-def _as_windows_text(piece: str, path: Path, number: int, is_first: bool) -> str:
-    if _NO_WESTERN_WORD.search(piece):
-        raise _not_text(path, number)
-    text = piece.encode("utf-8", "surrogateescape").decode("cp1252")
-    if is_first:
-        warn_once(f"{path} is not UTF-8 (see line {number}); reading it as Windows-1252.")
-    return text
+def _encoding(sample: bytes, path: Path) -> str:
+    if len(sample) == _SAMPLE:  # the file goes on: end where no encoding is inside a character
+        sample = sample[: next((end for end in range(_SAMPLE, 0, -4) if sample[end - 2 : end].isascii()), 0)]
+    # Under a threshold, or by `best()`, short valid UTF-8 such as "ε=0.1:" would lose to Windows-1252.
+    matches = from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
+    for match in sorted(matches, key=lambda m: ("\0" in str(m), m.encoding != "utf_8", m.encoding != "cp1252")):
+        if match.encoding == "utf_8":
+            return "utf-8-sig"
+        if match.bom or match.chaos < _MOST_CHAOS:
+            warn_once(f"{path} is not UTF-8; reading it as {_ENCODINGS[match.encoding]}.")
+            return match.encoding
+    raise UsageError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252. Save it as UTF-8 text.")
 
 
 def _not_text(path: Path, number: int) -> UsageError:

@@ -123,7 +123,7 @@ def test_a_file_without_a_header_finds_its_recipe_and_keeps_no_secret():
         ("# recipe: chess\nseed: 1", "not a recipe"),
         ("run_name: !!python/name:os.getcwd ''", "not YAML"),
         ("run_name: &a [*a]", "not YAML"),
-        ("a: &a [1]\nb: [" + "*a, " * 17 + "]", "aliases"),
+        ("a: &a [1]\nb: [" + "*a, " * 17 + "]", "The file, line 2, passes the limit of 16 aliases"),
         ("prompt_template: {document}", "in quotes"),
     ],
 )

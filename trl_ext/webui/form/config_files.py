@@ -14,7 +14,6 @@ from trl_ext.webui.form.plan import Draft
 from trl_ext.webui.form.recipes import SECRETS, Recipe, all_recipes, get_recipe
 
 _HEADER = re.compile(r"^# (recipe|accelerate_config|num_processes): (\S+)\s*$", re.MULTILINE)
-_MOST_ALIASES = 16  # each may double the size of a value
 _SWITCH_WORDS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "true"),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), "false"),
@@ -83,10 +82,10 @@ def _load(text: str) -> dict[str, Any]:
     """As `--config` reads it, where a plain value means what it would as a flag: `007` and `no` may be text."""
     options: dict[str, Any] = {}
     try:
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)) > _MOST_ALIASES:
-            raise UsageError(f"The file has more than {_MOST_ALIASES} aliases. Write their values out.")
         loader = Loader(text)
-        if not isinstance(layout := loader.get_single_node(), yaml.MappingNode):
+        loader.name = "The file"
+        layout = loader.get_single_node()
+        if not isinstance(layout, yaml.MappingNode):
             raise UsageError("A config holds lines of `option: value`, and this has none. Is it the right file?")
         for key, node in layout.value:
             if (name := str(key.value)) in options:

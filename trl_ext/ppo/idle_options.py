@@ -4,17 +4,14 @@ These warn and do not refuse, so that one flag can switch a feature off in a con
 """
 
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
 from trl_ext.training.options import changed_options
+from trl_ext.training.rules import Rule, idle_notices
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
-
-# What must hold, in words and as a test, for the options after it to do anything. A name that ends in _ is a prefix.
-Condition = tuple[str, Callable[["PPOConfig"], object], tuple[str, ...]]
 
 _OF_TOTALS = ("grpo", "rloo", "reinforce_plus_plus_baseline")  # one advantage for a whole completion
 _UNDISCOUNTED = (*_OF_TOTALS, "remax")
@@ -33,37 +30,37 @@ def _takes_bias_correction(kind: str) -> bool:
 
 
 # The web form hides the options that wait for one of these.
-CONDITIONS: list[Condition] = [
-    ("use_kl_in_reward", lambda c: c.use_kl_in_reward, ("kl_penalty", "kl_coef", "kl_ctrl")),
-    ('kl_ctrl="adaptive"', lambda c: c.use_kl_in_reward and c.kl_ctrl == "adaptive", ("target_kl", "kl_horizon")),
-    ("use_kl_loss", lambda c: c.use_kl_loss, ("kl_loss_", "use_bias_correction_kl")),
-    ('kl_loss_type "k1" or "k3"', lambda c: _takes_bias_correction(c.kl_loss_type), ("use_bias_correction_kl",)),
-    (
+RULES: list[Rule["PPOConfig"]] = [
+    Rule("use_kl_in_reward", lambda c: c.use_kl_in_reward, ("kl_penalty", "kl_coef", "kl_ctrl")),
+    Rule('kl_ctrl="adaptive"', lambda c: c.use_kl_in_reward and c.kl_ctrl == "adaptive", ("target_kl", "kl_horizon")),
+    Rule("use_kl_loss", lambda c: c.use_kl_loss, ("kl_loss_", "use_bias_correction_kl")),
+    Rule('kl_loss_type "k1" or "k3"', lambda c: _takes_bias_correction(c.kl_loss_type), ("use_bias_correction_kl",)),
+    Rule(
         "an estimator with a critic",
         lambda c: c.estimator.needs_critic,
         ("lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
     ),
-    ("an estimator that discounts", lambda c: c.adv_estimator not in _UNDISCOUNTED, ("gamma", "sentence_gamma")),
-    ("an estimator that credits each token", lambda c: c.adv_estimator not in _OF_TOTALS, ("sentence_credit",)),
-    ("sentence_credit", lambda c: c.sentence_credit, ("sentence_gamma",)),
-    ('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),
-    ('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
-    ('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
-    ("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
-    ("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
-    ("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
-    ("shuffle_dataset", lambda c: c.shuffle_dataset, ("data_seed",)),
-    ("use_vllm", lambda c: c.use_vllm, ("vllm_",)),
-    ('vllm_mode="server"', lambda c: c.vllm_mode == "server", _OF_THE_SERVER),
-    ('vllm_mode="colocate"', lambda c: c.vllm_mode == "colocate", _OF_THE_ENGINE),
-    ("vllm_server_base_url unset", lambda c: not c.vllm_server_base_url, ("vllm_server_host", "vllm_server_port")),
-    ("vllm_importance_sampling_correction", lambda c: c.vllm_importance_sampling_correction, _OF_THE_CORRECTION),
-    ("a loss_type other than cispo, sapo and vespo", lambda c: c.loss_type not in _UNCLIPPED, ("epsilon", "delta")),
-    ("a loss_type other than sapo and vespo", lambda c: c.loss_type not in ("sapo", "vespo"), ("epsilon_high",)),
-    ("a loss_type other than vespo", lambda c: c.loss_type != "vespo", ("importance_sampling_level",)),
-    ('loss_type="sapo"', lambda c: c.loss_type == "sapo", ("sapo_",)),
-    ('loss_type="vespo"', lambda c: c.loss_type == "vespo", ("vespo_",)),
-    ("log_completions", lambda c: c.log_completions, ("num_completions_to_print", "log_unique_prompts")),
+    Rule("an estimator that discounts", lambda c: c.adv_estimator not in _UNDISCOUNTED, ("gamma", "sentence_gamma")),
+    Rule("an estimator that credits each token", lambda c: c.adv_estimator not in _OF_TOTALS, ("sentence_credit",)),
+    Rule("sentence_credit", lambda c: c.sentence_credit, ("sentence_gamma",)),
+    Rule('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),
+    Rule('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
+    Rule('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
+    Rule("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
+    Rule("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
+    Rule("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
+    Rule("shuffle_dataset", lambda c: c.shuffle_dataset, ("data_seed",)),
+    Rule("use_vllm", lambda c: c.use_vllm, ("vllm_",)),
+    Rule('vllm_mode="server"', lambda c: c.vllm_mode == "server", _OF_THE_SERVER),
+    Rule('vllm_mode="colocate"', lambda c: c.vllm_mode == "colocate", _OF_THE_ENGINE),
+    Rule("vllm_server_base_url unset", lambda c: not c.vllm_server_base_url, ("vllm_server_host", "vllm_server_port")),
+    Rule("vllm_importance_sampling_correction", lambda c: c.vllm_importance_sampling_correction, _OF_THE_CORRECTION),
+    Rule("a loss_type other than cispo, sapo and vespo", lambda c: c.loss_type not in _UNCLIPPED, ("epsilon", "delta")),
+    Rule("a loss_type other than sapo and vespo", lambda c: c.loss_type not in ("sapo", "vespo"), ("epsilon_high",)),
+    Rule("a loss_type other than vespo", lambda c: c.loss_type != "vespo", ("importance_sampling_level",)),
+    Rule('loss_type="sapo"', lambda c: c.loss_type == "sapo", ("sapo_",)),
+    Rule('loss_type="vespo"', lambda c: c.loss_type == "vespo", ("vespo_",)),
+    Rule("log_completions", lambda c: c.log_completions, ("num_completions_to_print", "log_unique_prompts")),
 ]
 
 
@@ -90,37 +87,28 @@ def _reward_scale_matters(config: "PPOConfig") -> bool:
 
 
 # These rest on several numbers, some derived from the launch, so the form shows their options and the warning.
-_FURTHER_CONDITIONS: list[Condition] = [
-    (_REUSE, _ratio_moves, ("epsilon", "delta", "sapo_", "cliprange_value")),
+_FURTHER_RULES: list[Rule["PPOConfig"]] = [
+    Rule(_REUSE, _ratio_moves, ("epsilon", "delta", "sapo_", "cliprange_value")),
     # TRL sets it itself under cispo.
-    (_REUSE, lambda c: _ratio_moves(c) or (c.loss_type, c.epsilon_high) == ("cispo", 5), ("epsilon_high",)),
-    (_REUSE, lambda c: _ratio_moves(c) or c.use_vllm, ("vespo_", "off_policy_mask_threshold")),
-    (_REUSE, _level_matters, ("importance_sampling_level",)),
-    ("an estimator that keeps the rewards' scale", _reward_scale_matters, ("standardize_rewards",)),
-    ("kl_coef above 0", lambda c: c.kl_coef, ("kl_penalty",)),
-    ("kl_loss_coef above 0", lambda c: c.kl_loss_coef, ("kl_loss_type", "use_bias_correction_kl")),
-    ("vf_coef above 0", lambda c: c.vf_coef, ("cliprange_value", "critic_learning_rate", "critic_warmup")),
-    ("overlong_penalty_factor above 0", lambda c: c.overlong_penalty_factor, ("overlong_buffer_length",)),
-    (
+    Rule(_REUSE, lambda c: _ratio_moves(c) or (c.loss_type, c.epsilon_high) == ("cispo", 5), ("epsilon_high",)),
+    Rule(_REUSE, lambda c: _ratio_moves(c) or c.use_vllm, ("vespo_", "off_policy_mask_threshold")),
+    Rule(_REUSE, _level_matters, ("importance_sampling_level",)),
+    Rule("an estimator that keeps the rewards' scale", _reward_scale_matters, ("standardize_rewards",)),
+    Rule("kl_coef above 0", lambda c: c.kl_coef, ("kl_penalty",)),
+    Rule("kl_loss_coef above 0", lambda c: c.kl_loss_coef, ("kl_loss_type", "use_bias_correction_kl")),
+    Rule("vf_coef above 0", lambda c: c.vf_coef, ("cliprange_value", "critic_learning_rate", "critic_warmup")),
+    Rule("overlong_penalty_factor above 0", lambda c: c.overlong_penalty_factor, ("overlong_buffer_length",)),
+    Rule(
         "max_steps above ref_model_sync_steps",
         lambda c: not 0 < c.max_steps <= c.ref_model_sync_steps,
         ("sync_ref_model",),
     ),
-    ("wandb or trackio in report_to", lambda c: {"wandb", "trackio"} & set(c.report_to), ("log_unique_prompts",)),
+    Rule("wandb or trackio in report_to", lambda c: {"wandb", "trackio"} & set(c.report_to), ("log_unique_prompts",)),
 ]
 
 
 def warn_of_idle_options(config: "PPOConfig") -> None:
-    """Each idle option is named once, with the first thing that it waits for."""
-    unnamed = changed_options(config)
-    waiting: dict[str, list[str]] = {}
-    for condition, holds, names in (*CONDITIONS, *_FURTHER_CONDITIONS):
-        prefixes = tuple(name for name in names if name.endswith("_"))
-        idle = {name for name in unnamed if name in names or name.startswith(prefixes)}
-        if idle and not holds(config):
-            waiting.setdefault(condition, []).extend(idle)
-            unnamed -= idle
-    notices = [f"{', '.join(sorted(names))}: no effect without {condition}." for condition, names in waiting.items()]
+    notices = idle_notices([*RULES, *_FURTHER_RULES], config, changed_options(config))
     if config.use_kl_in_reward and config.use_kl_loss:
         notices.append("use_kl_in_reward and use_kl_loss are both on, so KL is charged in the reward and in the loss.")
     if config.use_kl_in_reward and not is_unbiased_in_reward(config.kl_penalty):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trl_ext.errors import UsageError
 from trl_ext.slateq.slates import METHODS
 from trl_ext.training.options import RunOptions, changed_options, option
+from trl_ext.training.rules import Rule, idle_notices
 
 # Options that act in one kind of run alone. The trainer refuses them in the others.
 ONLINE_OPTIONS = (
@@ -39,16 +40,21 @@ _REFUSED = {
     "the target network needs whole weights on each rank": ("fsdp", "parallelism_config"),
 }
 REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names}
-# option: (the option that switches it on, the values that do)
-NEEDS = {
-    "huber_delta": ("td_loss", ("huber",)),
-    "priority_alpha": ("replay", ("prioritized",)),
-    "priority_beta": ("replay", ("prioritized",)),
-    "exploration_temperature": ("exploration", ("softmax",)),
-    **dict.fromkeys(("epsilon_start", "epsilon_end", "exploration_fraction"), ("exploration", ("epsilon_greedy",))),
-    **dict.fromkeys(("gamma", "n_step", "target_update_steps", "target_tau"), ("target", ("q_learning", "sarsa"))),
-    "double_q": ("target", ("q_learning",)),
-}
+_OF_EPSILON = ("epsilon_start", "epsilon_end", "exploration_fraction")
+# An option that one of these leaves idle is refused. Each need reads `switch=values`.
+RULES: list[Rule["SlateQConfig"]] = [
+    Rule("td_loss=huber", lambda c: c.td_loss == "huber", ("huber_delta",)),
+    Rule("replay=prioritized", lambda c: c.replay == "prioritized", ("priority_",)),
+    Rule("exploration=softmax", lambda c: c.exploration == "softmax", ("exploration_temperature",)),
+    Rule("exploration=epsilon_greedy", lambda c: c.exploration == "epsilon_greedy", _OF_EPSILON),
+    Rule("target=q_learning or sarsa", lambda c: c.target in ("q_learning", "sarsa"), ("gamma", "n_step", "target_")),
+    Rule("target=q_learning", lambda c: c.target == "q_learning", ("double_q",)),
+]
+_WARNINGS: list[Rule["SlateQConfig"]] = [
+    Rule("gamma above 0", lambda c: c.gamma > 0, ("n_step", "target_", "double_q")),
+    Rule("priority_alpha above 0", lambda c: c.priority_alpha > 0, ("priority_beta",)),
+    Rule("epsilon_end other than epsilon_start", lambda c: c.epsilon_end != c.epsilon_start, ("exploration_fraction",)),
+]
 
 
 @dataclass
@@ -145,24 +151,12 @@ class SlateQConfig(RunOptions):
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing = False
         super().__post_init__()
-        for name in sorted(changed & NEEDS.keys()):
-            switch, values = NEEDS[name]
-            if getattr(self, switch) not in values:
-                raise UsageError(
-                    f"{name} has no effect with {switch}={getattr(self, switch)!r}. "
-                    f"Leave it out, or set {switch} to {' or '.join(values)}."
-                )
-        self._warn_of_idle_options(changed)
-
-    def _warn_of_idle_options(self, changed: set[str]) -> None:
-        conditions = [
-            ("gamma above 0", self.gamma > 0, {"n_step", "target_update_steps", "target_tau", "double_q"}),
-            ("priority_alpha above 0", self.priority_alpha > 0, {"priority_beta"}),
-            ("epsilon_end other than epsilon_start", self.epsilon_end != self.epsilon_start, {"exploration_fraction"}),
-        ]
-        for condition, holds, names in conditions:
-            if changed & names and not holds:
-                warnings.warn(f"{', '.join(sorted(changed & names))}: no effect without {condition}.", stacklevel=4)
+        for name, needs in sorted((name, rule.needs) for rule in RULES for name in rule.idle(self, changed)):
+            switch, values = needs.split("=")
+            now = getattr(self, switch)
+            raise UsageError(f"{name} has no effect with {switch}={now!r}. Leave it out, or set {switch} to {values}.")
+        for notice in idle_notices(_WARNINGS, self, changed):
+            warnings.warn(notice, stacklevel=3)
 
     @property
     def discount(self) -> float:

@@ -1,65 +1,61 @@
 """Which options can act, given the others. The trainers' own tables say most of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from trl_ext.errors import UsageError
 from trl_ext.ppo import option_checks
-from trl_ext.ppo.idle_options import CONDITIONS
+from trl_ext.ppo.idle_options import RULES
 from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq import config as slateq
+from trl_ext.training.rules import Rule
 from trl_ext.webui.form.recipes import Recipe
 
-# What must hold, in words and as a test, and the options that wait for it. A name that ends in _ is a prefix.
-Condition = tuple[str, Callable[[Any], object], tuple[str, ...]]
-
-_EVERY_RECIPE: list[Condition] = [
-    ("use_peft", lambda c: c.use_peft, ("lora_", "use_dora", "use_rslora")),
-    ("load_in_4bit", lambda c: c.load_in_4bit, ("bnb_4bit_", "use_bnb_nested_quant")),
-    ("push_to_hub", lambda c: c.push_to_hub, ("hub_strategy", "hub_always_push")),
-    ("trackio in report_to", lambda c: "trackio" in c.report_to, ("trackio_",)),
-    ('eval_strategy="steps"', lambda c: c.eval_strategy == "steps", ("eval_steps",)),
-    ('save_strategy="steps"', lambda c: c.save_strategy == "steps", ("save_steps",)),
+_EVERY_RECIPE: list[Rule[Any]] = [
+    Rule("use_peft", lambda c: c.use_peft, ("lora_", "use_dora", "use_rslora")),
+    Rule("load_in_4bit", lambda c: c.load_in_4bit, ("bnb_4bit_", "use_bnb_nested_quant")),
+    Rule("push_to_hub", lambda c: c.push_to_hub, ("hub_strategy", "hub_always_push")),
+    Rule("trackio in report_to", lambda c: "trackio" in c.report_to, ("trackio_",)),
+    Rule('eval_strategy="steps"', lambda c: c.eval_strategy == "steps", ("eval_steps",)),
+    Rule('save_strategy="steps"', lambda c: c.save_strategy == "steps", ("save_steps",)),
 ]
-_TEXT: list[Condition] = [
-    ("dataset_name", lambda c: c.dataset_name, ("dataset_config", "dataset_train_", "dataset_eval_", "dataset_test_")),
-    ("a judge: reward", lambda c: any(name.startswith("judge:") for name in c.reward_funcs), ("judge_rubric",)),
-]
-_PPO: list[Condition] = [
-    *CONDITIONS,
-    ("an estimator with a critic", lambda c: c.estimator.needs_critic, ("critic_",)),
-    ("a reference", lambda c: c.uses_reference, ("sync_ref_model", "ref_model_")),
-    ("eval_temperature", lambda c: c.eval_temperature, ("eval_top_k", "eval_top_p")),
-]
-_DIALOGUE: list[Condition] = [
-    ("model_name_or_path", lambda c: c.model_name_or_path, ("eval_only", *(f.name for f in fields(ModelOptions)))),
-    ("a new model", lambda c: not c.model_name_or_path, ("hidden_size", "num_layers")),
-    ("imitation", lambda c: not (c.skip_imitation or (c.eval_only and c.model_name_or_path)), ("imitation_",)),
-    ("the built-in user", lambda c: not c.user, ("patience",)),
-]
-
-
-def _is_among(switch: str, values: tuple[str, ...]) -> Callable[[Any], bool]:
-    return lambda c: getattr(c, switch) in values
-
-
-_SLATEQ: list[Condition] = [
-    *(
-        (f"{switch}={' or '.join(values)}", _is_among(switch, values), (name,))
-        for name, (switch, values) in slateq.NEEDS.items()
+_TEXT: list[Rule[Any]] = [
+    Rule(
+        "dataset_name", lambda c: c.dataset_name, ("dataset_config", "dataset_train_", "dataset_eval_", "dataset_test_")
     ),
-    ("dataset_name", lambda c: c.dataset_name, ("dataset_config",)),
-    ("logs", lambda c: c.train_file or c.dataset_name, (*slateq.LOG_OPTIONS, "eval_file", "items_file", "log_columns")),
-    (
+    Rule("a judge: reward", lambda c: any(name.startswith("judge:") for name in c.reward_funcs), ("judge_rubric",)),
+]
+_PPO: list[Rule[Any]] = [
+    *RULES,
+    Rule("an estimator with a critic", lambda c: c.estimator.needs_critic, ("critic_",)),
+    Rule("a reference", lambda c: c.uses_reference, ("sync_ref_model", "ref_model_")),
+    Rule("eval_temperature", lambda c: c.eval_temperature, ("eval_top_k", "eval_top_p")),
+]
+_DIALOGUE: list[Rule[Any]] = [
+    Rule("model_name_or_path", lambda c: c.model_name_or_path, ("eval_only", *(f.name for f in fields(ModelOptions)))),
+    Rule("a new model", lambda c: not c.model_name_or_path, ("hidden_size", "num_layers")),
+    Rule("imitation", lambda c: not (c.skip_imitation or (c.eval_only and c.model_name_or_path)), ("imitation_",)),
+    Rule("the built-in user", lambda c: not c.user, ("patience",)),
+]
+_SLATEQ: list[Rule[Any]] = [
+    *slateq.RULES,
+    Rule("dataset_name", lambda c: c.dataset_name, ("dataset_config",)),
+    Rule(
+        "logs",
+        lambda c: c.train_file or c.dataset_name,
+        (*slateq.LOG_OPTIONS, "eval_file", "items_file", "log_columns"),
+    ),
+    Rule(
         "the simulator",
         lambda c: not (c.train_file or c.dataset_name),
         (*slateq.ONLINE_OPTIONS, *slateq.EVAL_ENV_OPTIONS, "num_candidates", "time_limit", "eval_wordings"),
     ),
-    ("a text model", lambda c: c.model_name_or_path, (*slateq.TEXT_OPTIONS, "use_peft", "lora_", "eval_wordings")),
+    Rule("a text model", lambda c: c.model_name_or_path, (*slateq.TEXT_OPTIONS, "use_peft", "lora_", "eval_wordings")),
 ]
 # Other names for options that the form has, and what Trainer accepts but no recipe reads.
 _NEEDLESS = (
@@ -87,15 +83,13 @@ def idle_options(recipe: Recipe, values: Options) -> dict[str, str]:
     config: Any = object.__new__(recipe.config_class)  # unchecked, since the values may be half typed
     vars(config).update(values, use_kl_loss=values.get("use_kl_loss") or bool(values.get("beta")))
     idle: dict[str, str] = {}
-    for words, holds, names in _conditions(recipe):
-        prefixes = tuple(name for name in names if name.endswith("_"))
-        waiting = [name for name in recipe.fields if (name in names or name.startswith(prefixes)) and name != words]
-        if waiting and not _holds(holds, config):
-            idle = dict.fromkeys(waiting, words) | idle
+    for rule in _rules(recipe):
+        with suppress(UsageError, AttributeError):  # an unknown estimator, or a recipe that has no such switch
+            idle = dict.fromkeys(rule.idle(config, recipe.fields.keys() - {rule.needs}), rule.needs) | idle
     return idle
 
 
-def _conditions(recipe: Recipe) -> Iterable[Condition]:
+def _rules(recipe: Recipe) -> Iterable[Rule[Any]]:
     if recipe.is_slateq:
         yield from _SLATEQ
     if recipe.is_dialogue:
@@ -105,10 +99,3 @@ def _conditions(recipe: Recipe) -> Iterable[Condition]:
     if recipe.is_ppo:
         yield from _PPO
     yield from _EVERY_RECIPE
-
-
-def _holds(test: Callable[[Any], object], config: Any) -> bool:
-    try:
-        return bool(test(config))
-    except (UsageError, AttributeError):  # an unknown estimator, or a recipe that has no such switch
-        return True

@@ -1,9 +1,15 @@
-"""What users' programs may rely on, one promise a line."""
+"""What users' programs may rely on, one promise a line: the names that the user documents show.
+
+Those documents are the README, the manual, the examples and the shipped recipes. Options and flags need no filter,
+since docs/options.md is generated from all of them.
+"""
 
 import ast
 import inspect
 import pkgutil
-from functools import cached_property
+import re
+from dataclasses import fields, is_dataclass
+from functools import cache, cached_property
 from importlib import import_module
 
 from transformers import TrainingArguments
@@ -15,36 +21,75 @@ from trl_ext.scripts.option_help import describe
 from trl_ext.shipped import ACCELERATE_CONFIGS, RECIPE_CONFIGS, RECIPES
 
 PATH = ROOT / "tests" / "records" / "public_names.txt"
-# Methods that the package's own modules call, and that are not for users.
-_INTERNAL = {
-    "Examiner": {"check", "metric_names", "score_rows", "summarize"},
-    "Ranker": {"check_inputs", "mark_trainable", "score", "trains_backbone", "without_dropout"},
-    "RunOptions": {"portable_options", "stored_options"},
-}
+# The architecture page is for contributors, and shows private names.
+_PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "architecture.md")]
+_SCRIPTS = [*(ROOT / "examples").glob("*.py"), *RECIPES.glob("*.py")]
+# A saved ranker holds a loader, which imports from the package as a user's script does.
+_SAVED_LOADERS = [*(ROOT / "tests" / "fixtures").rglob("modeling_*.py")]
 
 
 def generate():
-    return "".join(f"{line}\n" for line in sorted({*_exported(), *_used_by_recipes(), *_command_line()}))
+    lines = {*imported(), *_command_line()}
+    for path, value in exported().items():
+        lines |= {path, *_promises(path, value)}
+    return "".join(f"{line}\n" for line in sorted(lines))
 
 
-def _exported():
+def imported():
+    """The path of each name that a document or a saved model imports."""
+    sources = [script.read_text(encoding="utf-8") for script in (*_SCRIPTS, *_SAVED_LOADERS)]
+    for page in _PAGES:
+        sources += re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    for source in sources:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("trl_ext"):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def exported():
+    """The classes and functions in an `__all__` that a document shows with their package, each under one path."""
     homes = [each.name for each in pkgutil.iter_modules(trl_ext.__path__, "trl_ext.") if "._" not in each.name]
-    described = set()
+    imports, found = set(imported()), {}
     for module in map(import_module, ["trl_ext", *homes]):
         for name in getattr(module, "__all__", ()):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path
-            if id(value) not in described:
-                described.add(id(value))
-                yield from _members(path, value)
+            # A function counts only where it is called, since an option's value may have the same name.
+            mention = rf"\b{name}\b" if inspect.isclass(value) else rf"\b{name}\("
+            is_shown = path in imports or _showing(mention) & _showing(re.escape(module.__name__))
+            if is_shown and value not in found.values():
+                found[path] = value
+    return found
 
 
-def _used_by_recipes():
-    """A recipe that was copied out has to go on working."""
-    for recipe in RECIPES.glob("*.py"):
-        for node in ast.walk(ast.parse(recipe.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("trl_ext"):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def members(cls):
+    """The methods and properties that we add to a class, if a document shows them and names the class too."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("trl_ext")]
+    theirs = {name for base in cls.__mro__ if base not in ours for name in vars(base)} - {"from_pretrained"}
+    documents = _showing(rf"\b{cls.__name__}\b")
+    for name in sorted({name for base in ours for name in vars(base) if not name.startswith("_")} - theirs):
+        member = inspect.getattr_static(cls, name)
+        is_code = inspect.isroutine(member) or isinstance(member, property | cached_property)
+        if is_code and documents & _showing(rf"\.{name}\b|\b{name}\(|`{name}`"):
+            yield name, getattr(cls, name)
+
+
+def constructor(cls):
+    """None for a class that has none of ours, and for a trainer's config, whose fields are options."""
+    is_ours = inspect.isfunction(cls.__init__) and cls.__init__.__module__.startswith("trl_ext")
+    return cls.__init__ if is_ours and not issubclass(cls, TrainingArguments) else None
+
+
+@cache
+def _code():
+    """The code in each document: all of a script, and a page's blocks and spans."""
+    code = {script: script.read_text(encoding="utf-8") for script in _SCRIPTS}
+    for page in _PAGES:
+        code[page] = "\n".join(re.findall(r"```.*?```|`[^`]+`", page.read_text(encoding="utf-8"), re.DOTALL))
+    return code
+
+
+def _showing(pattern):
+    return {document for document, code in _code().items() if re.search(pattern, code)}
 
 
 def _command_line():
@@ -62,26 +107,24 @@ def _command_line():
                 yield from (f"trl-ext {name} --{flag}" for flag in own - set(left_out))
 
 
-def _members(path, value):
+def _promises(path, value):
     if inspect.isfunction(value):
         yield path + _parameters(value)
-    if not inspect.isclass(value):
+        yield from (f"{path}().{name}" for name in _result_fields(value))
         return
-    if is_config := issubclass(value, TrainingArguments):
+    if issubclass(value, TrainingArguments):
         yield from (f"{path}.{one.name} = {one.default}".strip() for one in describe(value, {}) if not one.is_inherited)
-    ours = [base for base in value.__mro__ if base.__module__.startswith("trl_ext")]
-    theirs = {name for base in value.__mro__ if base not in ours for name in vars(base)} - {"from_pretrained"}
-    for name in {name for base in ours for name in vars(base).keys() - _INTERNAL.get(base.__name__, set())}:
-        member = inspect.getattr_static(value, name)
-        is_added = not name.startswith("_") and name not in theirs
-        if name == "__init__" and inspect.isfunction(member) and member.__module__ != "typing" and not is_config:
-            yield path + _parameters(member)
-        elif is_added and isinstance(member, property | cached_property):
-            yield f"{path}.{name}"
-        elif is_added and inspect.isroutine(member):
-            yield f"{path}.{name}{_parameters(getattr(value, name))}"
-    if fields := getattr(value, "_fields", None):
-        yield f"{path}({', '.join(fields)})"
+    if init := constructor(value):
+        yield path + _parameters(init)
+    for name, member in members(value):
+        yield f"{path}.{name}{_parameters(member) if callable(member) else ''}"
+
+
+def _result_fields(function):
+    """The fields that a document reads from a function's result, whose class it need not name."""
+    result, documents = inspect.signature(function).return_annotation, _showing(rf"\b{function.__name__}\(")
+    names = [field.name for field in fields(result)] if is_dataclass(result) else []
+    return [name for name in names if documents & _showing(rf"\.{name}\b")]
 
 
 def _parameters(function):

@@ -17,14 +17,13 @@ from trl_ext.generation.environment import Step
 TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
 # Success ignores precision, so without this a policy would do best to recite every fact.
 WASTE_COST = 4.0
-# Rewards are paid in units of one success, which suits a value head.
-_UNIT = SUCCESS_REWARD
 
 
 class DialogueEnvironment:
     """A row holds a `goal`, as `goal_to_json` writes it, and may ask to `vary` it.
 
     Success alone is rewarded, and only at the end; everything else costs. So no dialogue gains by going on.
+    Rewards are paid in units of one success, which suits a value head.
     """
 
     def __init__(
@@ -71,17 +70,18 @@ class DialogueEnvironment:
 
         has_time = self._counts["turns"] < self._max_turns
         if self._prompts and has_time:  # the user spoke of another domain too
-            return Step(self._prompts[0].text, reward / _UNIT, details=details)
+            return Step(self._prompts[0].text, reward / SUCCESS_REWARD, details=details)
         turn = self._user.respond(self._system_acts)
         if has_time and not turn.done:
-            return Step(self._hear(turn), reward / _UNIT, details=details)
+            return Step(self._hear(turn), reward / SUCCESS_REWARD, details=details)
 
         gave_up = turn.gave_up if turn.done else f"the user left after {self._max_turns} turns"
         verdict = self._evaluator.verdict()
         reward += -FAILURE_COST if verdict.failures else SUCCESS_REWARD
         counts = {name: float(self._counts[name]) for name in ("unparsed_acts", "unfilled_acts")}
         metrics = verdict.metrics | {"completion_rate": float(not gave_up)} | counts
-        return Step("", reward / _UNIT, True, metrics, details | {"gave_up": gave_up, "failures": verdict.failures})
+        details |= {"gave_up": gave_up, "failures": verdict.failures}
+        return Step("", reward / SUCCESS_REWARD, True, metrics, details)
 
 
 def play(environment: DialogueEnvironment, write: Callable[[str], str], seed: int, **row: Any) -> list[Step]:

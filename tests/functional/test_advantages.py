@@ -4,9 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
 
-from trl_ext.functional import AdvantageInputs, estimate_advantages, gae, masked_whiten, register_estimator
-from trl_ext.functional.estimators import ESTIMATORS
+from trl_ext.functional import AdvantageInputs, register_estimator
+from trl_ext.functional.advantages import gae
+from trl_ext.functional.estimators import ESTIMATORS, estimate_advantages
 from trl_ext.functional.losses import aggregate
+from trl_ext.functional.masked import masked_whiten
 
 NAN = float("nan")
 

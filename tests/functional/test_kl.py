@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from trl_ext.functional import kl_estimate
-from trl_ext.functional.kl import KL_KINDS, is_unbiased_as_loss, kl_loss
+from trl_ext.functional.kl import KL_KINDS, is_unbiased_as_loss, kl_estimate, kl_loss
 
 TRUE_GRADIENT = 0.2218  # of KL((.8, .2) ‖ (.5, .5)), on the first logit
 

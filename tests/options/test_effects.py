@@ -13,9 +13,8 @@ from tests import tiny
 from tests.options import ppo_rows, ppo_runs, slateq_rows
 from tests.options.table import CoveredBy, Effect, Refused
 from tests.slateq import helpers
-from trl_ext import PPOConfig
+from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.errors import UsageError
-from trl_ext.slateq import SlateQConfig
 from trl_ext.training.options import RunOptions
 
 TABLES = {PPOConfig: (ppo_rows.ROWS, ppo_runs.PPORun), SlateQConfig: (slateq_rows.ROWS, slateq_rows.SlateRun)}

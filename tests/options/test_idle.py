@@ -7,10 +7,9 @@ import pytest
 from tests import tiny
 from tests.options.ppo_runs import KL_LOSS, REUSED, SCRIPTED, TRUNCATED, PPORun
 from tests.options.table import Fresh
-from trl_ext import PPOConfig
+from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.functional.estimators import ESTIMATORS
 from trl_ext.ppo.option_checks import TRL_CHOICES
-from trl_ext.slateq import SlateQConfig
 
 OF_THE_LOSS = {"epsilon": 0.001, "epsilon_high": 0.001, "delta": 1.001, "importance_sampling_level": "sequence"}
 OF_THE_LOSS |= {"sapo_temperature_pos": 9.0, "vespo_k_neg": 0.5, "off_policy_mask_threshold": 0.0}

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from trl_ext import PPOConfig
+from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
 from trl_ext.scripts.option_help import refused_options
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
-from trl_ext.slateq import SlateQConfig
 from trl_ext.training.evaluator import load_evaluator
 
 MAY_BE_NEGATIVE = {"max_steps", "num_train_epochs", "max_grad_norm", "entropy_coef", "reward_on_error"}

@@ -7,8 +7,9 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast, PrinterCallback
 
+from trl_ext import SlateQConfig, SlateQTrainer
 from trl_ext.callbacks import LearnCallback
-from trl_ext.slateq import InterestEvolution, SlateQConfig, SlateQTrainer
+from trl_ext.slateq import InterestEvolution
 
 WORDS = ["[PAD]", "[UNK]", "cats", "dogs", "about", "news", "on", "more"]
 _TRAINER_ARGUMENTS = {"model", "env", "eval_env", "train_dataset", "eval_dataset", "choice_fn", "processing_class"}

@@ -20,8 +20,9 @@ from tests.slateq.helpers import (
     text_model,
     train,
 )
+from trl_ext import SlateQConfig
 from trl_ext.errors import UsageError
-from trl_ext.slateq import Ranker, SlateQConfig, checks
+from trl_ext.slateq import Ranker, checks
 from trl_ext.slateq.learning.learner import Learner
 from trl_ext.slateq.learning.state_file import read_state, write_state
 

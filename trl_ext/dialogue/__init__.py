@@ -1,8 +1,7 @@
 """Task-oriented dialogue on MultiWOZ: the simulator, and serving a trained policy."""
 
-from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.policy import DialoguePolicy
 from trl_ext.dialogue.tracker import RuleTracker, Tracker
 from trl_ext.dialogue.user import AgendaUser, User, UserTurn
 
-__all__ = ["Act", "AgendaUser", "DialoguePolicy", "RuleTracker", "Tracker", "User", "UserTurn"]
+__all__ = ["AgendaUser", "DialoguePolicy", "RuleTracker", "Tracker", "User", "UserTurn"]

@@ -22,9 +22,16 @@ class LearnCallback(TrainerCallback):
         result: dict[str, Any],
         **kwargs: Any,
     ) -> None:
-        """Runs on every rank before each loss.
+        """Called on every rank for each micro-batch, before its loss is computed.
 
-        Numbers put into `result` are logged as `custom_metrics/<key>`, averaged over the batches and ranks that gave
-        one. For PPO, `batch` holds at least `completion_ids`, `completion_mask`, `token_rewards` and `advantages`,
-        each `(batch, tokens)`.
+        Args:
+            args: The trainer's config.
+            state: The trainer's state, as in other callback events.
+            control: The trainer's control flags, as in other callback events.
+            model: The model that is being trained.
+            batch: For PPO, at least `completion_ids`, `completion_mask`, `token_rewards` and `advantages`, each
+                `(batch, tokens)`. docs/metrics.md lists all of PPO's keys, and docs/slateq.md those of SlateQ.
+            result: Put numbers here to log them as `custom_metrics/<key>`, averaged over the batches and ranks that
+                gave one.
+            **kwargs: Accept these in an override, so that it goes on working if the event gains arguments.
         """

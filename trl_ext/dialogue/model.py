@@ -31,6 +31,14 @@ def small_tokenizer() -> PreTrainedTokenizerBase:
 
 
 def has_act_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Tell whether a tokenizer has a token for each act word, as the built-in small model's does.
+
+    Args:
+        tokenizer: The policy's tokenizer.
+
+    Returns:
+        True if every act word is in its vocabulary.
+    """
     return tokenizer.get_vocab().keys() >= set(ACT_WORDS)
 
 
@@ -58,7 +66,14 @@ def mark(tokenizer: PreTrainedTokenizerBase, max_new_tokens: int) -> None:
 
 
 def reply_length(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The most tokens of a reply; None if the tokenizer is not a dialogue policy's."""
+    """Read the limit on a reply that was saved with a dialogue policy.
+
+    Args:
+        tokenizer: The policy's tokenizer, whose config holds the limit.
+
+    Returns:
+        The most tokens of a reply, or None if the tokenizer is not a dialogue policy's.
+    """
     if (found := tokenizer.init_kwargs.get(_MARK)) is None:
         return None
     if not isinstance(found, dict) or not isinstance(found.get("max_new_tokens"), int):

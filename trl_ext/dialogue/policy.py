@@ -22,7 +22,16 @@ from trl_ext.models.loading import load_policy, load_tokenizer
 
 
 class DialoguePolicy:
-    """Answers a user's MultiWOZ acts, one dialogue at a time. `write` turns a state text into act words."""
+    """Answers a user's MultiWOZ acts, one dialogue at a time. Build it with `from_pretrained` or `from_rules`.
+
+    The domains and slots are those of Budzianowski et al. (2018), "MultiWOZ - A Large-Scale Multi-Domain Wizard-of-Oz
+    Dataset for Task-Oriented Dialogue Modelling".
+
+    Args:
+        write: Maps the state text of one domain to act words, such as `inform_phone more`.
+        database: The entries from which the acts' values are filled in.
+        tracker: The state tracker. If None, a `RuleTracker`.
+    """
 
     def __init__(self, write: Callable[[str], str], database: Database, tracker: Tracker | None = None) -> None:
         self._write, self._manager = write, DialogueManager(database, tracker)
@@ -39,7 +48,17 @@ class DialoguePolicy:
         tracker: Tracker | None = None,
         device: str = "cpu",
     ) -> Self:
-        """What `trl-ext dialogue` saved, decoding greedily. Without `data_dir`, the database is the built-in town's."""
+        """Load a policy that `trl-ext dialogue` saved.
+
+        Args:
+            output_dir: The run's folder.
+            data_dir: The MultiWOZ folder that holds the database. If None, the built-in sample town.
+            tracker: The state tracker. If None, a `RuleTracker`.
+            device: Where the model runs.
+
+        Returns:
+            A policy that decodes greedily. If the user repeats a request that the model missed, the rules answer it.
+        """
         database, name = Database.load(data_dir), str(Path(output_dir).expanduser())
         tokenizer = load_tokenizer(name)
         if (length := reply_length(tokenizer)) is None:
@@ -58,7 +77,15 @@ class DialoguePolicy:
 
     @classmethod
     def from_rules(cls, data_dir: str | Path | None = None, *, tracker: Tracker | None = None) -> Self:
-        """The baseline that needs no model."""
+        """Build the rule-based baseline.
+
+        Args:
+            data_dir: The MultiWOZ folder that holds the database. If None, the built-in sample town.
+            tracker: The state tracker. If None, a `RuleTracker`.
+
+        Returns:
+            A policy that needs no model.
+        """
         return cls(follow_rules, Database.load(data_dir), tracker)
 
     def reset(self) -> None:
@@ -67,7 +94,14 @@ class DialoguePolicy:
         self._unanswered = set()
 
     def respond(self, user_acts: Iterable[Sequence[Any]]) -> list[list[str]]:
-        """The system's acts, never none. An act is `[intent, domain, slot, value]`."""
+        """Answer one turn of the user.
+
+        Args:
+            user_acts: Each `[intent, domain, slot, value]`, in any casing.
+
+        Returns:
+            The system's acts in the same form. There is always at least one.
+        """
         heard = read_acts(user_acts, self._manager.domain)
         prompts = self._manager.hear(heard)
         # Training dialogues end at the user's goodbye, so PPO never teaches a reply to it.

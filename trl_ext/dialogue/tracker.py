@@ -15,11 +15,20 @@ _SHARED_BY_DOMAINS = ("Area", "Price", "Day", "People")
 
 
 class Tracker(Protocol):
+    """A dialogue state tracker, for `--tracker` or `DialoguePolicy`."""
+
     def reset(self) -> None:
         """Forget the dialogue."""
 
     def update(self, user_acts: Sequence[Act]) -> Belief:
-        """The belief after one more turn of the user."""
+        """Add one turn of the user to the belief state.
+
+        Args:
+            user_acts: The turn's acts, each a named tuple `(intent, domain, slot, value)`.
+
+        Returns:
+            Values by domain and slot, such as `{"Hotel": {"Area": "east"}}`.
+        """
 
 
 class RuleTracker:
@@ -29,10 +38,19 @@ class RuleTracker:
         self.reset()
 
     def reset(self) -> None:
+        """Forget the dialogue."""
         self._belief: dict[str, dict[str, str]] = {}
         self._latest: dict[str, str] = {}
 
     def update(self, user_acts: Sequence[Act]) -> Belief:
+        """Add the `Inform` acts of one turn of the user to the belief state.
+
+        Args:
+            user_acts: The turn's acts, each a named tuple `(intent, domain, slot, value)`.
+
+        Returns:
+            Values by domain and slot, such as `{"Hotel": {"Area": "east"}}`.
+        """
         for intent, domain, slot, value in user_acts:
             if intent != "Inform" or domain not in DOMAINS or slot not in searchable(domain) + DOMAINS[domain].details:
                 continue

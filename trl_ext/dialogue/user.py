@@ -21,28 +21,68 @@ _PLACES = ("Attraction", "Hotel", "Restaurant")
 
 @dataclass(frozen=True)
 class UserTurn:
+    """One turn of a simulated user.
+
+    Args:
+        acts: Each `[intent, domain, slot, value]`.
+        done: Whether the user ends the dialogue.
+        gave_up: With `done`, the reason why the user leaves unsatisfied. None if the user is satisfied.
+    """
+
     acts: Sequence[Sequence[Any]]
-    """Each `[intent, domain, slot, value]`."""
     done: bool = False
     gave_up: str | None = None
-    """Why the user leaves unsatisfied, if so."""
 
 
 class User(Protocol):
+    """A user simulator, for `--user`."""
+
     def start(self, goal: Goal, seed: int) -> UserTurn:
-        """Open a dialogue. Draw all randomness from `seed`."""
+        """Open a dialogue.
+
+        Args:
+            goal: One item for each domain, with `domain`, `constraints`, `requests`, `booking`, `first_constraints` and
+                `first_booking`. The last two are first choices that will fail.
+            seed: Draw all randomness from it, so that a run can be repeated.
+
+        Returns:
+            The user's first turn.
+        """
 
     def respond(self, system_acts: Sequence[Act]) -> UserTurn:
-        """Answer the system."""
+        """Answer one turn of the system.
+
+        Args:
+            system_acts: Each a named tuple `(intent, domain, slot, value)`.
+
+        Returns:
+            The user's next turn.
+        """
 
 
 class AgendaUser:
-    """Works through a goal one errand at a time, and leaves rather than repeat itself more than `patience` times."""
+    """A rule-based `User` that works through its goal one domain at a time.
+
+    It follows the idea of Schatzmann et al. (2007), "Agenda-Based User Simulation for Bootstrapping a POMDP Dialogue
+    System".
+
+    Args:
+        patience: The user leaves rather than repeat itself more than this many times in a row.
+    """
 
     def __init__(self, patience: int = 3) -> None:
         self._patience = patience
 
     def start(self, goal: Goal, seed: int) -> UserTurn:
+        """Open a dialogue about the goal's first domain.
+
+        Args:
+            goal: One item for each domain, as in `User.start`.
+            seed: Fixes every random choice of this dialogue.
+
+        Returns:
+            The user's first turn.
+        """
         self._random = Random(seed)
         places = [
             errand.constraints.get("Name", f"the {errand.domain.lower()}") for errand in goal if _is_place(errand)
@@ -54,6 +94,15 @@ class AgendaUser:
         return self._speak(self._agendas[0].open())
 
     def respond(self, system_acts: Sequence[Act]) -> UserTurn:
+        """Answer one turn of the system.
+
+        Args:
+            system_acts: Each `(intent, domain, slot, value)`. Those about other domains than the current one are
+                ignored.
+
+        Returns:
+            The user's next turn. It is a goodbye once the user is satisfied or gives up.
+        """
         agenda = self._agendas[0]
         domain = agenda.errand.domain
         was_owed = agenda.owed

@@ -58,13 +58,17 @@ class Examination:
 class Examiner:
     """Measures a trainer's outputs on its evaluation data.
 
-    It always reports length in tokens, sentences, the share cut off at the limit, and distinct n-grams.
+    It always reports length in tokens, the number of sentences, the share of outputs cut off at the limit, and distinct
+    n-grams. ROUGE follows Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries", and BLEU is sacreBLEU:
+    Post (2018), "A Call for Clarity in Reporting BLEU Scores".
 
     Args:
-        reference_column: Adds ROUGE-1, -2, -L, -Lsum and BLEU, from 0 to 1. A cell may hold several references.
-        document_column: The source text, for faithfulness and the lead baseline; by default the prompt.
-        faithfulness_model: An NLI model. Adds `faithfulness`, the mean probability that the document supports a
-            sentence of the output.
+        reference_column: The column of reference texts. It adds ROUGE-1, -2, -L, -Lsum and BLEU, from 0 to 1. A cell
+            may hold several references.
+        document_column: The column of source texts, for faithfulness and the lead baseline. If None, the prompt.
+        faithfulness_model: An NLI model's id or folder, or an `EntailmentInstructor`, which keeps its own
+            `document_column`. It adds `faithfulness`, the mean probability that the document supports a sentence of the
+            output.
         metrics: Your own, by name or as a list. Each is written like a reward function, and its mean is reported.
     """
 

@@ -14,23 +14,32 @@ from trl_ext.functional.masked import masked, masked_variance, masked_whiten
 
 @dataclass(frozen=True, kw_only=True)
 class AdvantageInputs:
-    """One whole rollout, from all ranks. Each prompt's `group_size` completions are neighbouring rows."""
+    """What an advantage estimator is given: one whole rollout, gathered from all ranks.
+
+    Args:
+        rewards: `(batch, tokens)`, each token's reward, with any KL penalty already subtracted.
+        mask: `(batch, tokens)`, set on the policy's own tokens. A row with none set takes no part in baselines.
+        group_size: The number of completions for each prompt. They are neighbouring rows.
+        gamma: The discount from one token to the next.
+        sentence_gamma: A further discount at the end of each sentence.
+        lam: GAE's lambda.
+        scale_rewards: Which standard deviation `grpo` divides by: that of the "group", of the "batch", or "none".
+        values: `(batch, tokens)`, the critic's values, for an estimator registered with `needs_critic`.
+        greedy_rewards: `(batch,)`, the reward of the greedy completion of each row's prompt, for an estimator
+            registered with `needs_greedy`.
+        sentence_ends: `(batch, tokens)`, set on the last token of each scored sentence or turn.
+    """
 
     rewards: Tensor
-    """`(batch, tokens)`, with any KL penalty already subtracted."""
     mask: Tensor
-    """`(batch, tokens)`, set on the policy's own tokens. A row with none set takes no part in baselines."""
     group_size: int = 1
     gamma: float = 1.0
     sentence_gamma: float = 1.0
     lam: float = 0.95
     scale_rewards: str = "group"
     values: Tensor | None = None
-    """`(batch, tokens)`, for an estimator registered with `needs_critic`."""
     greedy_rewards: Tensor | None = None
-    """`(batch,)`, the reward of each prompt's greedy completion, for one registered with `needs_greedy`."""
     sentence_ends: Tensor | None = None
-    """`(batch, tokens)`, set on the last token of each sentence that an instructor scored."""
 
     @property
     def totals(self) -> Tensor:
@@ -67,7 +76,17 @@ ESTIMATORS: dict[str, Estimator] = {}
 def register_estimator(
     name: str, *, needs_group: bool = False, needs_critic: bool = False, needs_greedy: bool = False
 ) -> Callable[[EstimatorFunction], EstimatorFunction]:
-    """A decorator that makes a function from `AdvantageInputs` to `(batch, tokens)` advantages an `adv_estimator`."""
+    """Add an advantage estimator that `PPOConfig(adv_estimator=name)` can select.
+
+    Args:
+        name: Any but a built-in estimator's. Registering a name again replaces the earlier function.
+        needs_group: The estimator compares several completions of one prompt.
+        needs_critic: Train a critic, and pass its `values`.
+        needs_greedy: Also decode each prompt greedily, and pass `greedy_rewards`.
+
+    Returns:
+        A decorator for a function from `AdvantageInputs` to advantages of shape `(batch, tokens)` or `(batch, 1)`.
+    """
 
     def register(function: EstimatorFunction) -> EstimatorFunction:
         if name in ESTIMATORS and ESTIMATORS[name].function.__module__ == __name__:

@@ -35,17 +35,40 @@ class Instructor(ABC):
 
     @abstractmethod
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
-        """A list of floats for each completion, one for each of its sentences; or None where this does not apply.
+        """Score every sentence of a batch of completions.
 
-        A completion's sentences join to its text, after any reasoning block. `columns` holds the data's other columns
-        and what else TRL passes to a reward function.
+        Args:
+            prompts: The prompt of each completion, as text or as chat messages.
+            sentences: For each completion, the pieces from `split`. They join to its text after any reasoning block.
+            **columns: The data's other columns, each a list with one cell for each completion, and TRL's other
+                arguments to a reward function, such as `trainer_state`.
+
+        Returns:
+            For each completion, a list with one score for each sentence, or None if this reward does not apply to it.
         """
 
     def split(self, text: str) -> list[str]:
-        """The pieces that are scored. Override it for other units, such as lines; they must join to `text`."""
+        """Split a completion into sentences. Override this to score other units, such as lines.
+
+        Args:
+            text: The completion, after any reasoning block.
+
+        Returns:
+            Pieces that join to exactly `text`, spaces included.
+        """
         return split_sentences(text)
 
     def __call__(self, prompts: list[Prompt], completions: list[Completion], **columns: Any) -> list[float | None]:
+        """Score whole completions, as a TRL reward function does.
+
+        Args:
+            prompts: The prompt of each completion, as text or as chat messages.
+            completions: Each as text or as chat messages.
+            **columns: Passed to `score_sentences`.
+
+        Returns:
+            The sum of each completion's sentence scores, or None where this reward does not apply.
+        """
         texts = [without_reasoning(completion_text(completion)) for completion in completions]
         return [grade.total for grade in grade_texts(self, prompts, texts, columns)]
 
@@ -77,10 +100,14 @@ def grade_texts(
 
 
 class PrefixInstructor(Instructor):
-    """Pays each sentence what it adds to `reward_func`'s score of the text before it.
+    """Rewards each sentence with the change that it makes to the score of the text so far.
 
-    So the sentences sum to the whole text's score, with one exception: a sentence that repeats an earlier one can
-    lose but never gain. `reward_func` is called once, on all prefixes; they have no `completion_ids`.
+    The sentences' scores sum to that of the whole text, with one exception: a sentence that repeats an earlier one
+    never scores above 0.
+
+    Args:
+        reward_func: A TRL reward function. It is called once a batch, on every prefix that ends with a sentence, and
+            with `completion_ids=None`.
     """
 
     def __init__(self, reward_func: RewardFunction) -> None:

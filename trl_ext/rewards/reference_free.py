@@ -54,7 +54,19 @@ class ModelInstructor(Instructor):
 
 
 class ClassifierInstructor(ModelInstructor):
-    """Pays the probability that any sequence classifier gives `label` for the sentence alone."""
+    """Rewards each sentence with the probability that a sequence classifier gives to `label`.
+
+    The classifier reads the sentence alone. Each probability is divided by the number of sentences, so a completion
+    earns their mean. A repeated sentence, or one without a word, scores 0.
+
+    Args:
+        model: A model id, a folder, or a loaded sequence classifier.
+        label: The output to read, by name or index. A model with one output needs none.
+        tokenizer: If None, it is loaded from the model's id or folder.
+        max_length: Longer sentences are truncated to this many tokens. If None, the model's own limit.
+        batch_size: Sentences in one forward pass.
+        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
+    """
 
     def __init__(
         self,
@@ -73,11 +85,25 @@ class ClassifierInstructor(ModelInstructor):
 
 
 class EntailmentInstructor(ModelInstructor):
-    """Pays the probability that the document supports the sentence, by a natural language inference model.
+    """Rewards each sentence with the probability that the document entails it.
 
-    The document (`document_column`, or else the prompt) is read in windows of 1 to `window_sentences` neighbouring
-    sentences, since such models learned from short premises, and the best window counts. Of each size, only the
-    `max_windows` that share the most words with the sentence are read; None reads all.
+    Natural language inference (NLI) models are trained on short premises, so the document is read in windows of
+    neighbouring sentences, and the best window counts. Each probability is divided by the number of sentences, so a
+    completion earns their mean. A repeated sentence, or one without a word, scores 0.
+
+    This is close to the zero-shot score of Laban et al. (2022), "SummaC: Re-Visiting NLI-based Models for Inconsistency
+    Detection in Summarization".
+
+    Args:
+        model: A model id, a folder, or a loaded NLI classifier.
+        document_column: The column that holds the document. If None, the prompt is the document.
+        label: The output that means entailment, by name or index.
+        window_sentences: Windows have from 1 to this many sentences.
+        max_windows: Of each size, read only this many windows: those that share the most words with the sentence. None
+            reads all.
+        tokenizer: If None, it is loaded from the model's id or folder.
+        batch_size: Pairs of window and sentence in one forward pass.
+        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
     """
 
     def __init__(
@@ -142,10 +168,21 @@ class _NextTokenModel(ScoringModel):
 
 
 class JudgeInstructor(ModelInstructor):
-    """Asks a local instruction model a yes/no `rubric` about each sentence, and pays P(yes) / (P(yes) + P(no)).
+    """Asks a local instruction model a yes/no question about each sentence, and rewards P(yes) / (P(yes) + P(no)).
 
-    The judge is shown the document (`document_column`, or else the prompt), which loses its end if the question would
-    not fit in `max_length` tokens. With `with_document=False` it sees the sentence alone.
+    Each probability is divided by the number of sentences, so a completion earns their mean. A repeated sentence, or
+    one without a word, scores 0.
+
+    Args:
+        model: A model id, a folder, or a loaded causal or encoder-decoder language model.
+        rubric: The question, worded so that "yes" is good.
+        document_column: The column that holds the document. If None, the prompt is the document.
+        with_document: Whether the judge reads the document as well as the sentence.
+        tokenizer: If None, it is loaded from the model's id or folder.
+        max_length: The most tokens that the judge reads. The document loses its end to fit, and beside a document the
+            sentence gets at most a quarter. If None, the model's own limit.
+        batch_size: Questions in one forward pass.
+        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
     """
 
     def __init__(

@@ -12,16 +12,19 @@ from trl_ext.rewards.texts import completion_text
 
 
 class RewardModel:
-    """Scores prompt and completion with a model that has its own tokenizer.
+    """Scores a whole completion with a sequence classifier that has its own tokenizer.
 
     Args:
         model: A model id, a folder, or a loaded sequence classifier.
         label: The output to read, by name or index. A model with one output needs none.
-        probability: Pay the label's probability instead of its logit.
-        with_prompt: Whether the model reads the prompt too. A chat goes through the model's own chat template.
-        max_length: In the model's tokens; by default its own limit. The prompt loses its end first, and the completion
-            is cut only if it is too long alone.
-        init_kwargs: For `from_pretrained`, such as `dtype`.
+        probability: Give the label's probability instead of its logit.
+        with_prompt: Whether the model reads the prompt too. A chat goes through the model's chat template, if it has
+            one.
+        tokenizer: If None, it is loaded from the model's id or folder.
+        max_length: In the model's tokens; if None, its own limit. The prompt loses its end first, and the completion is
+            cut only if it is too long alone.
+        batch_size: Completions in one forward pass.
+        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
     """
 
     def __init__(

@@ -50,10 +50,14 @@ def rouge_f1(text: str, references: Sequence[str], variant: str) -> float:
 
 
 class RougeInstructor(PrefixInstructor):
-    """Pays each sentence the stemmed ROUGE F1 that it adds.
+    """Rewards each sentence with the change that it makes to the stemmed ROUGE F1 of the text so far.
 
-    `variant` is `rouge1` to `rouge9`, `rougeL` or `rougeLsum`. A cell of `reference_column` may hold a list of
-    references, of which the best counts. A row with no reference is not scored.
+    ROUGE is from Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries".
+
+    Args:
+        reference_column: The column of reference texts. A cell may hold a list, of which the best match counts. A row
+            with no reference is not scored.
+        variant: "rouge1" to "rouge9", "rougeL" or "rougeLsum".
     """
 
     def __init__(self, reference_column: str = "summary", variant: str = "rouge1") -> None:

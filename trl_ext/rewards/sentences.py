@@ -13,9 +13,15 @@ _WORD = regex.compile(
 
 
 def split_sentences(text: str, language: str = "en") -> list[str]:
-    """Pieces that join to exactly `text`. Space after a sentence stays with it, and a line break ends one.
+    """Split text into sentences, in any script. A blank line ends a sentence; a single line break need not.
 
-    `language` chooses the abbreviations; the full stops of other scripts are known under every language.
+    Args:
+        text: Any text. An empty one has no sentences.
+        language: The code of the language whose abbreviations apply. The full stops of other scripts are known under
+            every language.
+
+    Returns:
+        Pieces that join to exactly `text`. The space after a sentence stays with it.
     """
     ends = {boundary["end_index"] for boundary in sentencex.get_sentence_boundaries(language, text)}
     pieces: list[str] = []

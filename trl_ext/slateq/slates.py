@@ -32,11 +32,28 @@ def best_slate(
     mask: Tensor | None = None,
     position_weights: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The chosen candidates `(batch, slate_size)` in the order to show them, and that slate's value `(batch,)`.
+    """Choose the slate with the highest expected q-value.
 
-    `weights`, `q_values` and `mask` (False for padding) are `(batch, candidates)`; the null arguments are `(batch,)`.
-    `position_weights`, `(slate_size,)` or `(batch, slate_size)`, multiply the weight of the item at each position.
-    A position of weight 0 is not shown, which lets rows have slates of different sizes.
+    The user takes an item with probability proportional to its weight, or takes nothing in proportion to `null_weight`.
+    The objective and the top-k and greedy heuristics are from Ie et al. (2019), "Reinforcement Learning for Slate-based
+    Recommender Systems: A Tractable Decomposition and Practical Methodology". The exact method is from Dinkelbach
+    (1967), "On Nonlinear Fractional Programming".
+
+    Args:
+        weights: `(batch, candidates)`, unnormalised choice probabilities, none negative. For a logit, pass its
+            exponential.
+        q_values: `(batch, candidates)`, the long-term value of a click on each item.
+        slate_size: The number of items to show.
+        null_weight: `(batch,)`, the weight of no click.
+        null_q: `(batch,)`, the long-term value of no click.
+        method: "exact" finds the best slate, "greedy" adds the best item one at a time, and "top_k" takes the items
+            with the highest weight × q.
+        mask: `(batch, candidates)`, False for padding.
+        position_weights: `(slate_size,)` or `(batch, slate_size)`, a factor on the weight of the item at each position.
+            A position of weight 0 is not shown, which lets rows have slates of different sizes.
+
+    Returns:
+        Indices of candidates `(batch, slate_size)` in the order to show them, and each slate's value `(batch,)`.
     """
     if method not in METHODS:
         raise UsageError(f"method={method!r} is not one of: {', '.join(METHODS)}.")

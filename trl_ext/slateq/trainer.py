@@ -33,16 +33,28 @@ logger = logging.getLogger(__name__)
 
 
 class SlateQTrainer(RunTrainer):
-    """Trains a `Ranker` in `env`, or on the logs in `train_dataset`.
+    """Trains a `Ranker` with SlateQ, in an environment or on click logs.
+
+    The method is from Ie et al. (2019), "Reinforcement Learning for Slate-based Recommender Systems: A Tractable
+    Decomposition and Practical Methodology", arXiv 1905.12767. docs/slateq.md describes environments and the schema of
+    logs.
 
     Args:
-        model: None for a network on features and ids; a text model or its id; or a `Ranker` to train further.
-        env, eval_env: a Gymnasium vector environment, a single one, or a function that makes single ones. Evaluation
-            resets its users, so `eval_env` must be another object; a function in `env` serves for both.
-        train_dataset, eval_dataset: logs, as a path, a `datasets.Dataset` or the result of `read_logs`.
-        choice_fn: the user's own choice model, in place of a learned one. It gets an observation, and returns the
-            scores of the candidates `(batch, candidates)` and of no click `(batch,)`.
-        peft_config: a `LoraConfig` for the text model.
+        model: None for a network on features and ids; a text model, its id or its folder; or a `Ranker` to train
+            further.
+        args: The options.
+        env: A Gymnasium vector environment, a single one, or a function that makes single ones. Pass either this or
+            `train_dataset`.
+        eval_env: The same, for evaluation. That resets its users, so it must be another object than `env`. If None, a
+            function in `env` serves for both.
+        train_dataset: Logs, as a path, a `datasets.Dataset` or the result of `read_logs`.
+        eval_dataset: Held-out logs, in the same forms.
+        choice_fn: A known choice model, in place of a learned one. It gets an observation, and returns the scores of
+            the candidates `(batch, candidates)` and of no click `(batch,)`.
+        processing_class: The text model's tokenizer. If None, it is loaded from the model's id or folder.
+        peft_config: A LoRA adapter to train on the text model.
+        callbacks: As for `transformers.Trainer`. A `LearnCallback` also sees each batch.
+        optimizers: An optimizer and a learning rate scheduler, as for `transformers.Trainer`.
     """
 
     method = "SlateQ"
@@ -180,7 +192,16 @@ class SlateQTrainer(RunTrainer):
     def evaluate(
         self, eval_dataset: Table | SlateLogs | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """`measure`, with the result logged and sent to the callbacks."""
+        """Measure the ranker on the held-out logs and in `eval_env`, whichever were given, and log the result.
+
+        Args:
+            eval_dataset: Logs to use in place of the trainer's own held-out ones.
+            ignore_keys: Unused; it is part of `Trainer.evaluate`'s signature.
+            metric_key_prefix: Put before each metric's name, with an underscore.
+
+        Returns:
+            The metrics by name, the same on every rank.
+        """
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.measure(eval_dataset).items()}
         self.report_evaluation(metrics)
         return metrics

@@ -58,9 +58,18 @@ class _Source:
 
 
 def to_verl(options: Mapping[str, Any], num_processes: int = 1) -> VerlCommand:
-    """The verl command nearest to these options of `trl-ext ppo`. What they leave out has `PPOConfig`'s default.
+    """Convert the options of `trl-ext ppo` to the nearest verl command.
 
-    Raises `UsageError` where verl has no equivalent run.
+    Args:
+        options: Values by option name. Those left out have the defaults of `PPOConfig` and TRL's `ModelConfig`.
+        num_processes: The number of GPUs that the options' batch sizes are meant for.
+
+    Returns:
+        An object whose `str` is the command for bash, and whose `not_carried_over` lists what verl would do differently
+        and why.
+
+    Raises:
+        UsageError: If verl has no equivalent run.
     """
     source = _Source(options)
     if source["adv_estimator"] not in names.ESTIMATORS:

@@ -64,7 +64,16 @@ class _Source:
 
 
 def from_verl(command: str) -> Conversion:
-    """Convert `python3 -m verl.trainer.main_ppo key=value ...`, alone or inside a shell script."""
+    """Convert a verl command to the options of `trl-ext ppo`. Nothing is executed.
+
+    Args:
+        command: `python3 -m verl.trainer.main_ppo key=value ...`, alone or inside a shell script.
+
+    Returns:
+        An object with `options` for a `--config` file, the `num_processes` that their batch sizes assume, and
+        `not_carried_over`, a list of what was left out and why. Where the command is silent, the options hold verl's
+        defaults.
+    """
     source = _Source(command)
     options = source.take_same(names.SAME)
     options["use_vllm"] = bool(source.take(f"{ROLLOUT}.name", str, among=("vllm", "hf")) == "vllm")

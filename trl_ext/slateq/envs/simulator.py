@@ -23,11 +23,19 @@ _STATE = ("interests", "topics", "budget", "_age", "_has_ended")
 
 
 class InterestEvolution(VectorEnv):
-    """Users watch items until their time is spent. Good items give time back, so they lengthen a session.
+    """Simulated users who watch items until their time is spent. Good items give time back, and lengthen a session.
 
-    A user shows 20 interests and an item its one-hot topic; budgets, qualities and choice weights stay hidden. With
-    `wordings` ("train", "validation" or "test"), an item is a title instead, and a user names two favourite topics.
-    `time_limit` truncates sessions after that many slates.
+    The reward is the time watched. A user is observed as interests in 20 topics, `(num_envs, 20)`, and items as one-hot
+    topics, `(num_envs, num_candidates, 20)`. Time budgets and item qualities stay hidden. The constants are those of
+    RecSim: Ie et al. (2019), "RecSim: A Configurable Simulation Platform for Recommender Systems".
+
+    Args:
+        num_envs: The number of users simulated at once.
+        num_candidates: The items drawn for each user at each step.
+        slate_size: How many of them are shown.
+        wordings: "train", "validation" or "test", for text in place of features: an item is a title from that split,
+            and a user names two favourite topics.
+        time_limit: Truncate a session after this many slates.
     """
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
@@ -137,9 +145,15 @@ class InterestEvolution(VectorEnv):
         return np.argsort(-scores, axis=1, kind="stable")[:, : self._slate_size]
 
     def state_dict(self) -> dict[str, Any]:
+        """A copy of the users, their candidates and the random state, for a checkpoint."""
         return {name: getattr(self, name).copy() for name in _STATE} | {"random": self.np_random.bit_generator.state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue the sessions of a checkpoint.
+
+        Args:
+            state: The result of `state_dict`.
+        """
         for name in _STATE:
             setattr(self, name, state[name].copy())
         self.np_random.bit_generator.state = state["random"]

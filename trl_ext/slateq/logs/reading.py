@@ -53,9 +53,15 @@ class SlateLogs(Steps):
 
 
 def read_logs(table: Table, items: Table | None = None, columns: Mapping[str, str] | None = None) -> SlateLogs:
-    """Read a file or a dataset with one row for each slate or for each impression; docs/slateq.md has the schema.
+    """Read click logs into memory. docs/slateq.md has the schema.
 
-    `items` describes items by id. `columns` maps the schema's names to the table's own.
+    Args:
+        table: A file or a dataset, with one row for each slate or for each impression.
+        items: A file or a dataset that gives `item_features` or `item_text` once for each `item_id`.
+        columns: Maps the schema's column names to your own, such as `{"click": "was_clicked"}`.
+
+    Returns:
+        The logs, ordered by session and step, for `SlateQTrainer`'s `train_dataset` or `eval_dataset`.
     """
     rows, catalogue = open_tables(table, items, columns)
     records = list(read_records(rows, catalogue))

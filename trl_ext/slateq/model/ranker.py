@@ -35,7 +35,14 @@ from trl_ext.slateq import Ranker, RankerConfig  # noqa: F401
 
 
 class Ranker(PreTrainedModel):
-    """Chooses the slate with the best long-term value. `SlateQTrainer` builds and trains it."""
+    """Chooses the slate with the best long-term value, from a Q head and a model of the user's choice.
+
+    `SlateQTrainer` builds and trains it, and `from_pretrained` loads a saved one.
+
+    Args:
+        config: The inputs that it reads, and the shape of the network.
+        encoder: The text model, if `config` has one. If None, it is built with random weights.
+    """
 
     config_class = RankerConfig
     base_model_prefix = "ranker"
@@ -158,10 +165,20 @@ class Ranker(PreTrainedModel):
     def rank(
         self, user: Any, candidates: Any, slate_size: int, *, mask: Any = None, method: str | None = None
     ) -> Tensor:
-        """Indices `(batch, slate_size)` into each row's candidates, on the CPU, in the order to show them.
+        """Choose a slate for each user.
 
-        `user` and `candidates` are features, `(batch, features)` and `(batch, candidates, features)`; or texts or ids,
-        a list and a list of lists; or dicts of several inputs by name. Rows may differ in their number of candidates.
+        Args:
+            user: Features `(batch, features)`, a list of texts or ids, or a dict of several inputs by name. A single
+                string is a batch of one.
+            candidates: Features `(batch, candidates, features)`, a list of lists of texts or ids, or a dict of several
+                inputs by name. Rows may differ in their number of candidates.
+            slate_size: The number of items to show. Every row needs at least this many candidates.
+            mask: `(batch, candidates)`, False for padding.
+            method: "exact", "greedy" or "top_k", as in `best_slate`. If None, the `slate_optimizer` that it was trained
+                with.
+
+        Returns:
+            Indices `(batch, slate_size)` into each row's candidates, on the CPU, in the order to show them.
         """
         slate_size = as_slate_size(slate_size)
         scores = self.score(read_request(self.config, user, candidates, mask))
@@ -189,7 +206,17 @@ class Ranker(PreTrainedModel):
     def from_pretrained(
         cls, name_or_path: str | Path, *args: Any, choice_fn: Callable[..., Any] | None = None, **options: Any
     ) -> Self:
-        """Load a folder or a Hub id. Code is not saved, so a ranker trained with `choice_fn` needs it again."""
+        """Load a saved ranker.
+
+        Args:
+            name_or_path: A SlateQ run's folder, or a Hub id.
+            *args: For `PreTrainedModel.from_pretrained`.
+            choice_fn: The choice model that it was trained with, if any. Code is not saved, so it must be passed again.
+            **options: For `PreTrainedModel.from_pretrained`, such as `revision`.
+
+        Returns:
+            The ranker, with its vocabularies of ids and its text model's tokenizer.
+        """
         hub_options = {name: options[name] for name in options.keys() & _HUB_OPTIONS}
         try:
             vocabularies = read_vocabularies(Path(cached_file(str(name_or_path), VOCABULARY_FILE, **hub_options)))

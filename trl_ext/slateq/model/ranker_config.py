@@ -10,7 +10,11 @@ _FORMAT_VERSION = 1
 
 
 class RankerConfig(PreTrainedConfig):
-    """`SlateQTrainer` fills it in from the data and from the `SlateQConfig` options of the same names."""
+    """The `config.json` of a `Ranker`.
+
+    Args:
+        **settings: `SlateQTrainer` fills them in from the data and from the `SlateQConfig` options of the same names.
+    """
 
     model_type = "slateq_ranker"
 

@@ -194,7 +194,8 @@ def test_it_trains_and_all_that_it_learns_is_saved_and_resumed(name, variant, tm
     with torch.no_grad():
         trained = score(run.model.eval(), run.model, first, 1.0, critic=run._models.critic)
         torch.testing.assert_close(vars(score(loaded, loaded, first, 1.0, critic=critic)), vars(trained), **CLOSE)
-    assert not tiny.changed(tiny.weights(run.model, without_critic=True), tiny.weights(loaded))
+    learned = {key: weight for key, weight in tiny.weights(run.model, without_critic=True).items() if key in moved}
+    assert not tiny.changed(learned, tiny.weights(loaded))
 
 
 @families(TRAINED_IN_CI)

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
-from trl_ext.data.prompts import PromptEncoder, split_template
+from trl_ext.data.prompts import PromptEncoder
+from trl_ext.data.templates import split_template
 
 DOCUMENT = "cat " + "a " * 1998 + "dog"
 TOKENIZER = tiny.tokenizer(chat=True, adds_bos=True)

@@ -48,6 +48,9 @@ def ranks(request, tmp_path_factory):
         jobs[f"turns {keep_history}"] = {"kind": "llama", "ds3_gather_for_generation": False} | turns
     jobs["reward model"] = {"kind": "gpt2", "rewards": [str(folder / "reward")], "max_steps": 1}
     jobs["warm-up"] = {"kind": "gpt2", "critic_warmup": 2, "weight_decay": 0.1}
+    jobs["train"] = SAME_UPDATE | {"rewards": ["kept_share"], "max_steps": 4, "steps_per_generation": 4}
+    jobs["train"] |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    jobs["step"] = jobs["train"] | {"own_loop": "train"}
     launch(folder, request.param, jobs)  # the matrix resumes in new processes
     return folder
 
@@ -59,6 +62,13 @@ def test_two_ranks_make_the_update_of_one_process(alone, ranks, name):
     torch.testing.assert_close(two["weights"], one["weights"], atol=1e-5, rtol=0)
     for metric in ("reward", "kl", "kl_coef", "kl_loss", "policy_loss"):
         assert logged(two, metric) == pytest.approx(logged(one, metric), abs=1e-5), metric
+
+
+def test_on_two_ranks_step_makes_the_update_of_train_and_all_refuse_one_ranks_mistake(ranks):
+    trained, stepped = result(ranks, "train"), result(ranks, "step")
+    torch.testing.assert_close(stepped["weights"], trained["weights"], atol=1e-6, rtol=0)
+    assert logged(stepped, "reward") == logged(trained, "reward") and len(logged(stepped, "loss")) == 4
+    assert tiny.changed(tiny.weights(tiny.model()), stepped["weights"])
 
 
 @pytest.mark.parametrize("keep_history", [True, False])

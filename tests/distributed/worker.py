@@ -1,22 +1,26 @@
 """Runs the jobs in a JSON file one after another, since starting ranks takes longer than training a tiny model."""
 
 import json
+import math
 import os
 import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from tests import tiny
 from trl_ext.callbacks import LearnCallback
+from trl_ext.errors import UsageError
 from trl_ext.models.weights import read_weight
 from trl_ext.ppo import Step
 from trl_ext.rewards import RougeInstructor
 
 cat_share = tiny.cat_share
+PROMPTS_SEEN = []
 RANK = int(os.environ.get("RANK", 0))
 
 
@@ -70,7 +74,21 @@ def leave_collectives_to_gloo():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=False, **options):
+def kept_share(prompts, completion_ids, **_):
+    PROMPTS_SEEN.append(prompts)
+    return [sum(row) % 7 / 7 for row in completion_ids]
+
+
+def step_through(trainer, reward, rollouts):
+    """On the prompts of another job. Before each step, the second rank alone passes a bad reward."""
+    for prompts in rollouts:
+        completions = trainer.generate(prompts)
+        with pytest.raises(UsageError, match=r"rewards\[0\] is nan"):
+            trainer.step(prompts, completions, [math.nan if RANK else 0.0] * len(prompts))
+        trainer.step(prompts, completions, reward(prompts, [each.ids for each in completions]))
+
+
+def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=False, own_loop=False, **options):
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
     given |= {"environment_factory": OneOrThreeTurns} if episodes else {}
     functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
@@ -79,7 +97,12 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
         limits = {"min_new_tokens": 20} if RANK else {"suppress_tokens": [word for word in words if word != tiny.EOS]}
         options |= {"max_completion_length": 20, "generation_kwargs": limits, "eval_generation_kwargs": limits}
     trainer = tiny.trainer(folder / name, str(folder / kind), functions, None, [ReportRank()], given, **options)
-    trainer.train()
+    if own_loop:
+        step_through(trainer, functions[0], json.loads((folder / f"{own_loop}.prompts.{RANK}.json").read_text()))
+    else:
+        PROMPTS_SEEN.clear()
+        trainer.train()
+        (folder / f"{name}.prompts.{RANK}.json").write_text(json.dumps(PROMPTS_SEEN))
     metrics = trainer.evaluate()
     trainer.save_model()
     result = {

@@ -123,7 +123,7 @@ def _predict(
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     as_chat = bool(tokenizer.chat_template) if options.use_chat_template is None else options.use_chat_template
-    prompts = with_prompts(table.select_columns(column).select(filled), column, source, as_chat)
+    prompts = with_prompts(table.select(filled), column, source, as_chat)
     texts = load_evaluator(model.model_name_or_path, tokenizer, args).predict(prompts, source)
     wanted = set(filled)
     for number, row in enumerate(tqdm(table, unit="row", disable=None)):

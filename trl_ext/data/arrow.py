@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from trl_ext import __version__
 from trl_ext.data.limits import MAX_FIELDS, check_schema
+from trl_ext.data.messages import with_text_content
 from trl_ext.errors import UsageError
 
 BATCH_ROWS = 1000
@@ -142,6 +143,8 @@ class _Column:
             mend = _as_list if list in self._kinds else _as_text if str in self._kinds else None
         if mend is not self._mend:
             self._mend, self._type = mend, pa.null()
+        if list in self._kinds:
+            cells = [with_text_content(cell) for cell in cells]
         if mend:
             cells = [None if _is_gap(cell) else mend(cell) for cell in cells]
         array = pa.array(cells)

@@ -1,49 +1,50 @@
 """Prompts as tokens: the template, the chat format, and cutting content that is too long."""
 
 import logging
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from trl_ext.data import chats, templates
 from trl_ext.data.files import require_column
+from trl_ext.data.messages import Message, cleaned, is_message
 from trl_ext.data.tokens import token_starts
-from trl_ext.errors import UsageError, name_rows
+from trl_ext.errors import UsageError, name_rows, warn_once
 
 logger = logging.getLogger(__name__)
 
-Prompt = str | list[dict[str, Any]]
+Prompt = str | list[Message]
 
 _CHECK_BATCH = 256
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
-
-
-def split_template(template: str | None) -> tuple[str, str]:
-    """The text before and after a template's placeholder. No `format` is involved, so other braces stay text."""
-    parts = re.split(r"\{(?:prompt|document)\}", "{prompt}" if template is None else template)
-    if len(parts) != 2:
-        raise UsageError(
-            f"prompt_template={template!r} must hold {{prompt}} or {{document}} once, where the row's text goes."
-        )
-    return parts[0], parts[1]
 
 
 def prompt_text(prompt: Prompt) -> str:
     """A plain prompt, or the last thing that the user says in a chat."""
-    return prompt if isinstance(prompt, str) else str(prompt[_last_user_turn(prompt)]["content"])
+    return prompt if isinstance(prompt, str) else str(cleaned(prompt)[_last_user_turn(prompt)]["content"])
 
 
-def with_prompt_text(messages: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+def with_prompt_text(messages: list[Message], text: str) -> list[Message]:
     """A chat in which `text` is the last thing that the user says."""
-    return _with_content(messages, _last_user_turn(messages), text)
+    return _with_content(cleaned(messages), _last_user_turn(messages), text)
 
 
-def _last_user_turn(messages: list[dict[str, Any]]) -> int:
+def _last_user_turn(messages: list[Message]) -> int:
     return max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
+
+
+@dataclass(frozen=True)
+class _Content:
+    """What one row brings, all of which may be cut."""
+
+    prompt: Prompt
+    values: dict[str, str]
+    """The columns that the template names."""
+    columns: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ class PromptEncoder:
     tokenizer: PreTrainedTokenizerBase
     max_length: int | None = None
     truncation: str = "error"
-    frame: tuple[str, str] = ("", "")
-    """The text before and after the content. It is never cut."""
+    frame: tuple[str, ...] = ("", "")
+    """The template's text around the prompt. It is never cut."""
     system_prompt: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     may_be_empty: bool = False
@@ -60,36 +61,46 @@ class PromptEncoder:
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Token ids, within `max_length`."""
-        encoded = self._encode_whole(prompts)
-        for index, prompt in enumerate(prompts):
+        return self.encode_rows([{"prompt": prompt} for prompt in prompts])
+
+    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> list[list[int]]:
+        """As `encode`, with the template filled from each row's other columns."""
+        contents = [self._content(row) for row in rows]
+        encoded = self._encode_whole(contents)
+        for index, content in enumerate(contents):
             if self._excess(encoded[index]) > 0:
-                repeats_last = index > 0 and prompt == prompts[index - 1]
-                encoded[index] = encoded[index - 1] if repeats_last else self._cut(prompt, encoded[index])
+                repeats_last = index > 0 and content == contents[index - 1]
+                encoded[index] = encoded[index - 1] if repeats_last else self._cut(content, encoded[index])
         return encoded
 
-    def encode_reply(self, prompt: Prompt, last_id: int, text: str) -> list[int]:
-        """The tokens between the policy's turn that ended in `last_id` and its next: `text`, in a chat the user's.
+    def encode_reply(self, prompt: Prompt, last_id: int, reply: str | list[Message]) -> list[int]:
+        """The tokens between the policy's turn that ended in `last_id` and its next. In a chat, text is the user's.
 
         Earlier turns are never rendered again, since a template may rewrite them and a tokenizer split them otherwise.
         """
         if isinstance(prompt, str):
-            return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-        said = (("user", "?"), ("assistant", _PLACEHOLDER), ("user", text))
-        rendered = self._render_chat([{"role": role, "content": content} for role, content in said])
-        between, last = rendered.partition(_PLACEHOLDER)[2], self.tokenizer.decode([last_id])
+            return list(self.tokenizer(reply, add_special_tokens=False, verbose=False)["input_ids"])
+        said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
+        said += [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
+        between, last = self._render_chat(said).partition(_PLACEHOLDER)[2], self.tokenizer.decode([last_id])
         if last.strip() and between.lstrip().startswith(last):
             between = between.lstrip()  # some templates put a space before their end of turn
         ids = self.tokenizer(between, add_special_tokens=False, verbose=False)["input_ids"]
         return list(ids[1:] if ids[:1] == [last_id] else ids)  # the policy has closed its turn itself
 
+    # Checking
+
     def check(self, dataset: Dataset, name: str) -> Dataset:
         """Refuse, count or drop the rows whose prompt is too long. Rows count from 0, as `dataset[row]` does."""
         require_column(dataset, "prompt", name, "Add one, of texts or chats.")
+        columns = [column for column in dataset.column_names if column == "prompt" or self._mentions(column)]
         lengths: list[int] = []
-        for batch in dataset.select_columns("prompt").iter(_CHECK_BATCH):
-            self._check_form(batch["prompt"], name, len(lengths))
-            lengths += map(len, self._encode_whole(batch["prompt"]))
-        if empty := [row for row, length in enumerate(lengths) if length == 0 and not self.may_be_empty]:
+        for batch in dataset.select_columns(columns).iter(_CHECK_BATCH):
+            rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
+            self.check_rows(rows, name, len(lengths))
+            lengths += map(len, self._encode_whole([self._content(row) for row in rows]))
+        empty = [row for row, length in enumerate(lengths) if length == 0 and not self.may_be_empty]
+        if empty:
             raise UsageError(f"{name}: the prompt of {name_rows(empty)} has no tokens. Fill it in, or remove the row.")
         oversized = [row for row, length in enumerate(lengths) if self.max_length and length > self.max_length]
         if not oversized:
@@ -99,9 +110,32 @@ class PromptEncoder:
         if self.truncation == "drop":
             logger.warning("%s: dropped %d of %d rows, %s", name, len(oversized), len(dataset), self._over_limit)
             return dataset.select(sorted(set(range(len(dataset))) - set(oversized)))
-        self.encode([dataset[oversized[0]]["prompt"]])  # fails now if the template alone is too long
+        self.encode_rows([dataset[oversized[0]]])  # fails now if the template alone is too long
         logger.warning("%s: truncating %d of %d prompts, %s", name, len(oversized), len(dataset), self._over_limit)
         return dataset
+
+    def check_rows(self, rows: Sequence[Mapping[str, Any]], name: str, first_row: int = 0) -> None:
+        """Refuse a prompt that is neither text nor a chat, and a template that takes nothing from the rows."""
+        for row, prompt in enumerate((each.get("prompt") for each in rows), start=first_row):
+            is_chat = isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
+            if not is_chat and not isinstance(prompt, str):
+                raise UsageError(
+                    f"{name}: the prompt of row {row} is {prompt!r:.60}. Give text, or a list of messages that each "
+                    'have a "role" and text as "content".'
+                )
+            if is_chat == isinstance(rows[0]["prompt"], str):
+                raise UsageError(f"{name} mixes texts and chats, from row {row} on. Give all prompts in one form.")
+            for role in (str(message["role"]) for message in prompt) if isinstance(prompt, list) else ():
+                meant = role.strip().lower()
+                if role != meant and meant in _ROLES:
+                    raise UsageError(f'{name}: row {row} has the role "{role}", unknown to templates. Write "{meant}".')
+            if is_chat and not self.tokenizer.chat_template:
+                raise UsageError(f"{name} holds chats, and the tokenizer has no chat template. Give prompts as text.")
+        unfilled = [each for each in self._names if each not in rows[0]]
+        if len(self.frame) == 1 and unfilled == self._names:
+            raise UsageError(f"prompt_template must hold {{prompt}}, or name a column of {name} in braces.")
+        for each in filter(str.isidentifier, unfilled):
+            warn_once(f'{name} has no column "{each}", so {{{each}}} stays in the prompts as text.')
 
     @property
     def _over_limit(self) -> str:
@@ -113,68 +147,81 @@ class PromptEncoder:
             "model has room, or set truncation to left, right, middle or drop."
         )
 
-    def _check_form(self, prompts: Sequence[Any], name: str, first_row: int) -> None:
-        for row, prompt in enumerate(prompts, start=first_row):
-            is_chat = isinstance(prompt, list) and prompt and all(_is_text_message(message) for message in prompt)
-            if not is_chat and not isinstance(prompt, str):
-                raise UsageError(
-                    f"{name}: the prompt of row {row} is {prompt!r:.60}. Give text, or a list of messages that each "
-                    'have a "role" and text as "content".'
-                )
-            for role in (str(message["role"]) for message in prompt) if is_chat else ():
-                if role not in _ROLES and (meant := role.strip().lower()) in _ROLES:
-                    raise UsageError(f'{name}: row {row} has the role "{role}", unknown to templates. Write "{meant}".')
-            if is_chat and not self.tokenizer.chat_template:
-                raise UsageError(f"{name} holds chats, and the tokenizer has no chat template. Give prompts as text.")
+    # Rendering
 
-    def _excess(self, ids: list[int]) -> int:
-        return len(ids) - self.max_length if self.max_length else 0
+    @property
+    def _names(self) -> list[str]:
+        return [name for part in self.frame for name in templates.names_in(part)]
 
-    def _fill(self, content: str) -> str:
-        return content.join(self.frame)
+    def _mentions(self, column: str) -> bool:
+        return any(f"{{{column}}}" in part for part in self.frame)
 
-    def _render(self, prompt: Prompt) -> str:
+    def _content(self, row: Mapping[str, Any]) -> _Content:
+        prompt = row["prompt"] if isinstance(row["prompt"], str) else cleaned(row["prompt"])
+        values = {name: "" if row[name] is None else str(row[name]) for name in self._names if name in row}
+        return _Content(prompt, values, frozenset(filter(self._mentions, row)))
+
+    def _render(self, content: _Content) -> str:
+        prompt = content.prompt
+        text = prompt_text(prompt).join(templates.fill(part, content.values, content.columns) for part in self.frame)
         if isinstance(prompt, str):
-            return f"{self.system_prompt}\n\n{self._fill(prompt)}" if self.system_prompt else self._fill(prompt)
-        messages = with_prompt_text(prompt, self._fill(prompt_text(prompt)))
+            return f"{self.system_prompt}\n\n{text}" if self.system_prompt else text
+        messages = with_prompt_text(prompt, text)
         if self.system_prompt:
-            if messages[0]["role"] == "system":
+            if messages[0]["role"] in ("system", "developer"):
                 raise UsageError("system_prompt is set, and the chats have a system message already. Keep one of them.")
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
         return self._render_chat(messages)
 
-    def _render_chat(self, messages: list[dict[str, Any]]) -> str:
-        return str(
-            self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self.chat_template_kwargs
-            )
-        )
+    def _render_chat(self, messages: list[Message]) -> str:
+        options = dict(self.chat_template_kwargs)
+        continues = options.pop("continue_final_message", True) and chats.is_continued(messages)
+        if continues and not messages[-1]["content"].strip():
+            messages, continues = messages[:-1], False
+        options |= {"add_generation_prompt": not continues, "continue_final_message": continues}
+        return chats.render(self.tokenizer, messages, **options)
 
-    def _encode_whole(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        texts = [self._render(prompt) for prompt in prompts]
+    def _encode_whole(self, contents: Sequence[_Content]) -> list[list[int]]:
+        texts, is_plain = [self._render(content) for content in contents], isinstance(contents[0].prompt, str)
         # A chat template writes its own special tokens.
-        encoded = self.tokenizer(texts, add_special_tokens=isinstance(prompts[0], str), verbose=False)["input_ids"]
+        encoded = self.tokenizer(texts, add_special_tokens=is_plain, verbose=False)["input_ids"]
         twice = [self.tokenizer.bos_token_id] * 2  # the text began with BOS, and the tokenizer added its own
         return [ids[1:] if ids[:2] == twice else ids for ids in encoded]
 
-    def _cut(self, prompt: Prompt, ids: list[int]) -> list[int]:
-        """Shorten the text, or a chat's longest message, and encode again until it fits."""
+    # Cutting
+
+    def _excess(self, ids: list[int]) -> int:
+        return len(ids) - self.max_length if self.max_length else 0
+
+    def _cut(self, content: _Content, ids: list[int]) -> list[int]:
+        """Shorten the longest of the texts, messages and columns, and encode again until it fits."""
         if self.truncation in ("error", "drop"):
-            raise self._too_long(f"The prompt {prompt_text(prompt)[:40]!r}…", len(ids))
-        while (excess := self._excess(ids)) > 0:
-            if isinstance(prompt, str):
-                shorter: Prompt = self._shorten(prompt, excess)
-            else:
-                turns = [index for index, message in enumerate(prompt) if message["role"] != "system"] or [0]
-                _, longest = max((len(prompt[index]["content"]), index) for index in turns)
-                shorter = _with_content(prompt, longest, self._shorten(prompt[longest]["content"], excess))
-            if shorter == prompt or not prompt_text(shorter):
+            raise self._too_long(f"The prompt {prompt_text(content.prompt)[:40]!r}…", len(ids))
+        while self._excess(ids) > 0:
+            shorter = self._with_longest_shortened(content, self._excess(ids))
+            if shorter == content or not (prompt_text(shorter.prompt) or any(shorter.values.values())):
                 raise UsageError(
                     f"The prompt template and system prompt leave no room for content in {self.max_length} tokens. "
                     "Raise max_prompt_length, or shorten them."
                 )
-            prompt, ids = shorter, self._encode_whole([shorter])[0]
+            content, ids = shorter, self._encode_whole([shorter])[0]
         return ids
+
+    def _with_longest_shortened(self, content: _Content, excess: int) -> _Content:
+        prompt, values = content.prompt, content.values
+        if isinstance(prompt, str):
+            longest, text = 0, prompt
+        else:
+            history = prompt[:-1] if chats.is_continued(prompt) else prompt  # the opening words stay whole
+            turns = [index for index, message in enumerate(history) if message["role"] not in ("system", "developer")]
+            _, longest = max((len(prompt[index]["content"]), index) for index in turns or [0])
+            text = prompt[longest]["content"]
+        name = max(values, key=lambda each: len(values[each]), default=None)
+        is_left_out = len(self.frame) == 1 and text == prompt_text(prompt)
+        if name is not None and (is_left_out or len(values[name]) > len(text)):
+            return replace(content, values=values | {name: self._shorten(values[name], excess)})
+        shorter = self._shorten(text, excess)
+        return replace(content, prompt=shorter if isinstance(prompt, str) else _with_content(prompt, longest, shorter))
 
     def _shorten(self, text: str, excess: int) -> str:
         starts = [*token_starts(self.tokenizer, text), len(text)]
@@ -186,11 +233,7 @@ class PromptEncoder:
         return shorter if len(shorter) < len(text) else text[1:] if self.truncation == "left" else text[:-1]
 
 
-def _is_text_message(message: Any) -> bool:
-    return isinstance(message, dict) and "role" in message and isinstance(message.get("content"), str)
-
-
-def _with_content(messages: list[dict[str, Any]], index: int, content: str) -> list[dict[str, Any]]:
+def _with_content(messages: list[Message], index: int, content: str) -> list[Message]:
     changed = list(messages)
     changed[index] = {**messages[index], "content": content}
     return changed

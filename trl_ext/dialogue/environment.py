@@ -88,5 +88,5 @@ def play(environment: DialogueEnvironment, write: Callable[[str], str], seed: in
     """One dialogue, in which `write` answers each state text."""
     steps = [environment.step(write(environment.reset(seed, **row)))]
     while not steps[-1].done:
-        steps.append(environment.step(write(steps[-1].observation)))
+        steps.append(environment.step(write(str(steps[-1].observation))))
     return steps

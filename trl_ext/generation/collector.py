@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from trl_ext.data.prompts import Prompt
+from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
-from trl_ext.generation.environment import Environment, Environments
+from trl_ext.generation.environment import Environment, Environments, Observation
 from trl_ext.generation.episodes import Episode, Row, Turn
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
@@ -34,7 +34,7 @@ class Stream:
 class _Cue:
     """What the policy reads for its next turn of one episode."""
 
-    observation: str
+    observation: Observation
     context: list[int]
     unread: list[int]
     """The part of `context` that the episode does not hold yet."""
@@ -91,19 +91,24 @@ class Collector:
                 next_cues[index] = next_cue
         return next_cues
 
-    def _cue(self, episode: Episode, observation: str) -> _Cue | None:
+    def _cue(self, episode: Episode, observation: Observation) -> _Cue | None:
         """None for an episode that has outgrown the limit on prompts."""
-        encoder = self.generator.encoder
+        encoder, prompt = self.generator.encoder, episode.row["prompt"]
+        if isinstance(observation, list) and (isinstance(prompt, str) or not self._keep_history):
+            raise UsageError("Messages as an observation need a chat as the prompt, and keep_history. Return text.")
         if not self._keep_history:
-            (context,) = self._encode([episode.row], [observation])
+            (context,) = self._encode([episode.row], [str(observation)])
             return _Cue(observation, context, context)
-        unread = encoder.encode_reply(episode.row["prompt"], episode.completion_ids[-1], observation)
+        unread = encoder.encode_reply(prompt, episode.completion_ids[-1], observation)
         context = episode.prompt_ids + episode.completion_ids + unread
         return _Cue(observation, context, unread) if len(context) <= (encoder.max_length or math.inf) else None
 
     def _encode(self, rows: Sequence[Row], observations: Sequence[str]) -> list[list[int]]:
-        prompts = [_with_observation(row["prompt"], text) for row, text in zip(rows, observations, strict=True)]
-        encoded = self.generator.encoder.encode(prompts)
+        told = [
+            row | {"prompt": _with_observation(row["prompt"], each)}
+            for row, each in zip(rows, observations, strict=True)
+        ]
+        encoded = self.generator.encoder.encode_rows(told)
         if not all(encoded):
             raise UsageError('The policy has nothing to read. Return an observation, or give the data a "prompt".')
         return encoded
@@ -125,5 +130,5 @@ def _with_observation(prompt: Prompt, observation: str) -> Prompt:
     if not observation:
         return prompt
     if prompt[-1]["role"] == "user":
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + observation}]
+        return with_prompt_text(prompt, prompt_text(prompt) + observation)
     return [*prompt, {"role": "user", "content": observation}]

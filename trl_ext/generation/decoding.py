@@ -1,5 +1,7 @@
 """Decoding settings. They are complete: nothing is inherited from a checkpoint's generation config."""
 
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -14,7 +16,7 @@ from trl_ext.functional.logits import draw
 
 # The `generation_kwargs` that limit which tokens may come next.
 _CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
-STOPS = ("eos_token_id",)
+STOPS = ("eos_token_id", "stop_strings")
 _OF_TOKENS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 # How deep in lists each one's numbers may lie, and an example.
 _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
@@ -28,16 +30,20 @@ _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
 def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> None:
     if not isinstance(constraints, dict | None):
         raise UsageError(f"""{option}={constraints!r} is not a mapping. Write it as JSON: {{"min_new_tokens": 5}}.""")
-    if unknown := sorted((constraints or {}).keys() - {*_CONSTRAINTS, "eos_token_id"}):
+    if unknown := sorted((constraints or {}).keys() - {*_CONSTRAINTS, *STOPS}):
         raise UsageError(
-            f"{option} holds {', '.join(unknown)}, which is not supported. It takes eos_token_id, "
-            f"{', '.join(_CONSTRAINTS)}; length, temperature, top_k and top_p are options of their own."
+            f"{option} holds {', '.join(unknown)}, which is not supported. It takes "
+            f"{', '.join((*STOPS, *_CONSTRAINTS))}; length, temperature, top_k and top_p are options of their own."
         )
-    for name, value in (constraints or {}).items():
-        depths, example = _FORMS[name]
+    given = constraints or {}
+    for name, (depths, example) in _FORMS.items():
+        value = given.get(name)
         if value is not None and not any(_is_numbers(value, depth) for depth in depths):
             raise UsageError(f"{option} has {name}={value!r:.60}. Give whole numbers from 0, in the form {example}.")
-    given = constraints or {}
+    if not all(isinstance(each, str) and each for each in _flat(given.get("stop_strings"))):
+        raise UsageError(
+            f"""{option} has stop_strings={given["stop_strings"]!r:.60}. Give texts, as in ["</answer>"]."""
+        )
     if given.get("eos_token_id") in ([], ()) or not all(given.get("bad_words_ids") or ()):
         raise UsageError(f"{option} has an empty list in eos_token_id or bad_words_ids. Fill it, or leave it out.")
 
@@ -57,7 +63,7 @@ def check_token_ids(constraints: dict[str, Any] | None, option: str, vocabulary_
         raise UsageError(f"{option} rules out every token of the model. Leave some that it may write.")
 
 
-def _flat(value: Any) -> list[int]:
+def _flat(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [token for each in value for token in _flat(each)]
     return [] if value is None else [value]
@@ -82,10 +88,31 @@ class Decoding:
     repetition_penalty: float = 1.0
     num_beams: int = 1
     constraints: dict[str, Any] = field(default_factory=dict)
+    decode: Callable[[Sequence[int]], str] | None = None
+    """The text in which stop strings are looked for."""
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return _flat(self.constraints.get("stop_strings"))
+
+    def has_stop_string(self, ids: Sequence[int]) -> bool:
+        text = self.decode(ids) if self.decode and self.stop_strings else ""
+        return any(each in text for each in self.stop_strings)
+
+    def has_just_stopped(self, completions: Tensor, new_tokens: int) -> Tensor:
+        """Whether each row wrote a stop string in its last `new_tokens`. Only a hit has all of its text decoded."""
+        tail = new_tokens + max(len(each.encode()) for each in self.stop_strings) + 1
+        found = [self.has_stop_string(row[-tail:]) and self.has_stop_string(row) for row in completions.tolist()]
+        return torch.tensor(found, device=completions.device)
+
+    def up_to_stop(self, ids: list[int]) -> list[int]:
+        """With the stop token, or the token that completes a stop string."""
+        ids = ids[: next((index + 1 for index, token in enumerate(ids) if token in self.stop_ids), len(ids))]
+        return ids[: bisect_left(range(len(ids)), True, key=lambda count: self.has_stop_string(ids[:count]))]
 
     def has_stopped(self, ids: list[int]) -> bool:
         """Unlike TRL, we do not take a pad that was sampled at the limit for a stop."""
-        return ids[-1] in self.stop_ids
+        return ids[-1] in self.stop_ids or self.has_stop_string(ids)
 
     def limits(self, start_length: int, device: torch.device) -> LogitsProcessorList:
         """The processors that rule tokens out, for sequences that hold `start_length` tokens before the first step."""

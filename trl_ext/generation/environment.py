@@ -1,7 +1,7 @@
 """The other side of a conversation, for multi-turn PPO."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Protocol
@@ -9,35 +9,59 @@ from typing import Any, Protocol
 from datasets import Dataset, IterableDataset
 
 from trl_ext.data.files import ROW_COLUMN
+from trl_ext.data.messages import Message
 from trl_ext.errors import RewardError, UsageError
+from trl_ext.generation.awaiting import awaited
+
+Observation = str | list[Message]
 
 
 @dataclass(frozen=True)
 class Step:
-    """An environment's answer to one turn of the policy."""
+    """An environment's answer to one turn of the policy.
 
-    observation: str
-    """What the policy reads before its next turn. It is never trained on, and is not read once `done`."""
+    Args:
+        observation: What the policy reads before its next turn: text, or in a chat with `keep_history` also a list of
+            messages. It is never trained on, and is not read once `done`.
+        reward: Paid on the last token of the turn that earned it.
+        done: Whether the episode has ended.
+        metrics: Logged as means over episodes. An episode's last value under each name counts, and None is left out.
+        details: Anything that JSON can hold. Evaluation stores it with the turn, in its predictions.
+    """
+
+    observation: Observation
     reward: float = 0.0
-    """Paid on the last token of the turn that earned it."""
     done: bool = False
     metrics: Mapping[str, float | None] = field(default_factory=dict)
-    """Logged as means over episodes. An episode's last value under each name counts, and None is left out."""
     details: Mapping[str, Any] = field(default_factory=dict)
-    """Anything that JSON can hold. Evaluation stores it with the turn, in its predictions."""
 
 
 class Environment(Protocol):
-    """One episode at a time. `PPOTrainer` calls its `environment_factory` once for each row of a batch."""
+    """One episode at a time. `PPOTrainer` calls its `environment_factory` once for each row of a batch.
 
-    def reset(self, seed: int, **row: Any) -> str | None:
-        """Start an episode from a row of the data. The result, if any, is added to the row's prompt.
+    Either method may be `async`. Then the episodes of a batch wait side by side.
+    """
 
-        Draw all randomness from `seed`, which the completions of one group share: then a run can be repeated.
+    def reset(self, seed: int, **row: Any) -> str | Awaitable[str | None] | None:
+        """Start an episode.
+
+        Args:
+            seed: Draw all randomness from it, so that a run can be repeated. The episodes of one group share it.
+            **row: The columns of a row of the data.
+
+        Returns:
+            The first observation, which is added to the row's prompt; or None.
         """
 
-    def step(self, text: str) -> Step:
-        """Answer what the policy wrote."""
+    def step(self, text: str) -> Step | Awaitable[Step]:
+        """Answer one turn.
+
+        Args:
+            text: What the policy wrote, after any reasoning block.
+
+        Returns:
+            The next observation, and the turn's reward.
+        """
 
 
 THE_END = Step("", done=True)
@@ -57,7 +81,7 @@ class Environments:
         if missing:
             raise UsageError(
                 f"{type(self._made[0]).__name__} has no {missing[0]} method. An environment needs "
-                "reset(seed, **row) and step(text); TRL's tool-calling environments are not supported."
+                "reset(seed, **row) and step(text); pass its methods as `tools` if the model is to call them."
             )
 
     def reset(self, rows: Sequence[Mapping[str, Any]], seeds: Sequence[int]) -> list[str]:
@@ -65,23 +89,24 @@ class Environments:
         if self._factory is None:
             return [""] * len(rows)
         self._made += [self._factory() for _ in range(len(rows) - len(self._made))]
-        observations = []
-        for environment, row, seed in zip(self._made, rows, seeds, strict=False):
-            observation = environment.reset(seed=seed, **{name: row[name] for name in row if name != ROW_COLUMN})
+        columns = [{name: row[name] for name in row if name != ROW_COLUMN} for row in rows]
+        started = zip(self._made, seeds, columns, strict=False)
+        observations = awaited([environment.reset(seed=seed, **row) for environment, seed, row in started])
+        for observation in observations:
             if not isinstance(observation, str | None):
                 raise UsageError(f"The environment's reset returned {observation!r:.60}. Return text, or None.")
-            observations.append(observation or "")
-        return observations
+        return [observation or "" for observation in observations]
 
     def step(self, texts: Mapping[int, str]) -> list[Step]:
         """`texts` holds what the policy wrote, by row."""
         if self._factory is None:
             return [THE_END] * len(texts)
-        return [_checked(self._made[index].step(text), text) for index, text in texts.items()]
+        steps = awaited([self._made[index].step(text) for index, text in texts.items()])
+        return [_checked(step, text) for step, text in zip(steps, texts.values(), strict=True)]
 
 
 def _checked(step: Step, text: str) -> Step:
-    if not isinstance(step, Step) or not isinstance(step.observation, str):
+    if not isinstance(step, Step) or not isinstance(step.observation, str | list):
         raise UsageError(f"The environment's step returned {step!r:.60}. Return a trl_ext.ppo.Step with text.")
     numbers = {"reward": step.reward} | {name: value for name, value in step.metrics.items() if value is not None}
     for name, value in numbers.items():

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from trl_ext.generation.environment import THE_END, Step
-from trl_ext.generation.texts import Written
+from trl_ext.generation.environment import THE_END, Observation, Step
+from trl_ext.generation.texts import Completion, Written, as_completion
 
 Row = dict[str, Any]
 
@@ -16,7 +16,7 @@ class Turn:
     written: Written
     has_stopped: bool
     """Whether the policy ended it, and not the limit on its length."""
-    observation: str = ""
+    observation: Observation = ""
     """What the environment said before it."""
     step: Step = THE_END
     """What the environment said after it."""
@@ -60,6 +60,18 @@ class Episode:
         starts = accumulate((len(turn.written.ids) for turn in self.turns), initial=0)
         turns = zip(self.turns, starts, strict=False)
         return "\n".join(turn.written.answer_up_to(count - start) for turn, start in turns if start < count)
+
+    @property
+    def completion(self) -> Completion:
+        """As TRL hands it to a reward function. With tools that is every message, up to the policy's last."""
+        if isinstance(self.turns[0].step.observation, str):
+            return as_completion(self.text, self.row["prompt"])
+        messages = []
+        for turn in self.turns:
+            calls = {name: value for name, value in turn.step.details.items() if name == "tool_calls"}
+            messages += turn.observation if isinstance(turn.observation, list) else []
+            messages.append({"role": "assistant", "content": turn.written.text} | calls)
+        return messages
 
     @property
     def metrics(self) -> dict[str, float | None]:

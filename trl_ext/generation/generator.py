@@ -49,12 +49,12 @@ class Generator:
             raise UsageError("The tokenizer has no EOS token, so an output could never end. Give it one.")
         has_template = bool(self.tokenizer.chat_template)
         self._end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if has_template else None
-        vocabulary_size = policy.config.get_text_config(decoder=True).vocab_size
+        self.vocabulary_size: int = policy.config.get_text_config(decoder=True).vocab_size
         stop_ids = self.stop_ids([])
         for name in ("generation_kwargs", "eval_generation_kwargs"):
             constraints = getattr(args, name, None) or {}
-            check_token_ids(constraints, name, vocabulary_size)
-            stop_ids += self.fitted(Decoding(max_new_tokens=1, constraints=constraints), []).stop_ids
+            check_token_ids(constraints, name, self.vocabulary_size)
+            stop_ids += np.ravel(constraints.get("eos_token_id") or []).tolist()
         self.decode = text_decoder(self.tokenizer, stop_ids)
 
     def stop_ids(self, prompt: Prompt) -> list[int]:
@@ -68,7 +68,7 @@ class Generator:
         """`decoding` with this model's tokens, for such a prompt."""
         chosen = decoding.constraints.get("eos_token_id")
         stop_ids = self.stop_ids(prompt) if chosen is None else np.ravel(chosen).tolist()
-        return replace(decoding, stop_ids=stop_ids, pad_id=self.tokenizer.pad_token_id)
+        return replace(decoding, stop_ids=stop_ids, pad_id=self.tokenizer.pad_token_id, decode=self.decode)
 
     @contextmanager
     def ready(self) -> Iterator[None]:

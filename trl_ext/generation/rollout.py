@@ -27,7 +27,7 @@ class RewardInputs:
     columns: dict[str, Any]
 
     @classmethod
-    def of(cls, rows: Sequence[Row], texts: list[str], answers: list[str], **extra: Any) -> Self:
+    def of(cls, rows: Sequence[Row], completions: Sequence[Completion], answers: list[str], **extra: Any) -> Self:
         """From data rows, and `extra` arguments such as `completion_ids` and `trainer_state`."""
         clashes = [name for name in _RESERVED if name in rows[0]]
         if clashes:
@@ -40,7 +40,7 @@ class RewardInputs:
         discard = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
         numbers = [row.get(ROW_COLUMN, index) for index, row in enumerate(rows)]
         prompts = [row["prompt"] for row in rows]
-        return cls(prompts, list(map(as_completion, texts, prompts)), answers, numbers, columns | discard | extra)
+        return cls(prompts, list(map(as_completion, completions, prompts)), answers, numbers, columns | discard | extra)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Rollout:
             extra["turns"] = [episode.records for episode in episodes]
         return RewardInputs.of(
             [episode.row for episode in episodes],
-            [episode.text for episode in episodes],
+            [episode.completion for episode in episodes],
             [episode.answer for episode in episodes],
             completion_ids=[[token for turn in episode.turns for token in turn.written.ids] for episode in episodes],
             **extra,

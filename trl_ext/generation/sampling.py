@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, StoppingCriteriaList
 from trl.trainer.utils import pad
 
 from trl_ext.functional.logits import candidate_columns
@@ -25,7 +25,7 @@ _DEVICE_STEPS_BETWEEN_LOOKS = 16
 @dataclass(frozen=True)
 class Samples:
     completion_ids: list[list[int]]
-    """Each ends with its stop token, unless it was cut off."""
+    """Each ends with its stop token or stop string, unless it was cut off."""
     encoder_states: Tensor | None = None
     """An encoder-decoder's `(batch, prompt tokens, width)` encodings, padded on the right."""
     scores: dict[str, Tensor] = field(default_factory=dict)
@@ -101,6 +101,8 @@ def sample(
         if step + 1 == decoding.max_new_tokens:
             break
         if step % look_every == 0:
+            if decoding.stop_strings:
+                running &= ~decoding.has_just_stopped(sequences[rows, length : length + step + 1], look_every)
             if not (on_any_rank or bool)(running.any()):
                 break
             kept = running.nonzero()[:, 0]
@@ -110,7 +112,9 @@ def sample(
                 for reader in readers:
                     reader.keep(kept)
         logits, states = read(tokens)
-    return Samples(_cut_after_stop(sequences[:, length:], decoding), encoder_states, scores, all_candidates)
+    return Samples(
+        [decoding.up_to_stop(row) for row in sequences[:, length:].tolist()], encoder_states, scores, all_candidates
+    )
 
 
 def token_logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: Tensor | None) -> Tensor:
@@ -149,11 +153,15 @@ def beam_search(
     inherited, base.generation_config = base.generation_config, settings  # or `generate` fills the gaps from it
     try:
         with base.register_forward_pre_hook(_with_own_positions, with_kwargs=True) if is_plain else nullcontext():
-            limits = decoding.limits(length, device)
-            sequences = base.generate(input_ids=ids, attention_mask=mask, logits_processor=limits)
+            limits, stops = decoding.limits(length, device), StoppingCriteriaList()
+            if decoding.stop_strings:
+                stops.append(lambda so_far, *_, **__: decoding.has_just_stopped(so_far[:, length:], 1))
+            sequences = base.generate(
+                input_ids=ids, attention_mask=mask, logits_processor=limits, stopping_criteria=stops
+            )
     finally:
         base.generation_config = inherited
-    return Samples(_cut_after_stop(sequences[:, length:], decoding))
+    return Samples([decoding.up_to_stop(row) for row in sequences[:, length:].tolist()])
 
 
 def _with_own_positions(model: Policy, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> tuple[object, object]:
@@ -166,11 +174,3 @@ def left_pad(prompt_ids: Sequence[Sequence[int]], pad_id: int, device: torch.dev
     ids = pad(rows, padding_value=pad_id, padding_side="left")
     mask = pad([torch.ones_like(row) for row in rows], padding_value=0, padding_side="left")
     return ids.to(device), mask.to(device)
-
-
-def _cut_after_stop(completions: Tensor, decoding: Decoding) -> list[list[int]]:
-    stops = set(decoding.stop_ids)
-    return [
-        row[: next((index + 1 for index, token in enumerate(row) if token in stops), len(row))]
-        for row in completions.tolist()
-    ]

@@ -21,9 +21,9 @@ def text_decoder(tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int]) 
     return lambda ids: str(tokenizer.decode([token for token in ids if token not in hidden]))
 
 
-def as_completion(text: str, prompt: Prompt) -> Completion:
+def as_completion(text: Completion, prompt: Prompt) -> Completion:
     """`text` as TRL would pass it for this prompt: plain, or as the assistant's message."""
-    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+    return text if isinstance(prompt, str) or isinstance(text, list) else [{"role": "assistant", "content": text}]
 
 
 def without_reasoning(text: str) -> str:

@@ -28,13 +28,18 @@ class RunningMeans:
 
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self.listener: RunningMeans | None = None
+        """Gets every value too, and is flushed apart."""
 
     def add(self, name: str, total: float, count: float = 1) -> None:
         self._sums[name][0] += total
         self._sums[name][1] += count
+        if self.listener:
+            self.listener.add(name, total, count)
 
     def replace(self, name: str, value: float) -> None:
-        self._sums[name] = [value, 1]
+        self._sums.pop(name, None)
+        self.add(name, value)
 
     def add_unless_nan(self, name: str, value: float | None) -> None:
         if value is not None and not math.isnan(value):

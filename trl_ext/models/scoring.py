@@ -81,9 +81,13 @@ def _causal_inputs(model: Policy, batch: Batch) -> tuple[dict[str, Any], Tensor]
     if ids.shape[1] > (max_positions(model.config) or math.inf):
         longest = int(mask.sum(1).max())
         ids, mask, predicts = ids[:, :longest], mask[:, :longest], predicts[:, :longest]
+    return {"input_ids": ids, **causal_mask_and_positions(model, mask)}, predicts
+
+
+def causal_mask_and_positions(model: Policy, mask: Tensor) -> dict[str, Tensor]:
+    """A causal model's arguments for rows that are padded on the right."""
     positions = {"position_ids": position_ids(mask)} if rope_threshold(model.config) else {}
-    attention_mask = mask if uses(model, Shortcut.PADDING_MASK) else torch.ones_like(mask)
-    return {"input_ids": ids, "attention_mask": attention_mask, **positions}, predicts
+    return {"attention_mask": mask if uses(model, Shortcut.PADDING_MASK) else torch.ones_like(mask), **positions}
 
 
 def _packed_inputs(batch: Batch, packing: Packing) -> tuple[dict[str, Any], Tensor]:

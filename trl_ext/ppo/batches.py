@@ -22,7 +22,11 @@ class Buffer:
         self.remaining = 0
 
     def fill(self, rollout: Batch) -> None:
-        self.restore([take_rows(rollout, rows) for rows in self._plan(rollout)])
+        parts, tokens = self._plan(rollout), rollout["num_items_in_batch"]
+        assumed = self._args.steps_per_generation or 1
+        if len(parts) != assumed:  # the losses take that for the number of micro-batches
+            rollout = {**rollout, "num_items_in_batch": tokens * assumed / len(parts)}
+        self.restore([take_rows(rollout, rows) for rows in parts])
 
     def restore(self, batches: list[dict[str, Tensor]]) -> None:
         uses = len(batches) * self._args.num_iterations

@@ -37,6 +37,7 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
     def __init__(self, model: nn.Module, args: Any, **arguments: Any) -> None:
         base = without_adapter_wrapper(model)
         own_forward = {"forward": vars(base)["forward"]} if "forward" in vars(base) else {}
+        arguments["reward_funcs"] = arguments["reward_funcs"] or [self.next_batch]  # TRL asks for one, and calls none
         # We have applied these, or will: TRL would warn of the first, and refuse the others.
         with overridden(args, model_init_kwargs=None, reward_weights=None, sync_ref_model=False), as_usage_error():
             super().__init__(model=model, args=args, **arguments)
@@ -45,6 +46,9 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
         self._entropy_bonus_enabled = False  # TRL's is a mean of means
         self._sampler: _EpochSampler | None = None
         if args.use_vllm:
+            for_vllm = self.vllm_generation.generation_kwargs
+            if "stop_strings" in for_vllm:
+                for_vllm["stop"] = for_vllm.pop("stop_strings")
             all_weights = self.vllm_generation._iter_named_params
             self.vllm_generation._iter_named_params = lambda: without_critic(all_weights())
 

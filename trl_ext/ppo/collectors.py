@@ -43,8 +43,10 @@ class VLLMCollector(Collector):
         )
         if candidates is not None:
             candidates = pad([pad([torch.tensor(each) for each in row], -1) for row in candidates], -1)
-        of_the_chosen = _padded([[top[0] for top in row] for row in logps])
-        return Samples(completions, candidates=candidates, sampler_logps=of_the_chosen)
+        of_the_chosen = padded_logps([[top[0] for top in row] for row in logps])
+        return Samples(
+            [decoding.up_to_stop(ids) for ids in completions], candidates=candidates, sampler_logps=of_the_chosen
+        )
 
 
 class FunctionCollector(VLLMCollector):
@@ -66,9 +68,9 @@ class FunctionCollector(VLLMCollector):
             turn = Turn(Written(self.generator.decode, prompt, own), decoding.has_stopped(ids))
             episodes.append(Episode(row | columns, prompt, ids, mask, [turn]))
         return Rollout(
-            episodes, samples=Samples(completion_ids, sampler_logps=None if logps is None else _padded(logps))
+            episodes, samples=Samples(completion_ids, sampler_logps=None if logps is None else padded_logps(logps))
         )
 
 
-def _padded(logps: list[list[float | None]]) -> torch.Tensor:
+def padded_logps(logps: Sequence[Sequence[float | None]]) -> torch.Tensor:
     return pad([torch.tensor([torch.nan if logp is None else logp for logp in row]) for row in logps], 0.0)

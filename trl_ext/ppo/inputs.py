@@ -26,12 +26,17 @@ _BLANK_ROLLOUTS = 100
 def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factory: Any) -> None:
     if not isinstance(args, PPOConfig):
         raise UsageError(f"args is a {type(args).__name__}. Pass a trl_ext.PPOConfig.")
-    if tools:
-        raise UsageError("PPOTrainer does not support `tools`. Call them from an environment's step method.")
+    if tools and environment_factory is not None:
+        raise UsageError("tools are an environment of their own. Call them from your environment's step method.")
+    if tools and not args.keep_history:
+        raise UsageError("A tool's reply means nothing without the call before it. Leave keep_history on.")
+    environment_factory = tools or environment_factory
     if environment_factory is not None and (rollout_func or args.use_vllm):
-        raise UsageError("An environment's turns are sampled by PPOTrainer itself. Drop rollout_func and use_vllm.")
+        raise UsageError(
+            "The turns with an environment or tools are sampled by PPOTrainer itself. Drop rollout_func and use_vllm."
+        )
     if environment_factory is None and (idle := sorted(changed_options(args) & {"max_turns", "keep_history"})):
-        raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory, or leave it unset.")
+        raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory or tools, or leave it unset.")
     if environment_factory is not None and args.truncation == "drop" and not args.keep_history:
         raise UsageError('An observation that is too long cannot be dropped. Set truncation to "left", say.')
     if environment_factory is not None and args.reward_manager == "dapo":
@@ -63,8 +68,6 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
 def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool) -> RewardSet:
     given = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
     given = [] if reward_funcs is None else given
-    if not given and not has_environment:
-        raise UsageError("There is no reward. Pass reward_funcs: functions, instructors, reward models or their ids.")
     tokenizers = (
         tokenizers if isinstance(tokenizers, list) else [tokenizers] * (len(given) if tokenizers is None else 1)
     )
@@ -78,7 +81,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         else each
         for each, tokenizer in zip(given, tokenizers, strict=True)
     ]
-    if not has_environment and not any(isinstance(function, Instructor) for function in functions):
+    if functions and not has_environment and not any(isinstance(function, Instructor) for function in functions):
         for name in sorted(changed_options(args) & {"sentence_credit", "sentence_gamma"}):
             warnings.warn(f"{name}: no effect without an instructor or an environment.", stacklevel=3)
     weights = args.reward_weights
@@ -98,6 +101,16 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
     return RewardSet(functions, weights, manager)
 
 
+def check_trainable(has_data: bool, rewards: RewardSet) -> None:
+    own_loop = "; or call generate and step in a loop of your own."
+    if not rewards.rewards:
+        raise UsageError(
+            f"There is no reward. Pass reward_funcs: functions, instructors, reward models or their ids{own_loop}"
+        )
+    if not has_data:
+        raise UsageError(f'There is no train_dataset. Pass a datasets.Dataset with a "prompt" column{own_loop}')
+
+
 def environment(turns: list[list[dict[str, Any]]], **_: Any) -> list[Grade]:
     """The environment's rewards as a reward function, which logs under this name."""
     grades = []
@@ -109,15 +122,17 @@ def environment(turns: list[list[dict[str, Any]]], **_: Any) -> list[Grade]:
 
 
 def check_train_dataset(
-    dataset: Any, encoder: PromptEncoder, args: PPOConfig, has_environment: bool
+    dataset: Any, encoder: PromptEncoder, args: PPOConfig, has_environment: bool, has_tools: bool
 ) -> Dataset | IterableDataset:
-    if dataset is None and has_environment:  # which draws its episodes from the seed alone
+    if dataset is None and not has_environment:  # TRL asks for rows, and the user's own loop reads none
+        return Dataset.from_dict({"prompt": [""]})
+    if dataset is None:  # the environment draws its episodes from the seed alone
         if args.max_steps < 0:
             raise UsageError("Without a train_dataset there are no epochs. Set max_steps.")
         dataset = Dataset.from_dict({"prompt": [""] * args.generation_batch_size * _BLANK_ROLLOUTS})
     if not isinstance(dataset, Dataset | IterableDataset):
         raise UsageError(f'train_dataset is {type(dataset).__name__}. Pass a datasets.Dataset with a "prompt" column.')
-    if has_environment:
+    if has_environment or has_tools:
         dataset = as_episode_rows(dataset, "train_dataset")
     if {"image", "images"} & set(dataset.column_names or ()):
         raise UsageError("train_dataset has images, and PPOTrainer reads text alone. Remove that column.")
@@ -130,7 +145,10 @@ def check_train_dataset(
     else:
         dataset = encoder.check(with_row_numbers(dataset), "train_dataset")
         count = len(dataset)
-    if args.chat_template_kwargs and not has_environment and isinstance(next(iter(dataset))["prompt"], str):
+    is_plain = isinstance(next(iter(dataset))["prompt"], str)
+    if is_plain and has_tools:
+        raise UsageError('Tools are called in a chat. Give each prompt as [{"role": "user", "content": ...}].')
+    if is_plain and args.chat_template_kwargs and not has_environment:
         warnings.warn("chat_template_kwargs: no effect without prompts that are chats.", stacklevel=3)
     if count < prompts:
         raise UsageError(

@@ -19,7 +19,6 @@ from trl_ext.data.files import ROW_COLUMN
 from trl_ext.data.prompts import prompt_text
 from trl_ext.functional.masked import masked_mean
 from trl_ext.generation.rollout import Rollout
-from trl_ext.generation.texts import as_completion
 from trl_ext.models.ranks import RunningMeans
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.experience import Experience
@@ -138,7 +137,7 @@ class RolloutLog:
         extra_names = sorted(set(gather_object(list(self._extra_columns))))
         self.completions = {
             "prompt": of_all_ranks(prompts),
-            "completion": of_all_ranks([as_completion(each.text, each.row["prompt"]) for each in rollout.episodes]),
+            "completion": of_all_ranks([each.completion for each in rollout.episodes]),
             "advantages": of_all_ranks(masked_mean(experience.advantages, experience.mask, dim=1).tolist()),
             "rewards": dict(zip(grades.gradings, self._gathered(grades.per_function()).T.tolist(), strict=True)),
             "extra": {name: of_all_ranks(self._extra_columns.get(name, [None] * len(prompts))) for name in extra_names},

@@ -136,17 +136,17 @@ class PPOModels:
             how: dict[str, Any] = {"allowed": allowed, "critic": self.critic, "with_aux_loss": with_aux_loss}
             return score(runner, self.policy, batch, self._args.temperature, **how)
 
-    @property
-    def _needs_scores(self) -> bool:
+    def _needs_scores(self, rows: int) -> bool:
         """Not when one optimizer step learns from a whole rollout, and computes the same log-probabilities itself."""
-        is_on_policy = self._args.gradient_accumulation_steps % self._args._micro_steps_per_rollout == 0
+        uses = -(-rows // self._args.per_device_train_batch_size) * self._args.num_iterations
+        is_on_policy = self._args.gradient_accumulation_steps % uses == 0
         return not is_on_policy or bool(self.critic or self.reference)
 
-    def sampling_options(self, has_environment: bool) -> dict[str, Any]:
+    def sampling_options(self, rows: int, has_environment: bool) -> dict[str, Any]:
         """The arguments of `sample` for a rollout."""
         options: dict[str, Any] = {"restrict": self.nlpo and self.nlpo.reader}
         options["with_candidates"] = bool(self._args.keep_sampling_mask and self._args.top_k)
-        return options | self._scores_from_sampling() if self._needs_scores and not has_environment else options
+        return options | self._scores_from_sampling() if self._needs_scores(rows) and not has_environment else options
 
     def _scores_from_sampling(self) -> dict[str, Any]:
         """Arguments that have `sample` score what it writes, where that can stand in for a pass of the policy.
@@ -167,7 +167,7 @@ class PPOModels:
     @torch.no_grad()
     def score(self, experience: Experience) -> Experience:
         """Add the log-probabilities and values that the run needs, and that sampling did not give."""
-        if not self._needs_scores:
+        if not self._needs_scores(len(experience.mask)):
             return experience
         args, batch, width = self._args, experience.as_batch(), experience.mask.shape[1]
         known = {

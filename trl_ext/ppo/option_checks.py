@@ -19,7 +19,7 @@ REFUSED = {
     "multi_objective_aggregation": "rewards are summed token by token; balance them with reward_weights",
     "num_generations_eval": _EXAMINER,
     "cast_lm_head_to_fp32": "log-probabilities are already computed in float32 from the head's output",
-    "max_tool_calling_iterations": "tools are not supported",
+    "max_tool_calling_iterations": "max_turns limits the turns with tools",
     "log_multimodal": "images are not supported",
     "remove_unused_columns": "rewards read the data's other columns",
     "label_smoothing_factor": "there are no labels",

@@ -1,6 +1,6 @@
 """`PPOTrainer`: the wiring from prompts to a loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,26 +14,31 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from trl_ext.data.files import fingerprint
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.environment import Environment
 from trl_ext.generation.episodes import Row
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
+from trl_ext.generation.tools import Tool, Toolbox
 from trl_ext.models.loading import Policy
-from trl_ext.models.ranks import own_rows
+from trl_ext.models.ranks import RunningMeans, own_rows
 from trl_ext.models.scoring import written_tokens
+from trl_ext.ppo import own_loop
 from trl_ext.ppo.batches import Buffer
 from trl_ext.ppo.bridge import GRPOBridge
 from trl_ext.ppo.collectors import FunctionCollector, VLLMCollector
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.credit import CreditAssigner
 from trl_ext.ppo.experience import Experience
-from trl_ext.ppo.inputs import build_rewards, check_arguments, check_policy, check_train_dataset
+from trl_ext.ppo.inputs import build_rewards, check_arguments, check_policy, check_train_dataset, check_trainable
 from trl_ext.ppo.logs import RolloutLog, Throughput
 from trl_ext.ppo.loss import PPOLoss
 from trl_ext.ppo.models import PPOModels, SyncReference
 from trl_ext.ppo.optimizer import check_optimizer, give_critic_its_group
+from trl_ext.ppo.own_loop import Completion
 from trl_ext.ppo.progress import Progress
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.training.evaluator import EvalData, Evaluator
@@ -41,12 +46,27 @@ from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_to
 
 
 class PPOTrainer(GRPOBridge):
-    """PPO and its critic-free relatives, for causal and encoder-decoder models.
+    """PPO (Schulman et al. 2017) and its critic-free relatives, for causal and encoder-decoder models.
 
-    The arguments are `trl.GRPOTrainer`'s, but for `tools`. Among `reward_funcs`, an `Instructor` is paid sentence by
-    sentence, and a verl `compute_score` function is called as verl calls it. `environment_factory` makes an
-    `Environment`, for episodes of several turns; then `reward_funcs` and the data's prompts are optional.
-    `examiner` chooses what evaluation measures beside the reward.
+    Call `train` with data and rewards; or, with neither, call `generate` and `step` in a loop of your own.
+
+    Args:
+        model: A Hub id, a folder, or a loaded model, which may have a PEFT adapter.
+        reward_funcs: One or a list of: TRL's reward functions, instructors (paid sentence by sentence), verl's
+            `compute_score` functions, and reward models or their ids.
+        args: The options.
+        train_dataset: Rows with a "prompt", as text or as a chat. Their other columns reach the rewards.
+        eval_dataset: Such rows, or a dictionary of several sets of them.
+        processing_class: The tokenizer. By default the model's own.
+        reward_processing_classes: For each reward model, its tokenizer. By default its own.
+        callbacks: Trainer's callbacks. A `LearnCallback` also sees each batch.
+        optimizers: An optimizer and a scheduler, in place of those that `args` describe.
+        quantization_config: For `from_pretrained`, where `model` is an id or a folder.
+        peft_config: An adapter to train in place of the whole model.
+        tools: Functions, plain or async, with type hints and a docstring. The model may call them in a chat.
+        rollout_func: TRL's `rollout_func(prompts, trainer)`, which samples in the trainer's place.
+        environment_factory: Makes an `Environment`, for episodes of several turns. Then data and rewards are optional.
+        examiner: What evaluation measures beside the rewards.
     """
 
     method = "PPO"
@@ -65,7 +85,7 @@ class PPOTrainer(GRPOBridge):
         optimizers: tuple[Any, Any] = (None, None),
         quantization_config: Any = None,
         peft_config: PeftConfig | None = None,
-        tools: Any = None,
+        tools: Sequence[Tool] | None = None,
         rollout_func: Any = None,
         environment_factory: Callable[[], Environment] | None = None,
         *,
@@ -76,9 +96,16 @@ class PPOTrainer(GRPOBridge):
         self._rewards = build_rewards(reward_funcs, reward_processing_classes, args, has_environment)
         loaded_from = str(model) if isinstance(model, str | Path) else ""
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
-        check_policy(policy, args, peft_config, has_environment)
+        check_policy(policy, args, peft_config, has_environment or bool(tools))
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=has_environment)
-        rows = check_train_dataset(train_dataset, encoder, args, has_environment)
+        self._has_data = train_dataset is not None or has_environment
+        if train_dataset is not None or tools:
+            check_trainable(self._has_data, self._rewards)
+        if tools:
+            environment_factory = toolbox = Toolbox(tools, tokenizer)
+            encoder = replace(encoder, chat_template_kwargs=encoder.chat_template_kwargs | {"tools": toolbox.schemas})
+            toolbox.check(encoder)
+        rows = check_train_dataset(train_dataset, encoder, args, has_environment, bool(tools))
         super().__init__(
             policy,
             args,
@@ -108,8 +135,11 @@ class PPOTrainer(GRPOBridge):
         self._collector = self._local = Collector(generator, environment_factory, args.max_turns, args.keep_history)
         if rollout_func or args.use_vllm:
             self._collector = (FunctionCollector if rollout_func else VLLMCollector)(generator, self, args.group_size)
+        self._single = VLLMCollector(generator, self, 1) if args.use_vllm else Collector(generator)
         train_data = None if train_dataset is None else fingerprint(rows)
-        self.evaluator = Evaluator(self._local, args, examiner, self._rewards, train_data)
+        self.evaluator = Evaluator(
+            self._local, args, examiner, self._rewards if self._rewards.rewards else None, train_data
+        )
         self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written
         self.examiner = self.evaluator.examiner
 
@@ -118,21 +148,85 @@ class PPOTrainer(GRPOBridge):
         self._progress = Progress(args, self._buffer, self._credit, self._loss)
         self._rollout_log, self._throughput = RolloutLog(args, self.accelerator, self._means), Throughput(self._means)
         self.add_callback(self._throughput)
+        self._has_looped = False
+        self._generations = 0
+        """The calls of `generate` since the last rollout."""
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
+        if not self._is_opening_loop:
+            check_trainable(self._has_data, self._rewards)
+            self.finish()
         self._buffer.position = self._buffer.remaining = 0
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._rewards.close()
 
+    # A loop of the user's own
+
+    def generate(self, prompts: Sequence[Prompt | Row]) -> list[Completion]:
+        """Sample with the options of training. Each call draws anew. On several ranks, every rank calls it.
+
+        Args:
+            prompts: Texts or chats; or rows with a "prompt", where `prompt_template` names other columns.
+
+        Returns:
+            One completion for each prompt, with its `text`, `ids` and `sentences`.
+        """
+        rows = own_loop.as_rows(prompts, self._local.generator.encoder)
+        if self.args.resume_from_checkpoint and not (self._loop or self.state.global_step):
+            self._start_loop()
+        self._models.after_rollouts(self._progress.num_rollouts)
+        stream = replace(self._stream(len(rows)), first_turn=self._generations)
+        self._generations += 1
+        nlpo = self._models.nlpo
+        rollout = self._single.collect(rows, self.args.sampling, stream, restrict=nlpo and nlpo.reader)
+        return Completion.all_of(rollout)
+
+    def step(
+        self, prompts: Sequence[Prompt | Row], completions: Sequence[Any], rewards: Sequence[Any]
+    ) -> dict[str, float]:
+        """Learn from one rollout, just as `train` would. Input that is refused changes nothing.
+
+        The first call starts the run, or resumes it. On several ranks, each passes equally many completions.
+
+        Args:
+            prompts: As for `generate`. Under an estimator that compares groups, each comes `num_generations` times.
+            completions: For each prompt, what `generate` returned, or text, or token ids.
+            rewards: For each completion, a number, or a list with one for each of its sentences.
+
+        Returns:
+            The means over this step and all ranks of what training logs, such as `reward`, `kl` and `loss`.
+        """
+        rollout, grades = own_loop.as_rollout(prompts, completions, rewards, self._local.generator, self.args)
+        if not (self._loop or self._has_looped):
+            self._start_loop()
+        if not self._loop or self.state.global_step >= self.state.max_steps:
+            raise UsageError(f"The run has ended at step {self.state.global_step}. Resume it with a higher max_steps.")
+        self._local.generator.check_once([episode.prompt_ids for episode in rollout.episodes])
+        self._models.after_rollouts(self._progress.num_rollouts)
+        self._means.listener, self._buffer.position = RunningMeans(), 0
+        self._learn_from(rollout, grades)
+        return self._take_steps(self._buffer.remaining, self._progress.num_rollouts - 1)
+
+    def finish(self) -> None:
+        """End a loop of `step`s as `train` ends: a last log, `on_train_end`, and the best model if asked for."""
+        self._close_loop()
+
+    def _start_loop(self) -> None:
+        own_loop.check_options(self.args, self._local.has_environment or bool(self.rollout_func))
+        self._open_loop()
+        self._has_looped = True
+        if self._buffer.remaining:  # the checkpoint lies inside a step
+            self._take_steps(self._buffer.remaining, self._progress.num_rollouts - 1)
+
     # One rollout
 
     def next_batch(self, rows: list[Row]) -> dict[str, Tensor]:
         if not self._buffer.remaining:
             self._models.after_rollouts(self._progress.num_rollouts)
-            options = self._models.sampling_options(self._collector.has_environment)
+            options = self._models.sampling_options(len(rows), self._collector.has_environment)
             rollout = self._collector.collect(rows, self.args.sampling, self._stream(len(rows)), **options)
             inputs = rollout.reward_inputs(trainer_state=self.state, **self._rollout_log.for_rewards)
             self._learn_from(rollout, self._rewards.grade(inputs))
@@ -150,6 +244,7 @@ class PPOTrainer(GRPOBridge):
         self._buffer.fill(experience.as_batch())
         self._loss.has_drifted = False
         self._progress.num_rollouts += 1
+        self._generations = 0
 
     def _stream(self, count: int) -> Stream:
         """A group's episodes share their environment's seed."""
@@ -176,7 +271,10 @@ class PPOTrainer(GRPOBridge):
                 if not group.get("is_critic"):
                     group["lr"] = 0.0
         if not self._is_skipping:
-            return super().training_step(model, inputs, num_items_in_batch)
+            loss = super().training_step(model, inputs, num_items_in_batch)
+            if self._means.listener:
+                self._means.listener.add("loss", loss.item(), self.accelerator.sync_gradients)
+            return loss
         self.next_batch(inputs)
         self.accelerator.sync_gradients = False  # the optimizer does not step without it
         return torch.zeros((), device=self.args.device)
@@ -217,7 +315,14 @@ class PPOTrainer(GRPOBridge):
                 self._rewards.close()
 
     def comparison(self, split: str = "eval") -> dict[str, Any]:
-        """The metrics of step 0 as "before", the latest as "after", and each paired 95% interval under "gain"."""
+        """What training has changed, between the evaluation of step 0 and the latest.
+
+        Args:
+            split: The `metric_key_prefix` of both evaluations.
+
+        Returns:
+            Their metrics as "before" and "after", and each one's paired 95% interval under "gain".
+        """
         return self.evaluator.comparison(split)
 
     # Saving and resuming

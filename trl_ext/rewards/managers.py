@@ -1,6 +1,5 @@
 """Reward managers: how each kind of reward is called, and what happens when a call fails."""
 
-import asyncio
 import inspect
 import logging
 import math
@@ -8,14 +7,13 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from numbers import Real
 from typing import Any
 
-from trl.trainer.utils import start_event_loop_in_daemon
-
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError, UsageError, name_rows
+from trl_ext.generation.awaiting import awaited
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
 from trl_ext.rewards.pool import WorkerPool
@@ -136,7 +134,7 @@ class ManagedReward:
             rows = _scorer_arguments(inputs)
             return _call_scorer(self.function, {f"{key}s": [row[key] for row in rows] for key in rows[0]})
         result = self.function(prompts=inputs.prompts, completions=inputs.completions, **inputs.columns)
-        return _awaited(result)
+        return awaited([result])[0]
 
     def _pooled_grades(self, pool: WorkerPool, inputs: RewardInputs) -> list[Any]:
         """One row a call. What an instructor logs in a worker is logged again here."""
@@ -213,7 +211,7 @@ def _call_scorer(function: RewardFunction, arguments: dict[str, Any]) -> Any:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     result = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
-    return _awaited(result)
+    return awaited([result])[0]
 
 
 def _call_instructor(instructor: Any, prompt: Prompt, answer: str, columns: dict[str, Any]) -> tuple[Any, ...]:
@@ -221,17 +219,3 @@ def _call_instructor(instructor: Any, prompt: Prompt, answer: str, columns: dict
     extras: dict[str, list[Any]] = {}
     loggers = {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": extras.__setitem__}
     return grade_texts(instructor, [prompt], [answer], columns | loggers)[0], metrics, extras
-
-
-def _awaited(result: Any) -> Any:
-    if not inspect.iscoroutine(result):
-        return result
-    return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())).result()
-
-
-@cache
-def _event_loop(process_id: int) -> asyncio.AbstractEventLoop:
-    """One loop for a process's lifetime, since async clients bind to the loop that they first ran on."""
-    _, loop, ready = start_event_loop_in_daemon(name="trl_ext-rewards")
-    ready.wait()
-    return loop

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from trl_ext.data.chats import render, with_reply
 from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
 from trl_ext.data.tokens import token_starts
 from trl_ext.generation.texts import Completion
@@ -70,9 +71,10 @@ class RewardModel:
 
     def _render(self, prompt: Prompt, content: str, completion: str, as_chat: bool) -> str:
         if not isinstance(prompt, str):
-            messages = [*with_prompt_text(prompt, content), {"role": "assistant", "content": completion}]
+            messages = with_reply(with_prompt_text(prompt, content), completion)
             if as_chat:
-                return str(self._classifier.tokenizer.apply_chat_template(messages, tokenize=False))
+                return render(self._classifier.tokenizer, messages)
             content = "\n".join(message["content"] for message in messages[:-1] if message["content"])
+            completion = messages[-1]["content"]
         is_spaced = not content or not completion or content[-1].isspace() or completion[0].isspace()
         return content + ("" if is_spaced else " ") + completion

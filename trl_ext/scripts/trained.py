@@ -8,6 +8,7 @@ from pathlib import Path
 from transformers.utils import cached_file
 
 from trl_ext.errors import UsageError
+from trl_ext.generation.decoding import STOPS
 from trl_ext.ppo import PPOConfig
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
@@ -48,8 +49,9 @@ def as_trained(options: Options) -> Options:
         raise UsageError(f"{name} holds a dialogue policy, which writes acts. Use `trl-ext dialogue --eval_only`.")
     logger.info("The prompt and the decoding default to those of the run that %s comes from.", name)
     defaults = {key: stored[key] for key in (*_OF_PROMPTS, *_OF_DECODING) if key in stored}
-    if stops := (stored.get("generation_kwargs") or {}).get("eos_token_id"):
-        defaults["eval_generation_kwargs"] = {"eos_token_id": stops} | (stored["eval_generation_kwargs"] or {})
+    stops = {key: value for key, value in (stored.get("generation_kwargs") or {}).items() if key in STOPS}
+    if stops:
+        defaults["eval_generation_kwargs"] = stops | (stored["eval_generation_kwargs"] or {})
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
     return defaults

@@ -17,7 +17,8 @@ from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.generator import Generator
 from trl_ext.models.loading import Policy, upcast_trainable_fp16
-from trl_ext.models.positions import decoder_start, position_ids, rope_threshold
+from trl_ext.models.positions import decoder_start
+from trl_ext.models.scoring import causal_mask_and_positions
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.options import option
@@ -91,7 +92,7 @@ class WarmStartTrainer(RunTrainer):
 
     def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         features = []
-        for row, prompt in zip(rows, self._prompt_encoder.encode([row["prompt"] for row in rows]), strict=True):
+        for row, prompt in zip(rows, self._prompt_encoder.encode_rows(rows), strict=True):
             target = self._target_ids(row)[: self.args.max_completion_length]
             if self.model.config.is_encoder_decoder:
                 features.append({"input_ids": prompt, "labels": target})
@@ -104,9 +105,8 @@ class WarmStartTrainer(RunTrainer):
             read = labels[:, :-1].masked_fill(labels[:, :-1] == _NOT_LEARNED, self.processing_class.pad_token_id)
             batch["decoder_input_ids"] = torch.cat([start, read], dim=1)
             batch["labels"] = nn.functional.pad(labels, (start.shape[1] - 1, 0), value=_NOT_LEARNED)
-        elif rope_threshold(self.model.config):
-            batch["position_ids"] = position_ids(batch["attention_mask"])
-        return batch
+            return batch
+        return batch | causal_mask_and_positions(self.model, batch["attention_mask"])
 
     def _target_ids(self, row: dict[str, Any]) -> list[int]:
         tokenizer, text = self.processing_class, as_references(row[self.examiner.reference_column or ""])[0]
@@ -115,7 +115,7 @@ class WarmStartTrainer(RunTrainer):
             if len(decoder_start(self.model)) > 1 and ids and ids[0] in tokenizer.all_special_ids:
                 ids = ids[1:]  # BART's BOS or mBART's language, in whose place the forced token stands
         else:
-            follows_text = isinstance(row["prompt"], str) and not self._prompt_encoder.frame[1][-1:].isspace()
+            follows_text = isinstance(row["prompt"], str) and not self._prompt_encoder.frame[-1][-1:].isspace()
             ids = tokenizer(" " * follows_text + text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids if ids[-1:] == [self._stop_id] else [*ids, self._stop_id]
 

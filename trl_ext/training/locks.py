@@ -7,6 +7,7 @@ closes it in forked workers.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from weakref import WeakValueDictionary, finalize
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
@@ -17,15 +18,16 @@ from trl_ext.errors import UsageError
 LOCK_FILE = ".run.lock"
 
 _scripts: list[ExitStack] = []
-_held_by_script: dict[Path, FileLock] = {}
+_held: dict[Path, FileLock] = {}
+_holders: WeakValueDictionary[Path, ExitStack] = WeakValueDictionary()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[FileLock]:
     """Keep other runs out of `folder`, or refuse if one is in it. The lock leaves nothing behind."""
     place = folder.resolve()
-    if place in _held_by_script and _held_by_script[place].is_locked:
-        yield _held_by_script[place]
+    if place in _held and _held[place].is_locked:
+        yield _held[place]
         return
     new_folders = [each for each in (place, *place.parents) if not each.exists()]
     lock = FileLock(place / LOCK_FILE, thread_local=False)
@@ -80,4 +82,17 @@ def lock_for_script(folder: Path) -> None:
     if _scripts:
         lock = _scripts[-1].enter_context(locked_for_all_ranks(folder))
         if lock is not None:
-            _held_by_script[folder.resolve()] = lock
+            _held[folder.resolve()] = lock
+
+
+def lock_while_referenced(folder: Path) -> object:
+    """Hold `folder` for as long as the result is kept. Trainers of this process share the lock, as in a notebook."""
+    place, stack = folder.resolve(), ExitStack()
+    lock = stack.enter_context(locked_for_all_ranks(folder))
+    if place in _holders:
+        return _holders[place]
+    if lock is not None:
+        _held[place] = lock
+    holder = _holders[place] = ExitStack()
+    finalize(holder, stack.close)
+    return holder

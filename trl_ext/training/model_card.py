@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext import __version__
-from trl_ext.data.prompts import split_template
+from trl_ext.data.templates import split_template
 from trl_ext.training.publishing import hub_id
 
 

@@ -263,7 +263,15 @@ class RunOptions(BaseConfig):
 
     @classmethod
     def load(cls, folder: str | Path, **overrides: Any) -> Self:
-        """The config stored with a checkpoint or a saved model."""
+        """Read the config that is stored with a checkpoint or a saved model.
+
+        Args:
+            folder: The checkpoint, or the model's folder.
+            **overrides: Options to set otherwise.
+
+        Returns:
+            The config.
+        """
         return cls(**read_json(Path(folder) / CONFIG_FILE, _CONFIG_VERSION)["options"] | overrides)
 
 

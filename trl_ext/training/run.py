@@ -7,15 +7,18 @@ import logging
 import math
 import os
 import shutil
+import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase, TrainerControl, TrainingArguments
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerControl, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 from trl.trainer.base_trainer import _BaseTrainer
@@ -23,12 +26,25 @@ from trl.trainer.base_trainer import _BaseTrainer
 from trl_ext.errors import UsageError
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
-from trl_ext.training import checkpoints, hub, locks, restoring, resuming
+from trl_ext.training import checkpoints, hub, locks, output_folder, restoring, resuming, schedules
 from trl_ext.training.interrupts import SaveOnSignal
-from trl_ext.training.options import CONFIG_FILE, overridden, read_options
+from trl_ext.training.options import overridden, read_options
 from trl_ext.training.tracking import start_wandb
 
 logger = logging.getLogger(__name__)
+
+
+class _LoopIsOpen(Exception):
+    """Leaves `Trainer.train` once all is set up, with the arguments of its first epoch."""
+
+
+@dataclass
+class _Loop:
+    """A run whose epochs the user calls for, one at a time."""
+
+    arguments: dict[str, Any]
+    lock: object
+    is_in_epoch: bool = True
 
 
 def use_one_gpu(args: TrainingArguments) -> None:
@@ -45,6 +61,7 @@ class RunTrainer(_BaseTrainer):
     its own through `_save_run_state` and `_load_run_state`.
     """
 
+    control: TrainerControl
     method: str
     """Its name in model cards, as is `paper`."""
     paper: Mapping[str, str] = MappingProxyType({})
@@ -65,7 +82,8 @@ class RunTrainer(_BaseTrainer):
         self._optimizer_settings: list[dict[str, Any]] = []
         self._means = RunningMeans()
         self._wandb_id: str | None = None
-        self._has_lock = False
+        self._has_lock = self._is_opening_loop = False
+        self._loop: _Loop | None = None
         self._is_skipping = False
         """Whether the present optimizer step has no gradient, and is left out."""
         self._save_on_signal = SaveOnSignal(self.accelerator)
@@ -79,7 +97,7 @@ class RunTrainer(_BaseTrainer):
             checkpoint = checkpoints.resolve_resume(request, output_dir)
             if checkpoint:
                 self._check_resumable(checkpoint)
-            self._check_output_dir(checkpoint)
+            output_folder.check(self.args, checkpoint, self._loaded_from)
             if not checkpoint:
                 self._claim_output_dir(None)
             run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
@@ -109,34 +127,65 @@ class RunTrainer(_BaseTrainer):
             self._move_model_to_device(self.model, self.args.device)
         return self.model_wrapped
 
-    def _is_in_place(self, checkpoint: Path) -> bool:
-        return checkpoint.resolve().parent == Path(self.args.output_dir).resolve()
-
-    def _check_output_dir(self, checkpoint: Path | None) -> None:
-        if checkpoint and self._is_in_place(checkpoint):
-            return
-        if self.args.overwrite_output_dir:
-            checkpoints.refuse_deleting_inputs(Path(self.args.output_dir), self._loaded_from)
-        else:
-            checkpoints.refuse_used_folder(Path(self.args.output_dir))
-
     def _claim_output_dir(self, checkpoint: Path | None) -> None:
         """The first change to the folder. A resumed run makes it once all is loaded, so a refusal costs nothing."""
-        output_dir = Path(self.args.output_dir)
         self.accelerator.wait_for_everyone()  # every rank has looked before one writes
         if self.args.should_save:
-            if checkpoint and self._is_in_place(checkpoint):
-                checkpoints.set_later_ones_aside(checkpoint)
-            elif self.args.overwrite_output_dir or (output_dir / CONFIG_FILE).exists():
-                checkpoints.clear_run(output_dir, keep=self._written)
-            self.args.save(output_dir)
+            output_folder.claim(self.args, checkpoint, keep=self._written)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_opening_loop:
+            raise _LoopIsOpen(kwargs)
         # Trainer would take one step too many when it resumes from a run's last checkpoint.
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
+
+    # A loop of the user's own
+
+    def _open_loop(self) -> None:
+        """Start or resume a run just as `train` does, and stop before its first batch."""
+        schedules.check_open_ended(self.args)
+        lock = locks.lock_while_referenced(Path(self.args.output_dir))
+        if self.args.max_steps < 0 and self.pop_callback(ProgressCallback):  # a bar needs an end
+            self.add_callback(PrinterCallback)
+        try:
+            with overridden(self, _is_opening_loop=True):
+                self.train()
+        except _LoopIsOpen as opened:
+            self._loop = _Loop(opened.args[0], lock)
+            iter(DataLoader(TensorDataset(torch.zeros(1))))  # takes a random number, as in `train`: both shuffle alike
+            if self._loop.arguments["resume_from_checkpoint"]:
+                self._load_rng_state(self._loop.arguments["resume_from_checkpoint"])
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> tuple[Any, ...]:
+        if not self._is_opening_loop:
+            return tuple(super().set_initial_training_values(args, dataloader))
+        steps = args.max_steps if args.max_steps > 0 else sys.maxsize
+        return 1, sys.maxsize, 0, 0, self.get_total_train_batch_size(args), sys.maxsize, steps
+
+    def _take_steps(self, micro_batches: int, epoch: int) -> dict[str, float]:
+        """One epoch of Trainer's own loop, which ends with an optimizer step. Gives the means of what it logs."""
+        loop, state = self._loop, self.state
+        assert loop is not None
+        if not loop.is_in_epoch:
+            self.control = self.callback_handler.on_epoch_begin(self.args, state, self.control)
+        loop.is_in_epoch = False
+        steps = -(-micro_batches // self.args.gradient_accumulation_steps)
+        sizes = {"steps_in_epoch": micro_batches, "num_update_steps_per_epoch": steps}
+        loader = {"train_dataloader": [[]] * micro_batches, "epoch": epoch, "resume_from_checkpoint": None}
+        with self._save_on_signal.listening():
+            self._run_epoch(**loop.arguments | sizes | loader)
+        metrics = self._means.listener.flush() if self._means.listener else {}
+        if self.control.should_training_stop:
+            self._close_loop()
+        return metrics
+
+    def _close_loop(self) -> None:
+        loop, self._loop, self._means.listener = self._loop, None, None
+        if loop is not None:
+            self._finalize_training(None, 0, loop.arguments["start_time"])
 
     # Learning
 
@@ -173,6 +222,9 @@ class RunTrainer(_BaseTrainer):
         checked_here = self.accelerator.scaler is None and not self.is_deepspeed_enabled
         if checked_here and norm is not None and not math.isfinite(float(norm)):
             raise self._diverged("gradient")
+        if self._means.listener and norm is not None:
+            self._means.listener.add("grad_norm", float(norm))
+            self._means.listener.add("learning_rate", self._get_learning_rate())
         return norm
 
     def _diverged(self, quantity: str) -> FloatingPointError:
@@ -188,7 +240,7 @@ class RunTrainer(_BaseTrainer):
 
     def report_evaluation(self, metrics: dict[str, float]) -> None:
         self.log(dict(metrics))
-        self.control: TrainerControl = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
 
     # The Hub
 
@@ -267,8 +319,10 @@ class RunTrainer(_BaseTrainer):
             restoring.check_weights(self.model, checkpoint, self._saves_renamed_weights)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        is_endless = self._is_opening_loop and self.args.max_steps < 0
         try:
-            scheduler = super().create_scheduler(num_training_steps, optimizer)
+            with overridden(self.args, **(schedules.ENDLESS if is_endless else {})):
+                scheduler = super().create_scheduler(num_training_steps, optimizer)
         except TypeError as error:
             if not self.args.lr_scheduler_kwargs:
                 raise

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from trl_ext.data.prompts import PromptEncoder, split_template
+from trl_ext.data.prompts import PromptEncoder
+from trl_ext.data.templates import split_template
 from trl_ext.errors import UsageError
 from trl_ext.models.families import adapt, check_family
 from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer

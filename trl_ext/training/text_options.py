@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trl_ext.data.prompts import split_template
+from trl_ext.data.templates import split_template
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
 from trl_ext.training.options import RunOptions, option
@@ -23,7 +23,9 @@ class TextOptions(RunOptions):
         choices=("error", "left", "right", "middle", "drop"),
     )
     prompt_template: str | None = option(
-        None, "Text around each prompt, or around a chat's last user message, with {prompt} or {document} for it."
+        None,
+        "Text around each prompt, or around a chat's last user message, with {prompt} or {document} for it. Any other "
+        "column's name in braces is filled in too.",
     )
     system_prompt: str | None = option(None, "A system message for chats; for plain prompts, a first paragraph.")
 
@@ -35,7 +37,7 @@ class TextOptions(RunOptions):
         None, "The most new tokens in evaluation. By default, max_completion_length.", low=1
     )
     eval_generation_kwargs: dict[str, Any] | str | None = option(
-        None, "Limits on tokens in evaluation, such as min_new_tokens or no_repeat_ngram_size."
+        None, "Limits on tokens in evaluation, such as min_new_tokens, no_repeat_ngram_size or stop_strings."
     )
 
     def __post_init__(self) -> None:

@@ -1,0 +1,58 @@
+"""Chats through their template."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from trl_ext.data.messages import Message
+from trl_ext.errors import UsageError
+
+_TOOLS_NOTICE = (
+    "You can call these functions:\n{schemas}\n"
+    'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> and wait for its result.'
+)
+
+
+def is_continued(messages: Sequence[Message]) -> bool:
+    """Whether a chat ends in the assistant's opening words."""
+    return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
+    """A cleaned chat after the assistant has written `text`."""
+    if is_continued(messages):
+        return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+    return [*messages, {"role": "assistant", "content": text}]
+
+
+def render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: Any) -> str:
+    """A cleaned chat through its template. Where that knows no tools, they and their calls are written as text."""
+    source = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+    chat = list(messages)
+    if "developer" not in source:
+        chat = [each | {"role": "system"} if each["role"] == "developer" else each for each in chat]
+    if "tool_calls" not in source:
+        chat = [_with_calls_as_text(each) for each in chat]
+    if options.get("tools") and "tools" not in source:
+        notice = _TOOLS_NOTICE.format(schemas="\n".join(_as_json(tool["function"]) for tool in options["tools"]))
+        own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
+        chat.insert(0, {"role": "system", "content": "\n\n".join([*own, notice])})
+    try:
+        return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
+    except (TemplateError, ValueError) as error:
+        roles = ", ".join(message["role"] for message in messages)
+        raise UsageError(
+            f"The chat template cannot write a chat with the roles {roles}: {error} Change the chat, or the template."
+        ) from error
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [f"<tool_call>{_as_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
+    return message | {"content": message["content"] + "".join(calls)}
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

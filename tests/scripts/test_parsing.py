@@ -32,6 +32,11 @@ def test_a_flag_beats_the_file_and_the_file_the_defaults(tmp_path):
     assert (config.vf_coef, config.gamma, config.lam) == (0.7, 0.2, 0.3)
 
 
+def test_an_optional_boolean_works_bare_and_with_a_value(tmp_path):
+    config = parse(tmp_path, "lam: 1", "--hub_private_repo", "--ddp_find_unused_parameters", "--disable_tqdm", "false")
+    assert (config.hub_private_repo, config.ddp_find_unused_parameters, config.disable_tqdm) == (True, True, False)
+
+
 def test_yaml_values_mean_what_they_would_as_flags(tmp_path):
     yaml = "learning_rate: 1e-5\nsave_strategy: no\nreward_weights: [1, 1e-1]\nbf16: no\nrun_name: 2024\nreport_to: []"
     config = parse(tmp_path, yaml)

@@ -62,6 +62,8 @@ def parse_options(
     for action in actions.values():
         if action.type in (int, float):
             action.type = _number_reader(action.type, type(None) in get_args(hints[action.dest]))
+        elif hints.get(action.dest) == bool | None:  # transformers demands a value of those that default to None
+            action.nargs, action.const = "?", True
     flags = _read_flags(parser, sys.argv[1:] if argv is None else argv, actions, training_only)
     if "help" in flags:
         print(format_help(parser.prog, description, classes, defaults, training_only, flags["help"]))

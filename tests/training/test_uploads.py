@@ -196,14 +196,17 @@ def test_a_slow_upload_holds_up_no_step_and_outlives_its_checkpoint(tmp_path, hu
 
 def test_a_refusing_hub_is_named_and_costs_no_training(tmp_path, hub, caplog):
     def refuse(*_, **__):
-        raise OSError("401 Unauthorized")
+        raise RuntimeError("401 Unauthorized")
 
     hub.upload_folder = refuse
     trainer = tiny.trained(tmp_path, **PUSH, **EACH_STEP, max_steps=1)
-    with pytest.raises(OSError, match="401"):
+    assert not list(tmp_path.glob(".upload*"))
+    with pytest.raises(UsageError, match=r"(?s)me/model failed: 401.*The model is saved in") as refusal:
         trainer.push_to_hub()
+    (kept,) = tmp_path.glob(".upload*")
+    assert f"`hf upload me/model {kept} .`" in str(refusal.value) and files(kept) == MODEL | CRITIC
     assert "not uploaded, and training goes on: 401" in caplog.text
-    assert (tmp_path / "model.safetensors").exists() and not list(tmp_path.glob(".upload*"))
+    assert (tmp_path / "model.safetensors").exists()
     hub.create_repo = refuse
     with pytest.raises(UsageError, match=r"(?s)cannot open its repository: 401.*HF_TOKEN"):
         tiny.trainer(tmp_path, **PUSH)

@@ -1,8 +1,9 @@
 """Pushing to the Hub. Trainer would upload all of `output_dir`; we upload a cleaned copy of the files listed here."""
 
 import logging
+import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,8 @@ from trl_ext.training.report_file import REPORT_FILE, read_report, store_report
 
 logger = logging.getLogger(__name__)
 
+_Destination = dict[str, str | None]
+
 _OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _OF_A_MODEL = (
     *("config.json", "generation_config.json"),
@@ -41,7 +44,7 @@ def creating_repository(trainer: Trainer) -> Iterator[None]:
     check_hub_options(trainer.args)  # again, since `set_push_to_hub` changes a config that was checked
     try:
         yield
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the Hub's client, its transport and its storage have no common base
         raise UsageError(
             f"push_to_hub cannot open its repository: {str(error).strip()}\nCheck hub_model_id, and log in with "
             "`hf auth login` or set HF_TOKEN to a token that may write."
@@ -61,7 +64,7 @@ def push_checkpoint(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None,
     if args.hub_always_push or trainer.push_in_progress is None or trainer.push_in_progress.is_done():
         trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
         message = f"Training in progress, step {trainer.state.global_step}"
-        _push(trainer, tokenizer, folder, message).add_done_callback(_warn_of_failure)
+        _push(trainer, tokenizer, folder, _upload_checkpoint, message).add_done_callback(_warn_of_failure)
 
 
 def save_and_push(
@@ -81,7 +84,8 @@ def save_and_push(
         trainer.init_hf_repo(token, private)
     if not trainer.is_world_process_zero():
         return None
-    job = _push(trainer, tokenizer, Path(trainer.args.output_dir), commit_message, token, revision, **of_the_card)
+    folder = Path(trainer.args.output_dir)
+    job = _push(trainer, tokenizer, folder, _upload_result, commit_message, token, revision, **of_the_card)
     return job.result() if blocking else job
 
 
@@ -89,6 +93,7 @@ def _push(
     trainer: Trainer,
     tokenizer: PreTrainedTokenizerBase | None,
     folder: Path,
+    upload: Callable[[Path, str | None, _Destination], CommitInfo],
     message: str | None,
     token: str | None = None,
     revision: str | None = None,
@@ -106,7 +111,7 @@ def _push(
         "token": token or trainer.args.hub_token,
         "revision": revision or trainer.args.hub_revision,
     }
-    job = _UPLOADS.submit(_upload, copy, message, destination)
+    job = _UPLOADS.submit(upload, copy, message, destination)
     trainer.push_in_progress = PushInProgress([job])  # Trainer waits for it when training ends
     return job
 
@@ -142,14 +147,33 @@ def _gather(
     (copy / "README.md").write_text(card, encoding="utf-8")
 
 
-def _upload(copy: Path, message: str | None, destination: dict[str, str | None]) -> CommitInfo:
+def _upload(copy: Path, message: str | None, destination: _Destination) -> CommitInfo:
+    # Through Trainer's own client. The repository's earlier report must not outlast the weights that it scored.
+    return transformers.trainer.hf_api().upload_folder(
+        folder_path=copy, commit_message=message, delete_patterns=[REPORT_FILE], **destination
+    )
+
+
+def _upload_checkpoint(copy: Path, message: str | None, destination: _Destination) -> CommitInfo:
     try:
-        # Through Trainer's own client. The repository's earlier report must not outlast the weights that it scored.
-        return transformers.trainer.hf_api().upload_folder(
-            folder_path=copy, commit_message=message, delete_patterns=[REPORT_FILE], **destination
-        )
+        return _upload(copy, message, destination)
     finally:
         shutil.rmtree(copy)
+
+
+def _upload_result(copy: Path, message: str | None, destination: _Destination) -> CommitInfo:
+    """The copy outlives a failure, or the user would upload the run's folder, data and all."""
+    try:
+        commit = _upload(copy, message, destination)
+    except Exception as error:
+        revision = ["--revision", destination["revision"]] if destination["revision"] else []
+        command = shlex.join(["hf", "upload", str(destination["repo_id"]), str(copy), ".", *revision])
+        raise UsageError(
+            f"The push to {destination['repo_id']} failed: {str(error).strip()}\nThe model is saved in {copy.parent}. "
+            f"Check the connection and that your token may write; then run `{command}`, and delete that copy."
+        ) from error
+    shutil.rmtree(copy)
+    return commit
 
 
 def _warn_of_failure(job: Future[CommitInfo]) -> None:

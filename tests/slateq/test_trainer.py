@@ -25,6 +25,7 @@ from trl_ext.errors import UsageError
 from trl_ext.slateq import Ranker, checks
 from trl_ext.slateq.learning.learner import Learner
 from trl_ext.slateq.learning.state_file import read_state, write_state
+from trl_ext.training import checkpoints
 
 RUNS = {
     "online": lambda: {"env": simulator(time_limit=3), "target_update_steps": 3},
@@ -66,6 +67,7 @@ def test_a_resume_on_other_data_or_from_a_later_release_is_refused(tmp_path):
     stored = dict(np.load(path))
     later = stored["layout"].tobytes().replace(b'"format_version": 1', b'"format_version": 9')
     np.savez(path, **stored | {"layout": np.frombuffer(later, np.uint8)})
+    checkpoints.seal(path.parent, checkpoints.read_manifest(path.parent))
     with pytest.raises(UsageError, match="format version 9"):
         train(tmp_path, train_dataset=bait_logs(), **settings)
 

@@ -1,6 +1,7 @@
 """Checkpoint folders: sealed when whole, found again, and never overwritten unasked.
 
-A save first writes a manifest with no file list, and last replaces it with one that lists every file and its size.
+A save first writes a manifest with no file list, and last replaces it with one that lists every file, with its size
+and a checksum of its ends.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import logging
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "checkpoint.json"
 _MANIFEST_VERSION = 1
+_END_BYTES = 4096
 _SEALED: dict[str, Any] = {"files": dict, "world_size": int, "sharding": str | None, "wandb_id": str | None}
 _RESULTS = ("report.json", "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _BY_PRODUCTS = (
@@ -46,7 +49,15 @@ def seal(folder: Path, facts: dict[str, Any]) -> None:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
             sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
-    write_json(folder / MANIFEST_FILE, {**facts, "files": sizes}, _MANIFEST_VERSION)
+    ends = {name: zlib.crc32(b"".join(_ends(folder / name))) for name in sizes}
+    write_json(folder / MANIFEST_FILE, {**facts, "files": sizes, "ends": ends}, _MANIFEST_VERSION)
+
+
+def _ends(path: Path) -> tuple[bytes, bytes]:
+    with path.open("rb") as file:
+        head = file.read(_END_BYTES)
+        file.seek(max(path.stat().st_size - _END_BYTES, 0))
+        return head, file.read(_END_BYTES)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -65,7 +76,7 @@ def _is_damaged(folder: Path) -> bool:
     if version > _MANIFEST_VERSION or manifest.get("files", {}) is None:
         return False
     has_fields = all(name in manifest and isinstance(manifest[name], kind) for name, kind in _SEALED.items())
-    return not (has_fields and CONFIG_FILE in manifest["files"])
+    return not (has_fields and CONFIG_FILE in manifest["files"] and isinstance(manifest.get("ends", {}), dict))
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -89,11 +100,21 @@ def find_flaw(folder: Path) -> str | None:
         return f"it has no {MANIFEST_FILE}"
     if _is_damaged(folder):
         return f"its {MANIFEST_FILE} is damaged"
-    for name, size in read_manifest(folder)["files"].items():
+    manifest = read_manifest(folder)
+    for name, size in manifest["files"].items():
         if not (folder / name).is_file():
             return f"{name} is missing"
         if (folder / name).stat().st_size != size:
             return f"{name} is not the size that was saved"
+        try:
+            head, tail = _ends(folder / name)
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+        checksum = manifest.get("ends", {}).get(name)
+        if checksum is None and head and not any(head):  # an older manifest has no checksums
+            return f"{name} is filled with zeros"
+        if checksum is not None and checksum != zlib.crc32(head + tail):
+            return f"{name} does not hold what was saved"
     return None
 
 
@@ -104,11 +125,13 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
         return None
     run = output_dir if keyword in ("true", "auto") else Path(str(request)).expanduser()
     if (run / MANIFEST_FILE).exists() or (run.name.startswith("checkpoint-") and run.is_dir()):
-        if flaw := find_flaw(run):
+        flaw = find_flaw(run)
+        if flaw:
             raise UsageError(f"{run} cannot be resumed: {flaw}. Pass its parent folder to take the last whole one.")
         return run
     for folder in reversed(list_checkpoints(run)):
-        if not (flaw := find_flaw(folder)):
+        flaw = find_flaw(folder)
+        if not flaw:
             return folder
         logger.warning("Passing over %s: %s.", folder, flaw)
     if not all(map(is_unfinished, list_checkpoints(run))):

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from datasets import Dataset, Features, load_from_disk
 
@@ -85,12 +85,41 @@ def require_column(dataset: Dataset, column: str, source: object, way_out: str) 
         raise UsageError(f'{source} has no column "{column}" (it has: {names}). {way_out}')
 
 
-def fingerprint(dataset: Any) -> str | None:
-    """Tells one set of prompts from another, by their number and an even sample of them. None for a stream."""
+def fingerprint(dataset: object) -> str | None:
+    """Tells one table from another by every cell, however it is stored. None for a stream."""
     if not isinstance(dataset, Dataset):
         return None
     sample = dataset[:: max(len(dataset) // 1000, 1)]["prompt"]
-    return hashlib.sha256(json.dumps([len(dataset), sample], sort_keys=True).encode()).hexdigest()[:16]
+    of_prompts, of_cells = hashlib.sha256(json.dumps([len(dataset), sample], sort_keys=True).encode()), hashlib.sha256()
+    for batch in dataset.with_format("arrow").iter(BATCH_ROWS):
+        for name in sorted(set(batch.column_names) - {ROW_COLUMN}):
+            for part in _as_bytes(name, batch[name].combine_chunks()):
+                of_cells.update(part)
+    return f"{of_prompts.hexdigest()[:16]}-{of_cells.hexdigest()[:16]}"
+
+
+def are_same_rows(stored: str | None, present: str | None) -> bool:
+    """Compare fingerprints. An older checkpoint has the first half alone, which covers a sample of the prompts."""
+    return stored == present or (present is not None and stored == present.partition("-")[0])
+
+
+def _as_bytes(name: str, cells: pa.Array) -> Iterator[bytes | pa.Buffer]:
+    """Values count as text, and a missing one as empty, since that is all that a CSV can say."""
+    yield json.dumps(name).encode()
+    if isinstance(cells, pa.ExtensionArray):
+        cells = cells.storage
+    if isinstance(cells, pa.StructArray):
+        for key in sorted(field.name for field in cells.type):
+            yield from _as_bytes(key, pc.struct_field(cells, [key]))
+    elif pa.types.is_nested(cells.type):
+        yield from _as_bytes("lengths", pc.list_value_length(cells))
+        yield from _as_bytes("items", cells.flatten())
+    else:
+        texts = cells if "binary" in str(cells.type) else cells.cast(pa.large_string())
+        texts = texts.cast(pa.large_binary()).fill_null(b"")
+        yield pc.binary_length(texts).to_numpy().tobytes()
+        whole = pa.LargeListArray.from_arrays([0, len(texts)], texts)
+        yield pc.binary_join(whole, pa.scalar(b"", pa.large_binary()))[0].as_buffer()
 
 
 def with_row_numbers(dataset: Dataset) -> Dataset:

@@ -23,6 +23,7 @@ SEAMS = {
     "_run_epoch": "model epoch",
     "_clip_grad_norm": "model",
     "_get_grad_norm": "model grad_norm",
+    "_init_training_state": "max_steps",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",

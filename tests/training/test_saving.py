@@ -249,7 +249,7 @@ def test_resuming_on_other_data_is_refused_or_reports_no_gain(tmp_path):
     options |= {"max_steps": 3, "data": tiny.prompts(17), "given": {"eval_dataset": tiny.prompts(4).select([1, 2, 3])}}
     with pytest.raises(ValueError, match="trained on other rows"):
         tiny.trained(tmp_path, **options)
-    assert tiny.trained(tmp_path, ignore_data_skip=True, **options).comparison().keys() == {"after"}
+    assert tiny.trained(tmp_path, ignore_data_skip=True, **options).comparison().keys() == {"after", "not_compared"}
 
 
 def test_resuming_an_earlier_checkpoint_in_place_sets_the_later_ones_aside(tmp_path):

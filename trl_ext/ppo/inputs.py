@@ -103,7 +103,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
 
 def check_trainable(has_data: bool, rewards: RewardSet) -> None:
     own_loop = "; or call generate and step in a loop of your own."
-    if not rewards.rewards:
+    if not rewards:
         raise UsageError(
             f"There is no reward. Pass reward_funcs: functions, instructors, reward models or their ids{own_loop}"
         )

@@ -45,7 +45,7 @@ class Progress:
             layout = {name: getattr(self.args, name) for name in _LAYOUT}
             write_json(folder / _STATE_FILE, state | {"layout": layout}, _STATE_VERSION)
 
-    def load(self, folder: Path, global_step: int) -> None:
+    def load(self, folder: Path, global_step: int, has_other_rewards: bool) -> None:
         args, path = self.args, self._rollout_file(folder)
         state, changed = read_json(folder / _STATE_FILE, _STATE_VERSION), changes_since(folder, args)
         self.credit.load_state_dict(state | {"kl_coef": args.kl_coef} if "kl_coef" in changed else state)
@@ -61,6 +61,8 @@ class Progress:
             for name, words in changed.items()
             if path.exists() and name not in kept and not name.startswith(_AFTER_THE_ROLLOUT)
         ]
+        if has_other_rewards and path.exists():
+            reasons.append("the rollout in use was paid by other rewards")
         if reasons or args.ignore_data_skip:
             said = "; ".join(reasons) or "ignore_data_skip is set"
             logger.warning("Resuming from a fresh rollout, so not bit for bit: %s.", said)

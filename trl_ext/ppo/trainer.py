@@ -137,9 +137,7 @@ class PPOTrainer(GRPOBridge):
             self._collector = (FunctionCollector if rollout_func else VLLMCollector)(generator, self, args.group_size)
         self._single = VLLMCollector(generator, self, 1) if args.use_vllm else Collector(generator)
         train_data = None if train_dataset is None else fingerprint(rows)
-        self.evaluator = Evaluator(
-            self._local, args, examiner, self._rewards if self._rewards.rewards else None, train_data
-        )
+        self.evaluator = Evaluator(self._local, args, examiner, self._rewards, train_data, environment_factory)
         self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written
         self.examiner = self.evaluator.examiner
 
@@ -346,7 +344,7 @@ class PPOTrainer(GRPOBridge):
 
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
         self.evaluator.load(folder)
-        self._progress.load(folder, self.state.global_step)
+        self._progress.load(folder, self.state.global_step, self.evaluator.has_other_rewards)
         for copy in self._models.frozen_copies:
             copy.load(folder)
 

@@ -98,6 +98,9 @@ class RewardSet:
                 'and none of the rewards has those arguments. Use "naive".'
             )
 
+    def __len__(self) -> int:
+        return len(self.rewards)
+
     @property
     def names(self) -> list[str]:
         return [reward.name for reward in self.rewards]

@@ -5,10 +5,11 @@ import json
 import logging
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -16,18 +17,21 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
 
-from trl_ext.data.files import fingerprint, with_row_numbers
+from trl_ext.data.files import are_same_rows, fingerprint, with_row_numbers
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
 from trl_ext.generation.collector import Collector, Stream
-from trl_ext.generation.environment import as_episode_rows
+from trl_ext.generation.environment import Environment, as_episode_rows
 from trl_ext.generation.episodes import Episode, Row
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.rewards.combined import RewardSet
+from trl_ext.training.options import read_options
 from trl_ext.training.run import RunTrainer
+from trl_ext.training.setups import ENVIRONMENT, METRICS, REWARDS, Setup, affects, differences, digest, setup_of
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.training.text_options import TextOptions
 
@@ -37,6 +41,7 @@ EvalData: TypeAlias = Dataset | dict[str, Dataset] | None
 
 _BEFORE_FILE = "before.json"
 _BEFORE_VERSION = _PREDICTIONS_VERSION = 1
+_EVAL_ROWS = "the evaluation rows"
 _STREAM = 2**32 - 1
 _BATCHES_SORTED_TOGETHER = 16
 
@@ -51,12 +56,30 @@ class Evaluator:
         examiner: Examiner | None = None,
         rewards: RewardSet | None = None,
         train_data: str | None = None,
+        environment_factory: Callable[[], Environment] | None = None,
     ) -> None:
         self.examiner = examiner or Examiner()
         self._collector, self._args, self._rewards, self._train_data = collector, args, rewards, train_data
         self._before: dict[str, Examination] = {}
         self._latest: dict[str, Examination] = {}
         self.written: set[Path] = set()
+        self._before_setups: dict[str, Setup] = {}
+        self._latest_setups: dict[str, Setup] = {}
+        self._eval_data: dict[str, str | None] = {}
+        """Fingerprints of the trainer's evaluation rows, by the prefix of their metrics."""
+        self._changed_at: dict[str, int] = {}
+        """For each part of the set-up, the step of the last resume that changed it."""
+        self.has_other_rewards = False
+        """Whether the rewards or the environment differ from those of the checkpoint that was loaded."""
+        paid = [f"{each.name} [{digest(each.function)}]" for each in (rewards.rewards if rewards else [])]
+        scorers = {REWARDS: ", ".join(paid), ENVIRONMENT: f"[{digest(environment_factory)}]"}
+        scorers[METRICS] = digest(self.examiner)
+        # Taken before any call changes their state, and from one rank, since all must agree on what has changed.
+        self._scorers: Setup = gather_object([scorers])[0]
+
+    def _setup(self) -> Setup:
+        columns = {name: getattr(self.examiner, name) for name in ("reference_column", "document_column")}
+        return setup_of(self._args.stored_options()) | columns | self._scorers
 
     # Before training
 
@@ -83,7 +106,12 @@ class Evaluator:
                 f'metric_for_best_model="{wanted}" is not measured.{did_you_mean(wanted, known)} '
                 f"Choose one of: {', '.join(known)}."
             )
-        return None if eval_dataset is None else self.checked(eval_dataset, "eval_dataset")
+        if eval_dataset is None:
+            return None
+        checked = self.checked(eval_dataset, "eval_dataset")
+        splits = checked.values() if isinstance(checked, dict) else [checked]
+        self._eval_data = dict(zip(prefixes, map(fingerprint, splits), strict=True))
+        return cast(EvalData, checked)
 
     # Evaluating
 
@@ -121,8 +149,9 @@ class Evaluator:
         if args.should_save:
             self._write_predictions(records, f"{split}-step-{step}", is_in_train or state.global_step > 0)
         self._latest[split] = self.examiner.summarize(records, step, fingerprint(dataset))
+        self._latest_setups[split] = self._setup()
         if state.global_step == 0:
-            self._before[split] = self._latest[split]
+            self._before[split], self._before_setups[split] = self._latest[split], self._latest_setups[split]
         return self._latest[split].metrics
 
     def predict(self, dataset: Dataset, name: str) -> Iterator[str]:
@@ -185,28 +214,67 @@ class Evaluator:
         if split not in self._latest:
             raise UsageError(f'Nothing was evaluated as "{split}" yet. Call evaluate first.')
         after, before = self._latest[split], self._before.get(split)
-        if before is None or before.data != after.data:
-            if before:
-                logger.warning('"%s" has other rows than before training, so there is no gain to report.', split)
+        if before is None:
             return {"after": after.metrics}
-        return {"before": before.metrics, "after": after.metrics, "gain": after.gains_since(before)}
+        changes = differences(self._before_setups[split], self._latest_setups[split])
+        if not are_same_rows(before.data, after.data):
+            changes.append(_EVAL_ROWS)
+        alike = {
+            name: each
+            for name, each in before.measurements.items()
+            if not any(affects(change, name) for change in changes)
+        }
+        result: dict[str, Any] = {"after": after.metrics}
+        if alike:
+            paired = replace(before, measurements=alike)
+            result = {"before": paired.metrics, **result, "gain": after.gains_since(paired)}
+        left_out = [name for name in before.measurements if name not in alike]
+        if left_out:
+            result["not_compared"] = (
+                f"No gain is given{' for ' + ', '.join(left_out) if alike else ''}, since {' and '.join(changes)} "
+                "changed after the evaluation before training."
+            )
+            logger.warning('"%s": %s', split, result["not_compared"])
+        return result
+
+    def first_comparable_step(self, metric: str) -> int:
+        """The logged values of `metric` before this step measured something else."""
+        names = [metric.removeprefix("eval_").removeprefix(prefix) for prefix in self._eval_data]
+        steps = [step for change, step in self._changed_at.items() if any(affects(change, name) for name in names)]
+        return max(steps, default=-1) + 1
 
     def save(self, folder: Path) -> None:
         if self._args.should_save:
             before = {split: examination.to_dict() for split, examination in self._before.items()}
-            write_json(folder / _BEFORE_FILE, {"splits": before, "train_data": self._train_data}, _BEFORE_VERSION)
+            stored: dict[str, Any] = {"splits": before, "train_data": self._train_data}
+            stored["before_setups"] = self._before_setups
+            stored |= {"setup": self._setup() | {_EVAL_ROWS: self._eval_data}, "changed_at": self._changed_at}
+            write_json(folder / _BEFORE_FILE, stored, _BEFORE_VERSION)
 
     def check_resumable(self, checkpoint: Path) -> None:
         trained_on = read_json(checkpoint / _BEFORE_FILE, _BEFORE_VERSION)["train_data"]
-        if trained_on != self._train_data and not self._args.ignore_data_skip:
+        if not are_same_rows(trained_on, self._train_data) and not self._args.ignore_data_skip:
             raise UsageError(
                 f"{checkpoint} was trained on other rows than these. Pass the data options of that run, or set "
                 "ignore_data_skip to go on with the new data from its start."
             )
 
     def load(self, folder: Path) -> None:
-        stored = read_json(folder / _BEFORE_FILE, _BEFORE_VERSION)["splits"]
-        self._before = {split: Examination.from_dict(each) for split, each in stored.items()}
+        stored, now = read_json(folder / _BEFORE_FILE, _BEFORE_VERSION), self._setup()
+        self._before = {split: Examination.from_dict(each) for split, each in stored["splits"].items()}
+        # An older checkpoint records its options alone; the rest is taken to be as it is now.
+        then = stored.get("setup") or now | setup_of(read_options(folder))
+        self._before_setups = stored.get("before_setups") or dict.fromkeys(self._before, then)
+        changes = differences(then, now | {_EVAL_ROWS: self._eval_data})
+        step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
+        self._changed_at = stored.get("changed_at", {}) | dict.fromkeys(changes, step)
+        paying = [name for name in changes if name in (REWARDS, ENVIRONMENT)]
+        self.has_other_rewards = bool(paying)
+        for name in paying:
+            logger.warning(
+                "Resuming with a change of %s, from %s to %s. In brackets is a digest of code and settings.",
+                *(name, then[name], now[name]),
+            )
 
 
 @contextmanager

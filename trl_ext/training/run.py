@@ -358,6 +358,13 @@ class RunTrainer(_BaseTrainer):
                 "it was set up, or start a new run with that folder as the model."
             ) from error
 
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        # Trainer would keep a checkpoint's intervals, and warn that a share such as 0.25 is not its count of steps.
+        with overridden(self.args, logging_steps=None, eval_steps=None, save_steps=None):
+            position = super()._init_training_state(max_steps, *args, **kwargs)
+        self.state.compute_steps(self.args, max_steps)
+        return position
+
     def _before_wrapping(self) -> None:
         """Called as each training starts, before the model is wrapped or sharded."""
 
@@ -380,6 +387,7 @@ class RunTrainer(_BaseTrainer):
             prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
         resuming.restore_settings(self.optimizer, self.lr_scheduler, self._optimizer_settings)
         self._load_run_state(folder, same_world_size)
+        resuming.review_best(self, folder)
         self._claim_output_dir(folder)
         return prepared
 

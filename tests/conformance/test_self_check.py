@@ -78,7 +78,7 @@ def test_rounding_in_half_precision_is_no_mismatch(name):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "autocast"])
-@pytest.mark.parametrize("name", ["distilgpt2", "t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_pretrained_models_keep_every_shortcut(name, precision):
     model, tokenizer = load_policy(name, dtype=precision.replace("autocast", "float32")), load_tokenizer(name)
     adapt(model)

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from datasets import Dataset
+
 from trl_ext import SlateQConfig, SlateQTrainer
 from trl_ext.scripts.parsing import parse_options, run_script
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.slate_run import simulator_baselines
 from trl_ext.slateq import InterestEvolution, Ranker, read_logs
-from trl_ext.slateq.envs.environments import Users
-from trl_ext.slateq.envs.recording import record_random_sessions
+from trl_ext.slateq.envs.environments import Environment, Users, random_slates
 from trl_ext.slateq.evaluation.measures import evaluate_policy
 from trl_ext.slateq.learning.sources import best_slates, stream_seed
 from trl_ext.training.options import option
@@ -24,6 +26,30 @@ FRESH_USERS = 2_000
 @dataclass
 class Logging:
     sessions: int = option(3_000, "Sessions to log. A tenth is held out.")
+
+
+def record_random_sessions(env: Environment, sessions: int, seed: int = 0) -> Dataset:
+    """One row for each slate, with its propensities. An item with no id is named by its place among the candidates."""
+    users, random = Users(env), np.random.default_rng(seed)
+    size, rows = users.slate_size, []
+    steps = np.zeros(sessions, int)
+    for turn, session in users.play(lambda observation: random_slates(observation, size, random), sessions, seed):
+        for user in np.flatnonzero(session >= 0):
+            seen = {key: array[user] for key, array in turn.observation.items()}
+            mask = seen.pop("item_mask")
+            ids, count = seen.pop("item_ids", np.arange(len(mask))), int(mask.sum())
+            rows.append(
+                {key: value[mask] if key.startswith("item") else value for key, value in seen.items()}
+                | {"session_id": session[user], "step": steps[session[user]], "truncated": turn.truncated[user]}
+                | {"candidates": ids[mask], "slate": ids[turn.slate[user]]}
+                | {"clicks": turn.clicks[user].astype(int), "reward": turn.reward[user]}
+                | {
+                    "propensity": 1 / np.prod(count - np.arange(size, dtype=float)),
+                    "item_propensities": [1 / count] * size,
+                }
+            )
+            steps[session[user]] += 1
+    return Dataset.from_list(rows)
 
 
 def main() -> None:

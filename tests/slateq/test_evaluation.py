@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
+from benchmarks.slate_offline import record_random_sessions
 from tests.slateq.helpers import make_trainer, simulator, train
 from trl_ext.slateq import read_logs
-from trl_ext.slateq.envs.recording import record_random_sessions
 from trl_ext.slateq.evaluation.baselines import Baselines, fit_position_weights
 from trl_ext.slateq.evaluation.estimates import ndcg, self_normalized, session_mean
 

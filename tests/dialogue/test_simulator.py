@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.dialogue_baselines import baselines
 from tests.dialogue.helpers import ASKING, BOOKING, ROOM, acts, played
 from trl_ext.dialogue import AgendaUser, UserTurn
-from trl_ext.dialogue.baselines import baselines, measure
-from trl_ext.dialogue.environment import DialogueEnvironment
+from trl_ext.dialogue.environment import DialogueEnvironment, measure
 from trl_ext.dialogue.goals import Errand, goal_to_json
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.rules import follow_rules

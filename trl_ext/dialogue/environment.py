@@ -1,8 +1,9 @@
 """The dialogue task as an environment for `PPOTrainer`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from random import Random
+from statistics import fmean
 from typing import Any
 
 from trl_ext.dialogue.acts import Act, read_acts
@@ -90,3 +91,15 @@ def play(environment: DialogueEnvironment, write: Callable[[str], str], seed: in
     while not steps[-1].done:
         steps.append(environment.step(write(str(steps[-1].observation))))
     return steps
+
+
+def measure(
+    environment: DialogueEnvironment, write: Callable[[str], str], rows: Iterable[Mapping[str, Any]]
+) -> dict[str, float]:
+    """Mean metrics over one dialogue for each row. A row's seed is its place."""
+    scores = []
+    for seed, row in enumerate(rows):
+        steps = play(environment, write, seed, **row)
+        scores.append({**steps[-1].metrics, "turns": len(steps), "reward": sum(step.reward for step in steps)})
+    columns = {name: [value for row in scores if (value := row[name]) is not None] for name in scores[0]}
+    return {name: fmean(values) for name, values in columns.items() if values}

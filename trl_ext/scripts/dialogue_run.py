@@ -9,8 +9,8 @@ from typing import Any
 import wandb
 from scipy.stats import binomtest
 
-from trl_ext.dialogue.baselines import measure
 from trl_ext.dialogue.corpus import Dialogue
+from trl_ext.dialogue.environment import measure
 from trl_ext.dialogue.goals import is_satisfiable
 from trl_ext.dialogue.imitation import read_record
 from trl_ext.dialogue.rules import follow_rules

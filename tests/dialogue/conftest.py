@@ -1,7 +1,6 @@
 import pytest
 
 from tests.dialogue.helpers import QUICK, SMALL, run_recipe, write_database, write_town
-from trl_ext.dialogue.corpus import read_dialogues
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.sample import sample_dialogues
 
@@ -24,8 +23,8 @@ def town():
 
 
 @pytest.fixture(scope="session")
-def town_goals(town):
-    return [dialogue.goal for dialogue in read_dialogues(sample_dialogues("test"), town, "the town")]
+def town_goals():
+    return [dialogue.goal for dialogue in sample_dialogues("test")]
 
 
 @pytest.fixture(scope="session")

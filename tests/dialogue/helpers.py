@@ -12,6 +12,7 @@ from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.database import SAMPLE_DIR, Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
 from trl_ext.dialogue.goals import Errand, goal_to_json
+from trl_ext.dialogue.ontology import DOMAINS
 from trl_ext.dialogue.sample import sample_dialogues
 
 RECIPE = "recipes/dialogue_ppo.py"
@@ -73,7 +74,30 @@ def write_town(folder):
     """The built-in town as a user's files, with fewer dialogues."""
     shutil.copytree(SAMPLE_DIR / "db", folder / "db")
     for split, count in (("val", 120), ("test", 21)):
-        (folder / f"{split}.json").write_text(json.dumps(dict(list(sample_dialogues(split).items())[:count])))
+        dialogues = {each.name: as_multiwoz(each) for each in sample_dialogues(split)[:count]}
+        (folder / f"{split}.json").write_text(json.dumps(dialogues))
+
+
+def as_multiwoz(dialogue):
+    goal = {errand.domain.lower(): _stored_errand(errand) for errand in dialogue.goal}
+    return {"goal": goal, "log": [_stored_turn(turn) for turn in dialogue.turns]}
+
+
+def _stored_errand(errand):
+    def named(values):
+        return {DOMAINS[errand.domain].facts.get(slot, slot.lower()): value for slot, value in values.items()}
+
+    parts = {"info": errand.constraints, "fail_info": errand.first_constraints}
+    parts |= {"book": errand.booking, "fail_book": errand.first_booking}
+    requests = list(named(dict.fromkeys(errand.requests, "")))
+    return {name: named(values) for name, values in parts.items()} | {"reqt": requests}
+
+
+def _stored_turn(turn):
+    labels = {}
+    for act in turn:
+        labels.setdefault(f"{act.domain}-{act.intent}", []).append([act.slot, act.value])
+    return {"dialog_act": labels}
 
 
 def run_recipe(output_dir, *flags):

@@ -12,6 +12,7 @@ from trl_ext.dialogue.goals import Errand, goal_from_json, goal_to_json, is_sati
 from trl_ext.dialogue.imitation import encode, examples
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.model import small_tokenizer
+from trl_ext.dialogue.sample import sample_dialogues
 from trl_ext.errors import UsageError
 
 NOTHING = [["none", "none"]]
@@ -112,3 +113,10 @@ def test_varying_reaches_every_entry(database):
     goal = [Errand("Hotel", {"Name": "x"})]
     names = {vary(goal, database, Random(seed))[0].constraints["Name"] for seed in range(30)}
     assert names == {"the alder hotel", "birch & beech", "cedar guest house"}
+
+
+def test_the_built_in_dialogues_teach_the_same_as_files_of_them(town, town_dir):
+    stored = read_split(town_dir, "val", town)
+    built_in = sample_dialogues("val")[: len(stored)]
+    assert [each.goal for each in stored] == [each.goal for each in built_in]
+    assert list(examples(stored, DialogueManager(town))) == list(examples(built_in, DialogueManager(town)))

@@ -1,6 +1,6 @@
 """MultiWOZ's annotated dialogues."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,13 +45,20 @@ def read_dialogues(content: Any, database: Database, source: object) -> list[Dia
 
 
 def _read_dialogue(name: str, dialogue: Mapping[str, Any], database: Database) -> Dialogue:
+    spoken = []
+    for turn in dialogue.get("log", ()):
+        labels = (turn.get("dialog_act") or {}).items()
+        spoken.append([(*reversed(label.split("-")), slot, value) for label, pairs in labels for slot, value in pairs])
+    turns = read_turns(spoken)
+    order = [act.domain for turn in turns[::2] for act in turn]
+    return Dialogue(name, read_goal(dialogue["goal"], database, order), turns)
+
+
+def read_turns(spoken: Iterable[Sequence[Sequence[str]]]) -> list[list[Act]]:
     turns: list[list[Act]] = []
     domain = None
-    for turn in dialogue.get("log", ()):
-        annotated = (turn.get("dialog_act") or {}).items()
-        acts = [(*reversed(label.split("-")), slot, value) for label, pairs in annotated for slot, value in pairs]
+    for acts in spoken:
         # A turn's labels have no order, and a booking belongs to the domain that the same turn names.
         turns.append(read_acts(sorted(acts, key=lambda act: act[1].lower() == "booking"), domain))
         domain = last_domain(turns[-1], domain)
-    order = [act.domain for turn in turns[::2] for act in turn]
-    return Dialogue(name, read_goal(dialogue["goal"], database, order), turns)
+    return turns

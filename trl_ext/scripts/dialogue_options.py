@@ -9,7 +9,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from trl_ext.dialogue.corpus import Dialogue, read_dialogues, read_split
+from trl_ext.dialogue.corpus import Dialogue, read_split
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import WASTE_COST, DialogueEnvironment
 from trl_ext.dialogue.goals import goal_to_json
@@ -105,7 +105,7 @@ class DialogueData:
             return read_split(self.data_dir, split, database)
         if split not in SAMPLE_SIZES:
             raise UsageError(f'The built-in town has no split "{split}". Pass {" or ".join(SAMPLE_SIZES)}.')
-        return read_dialogues(sample_dialogues(split), database, "the built-in town")
+        return sample_dialogues(split)
 
 
 def _own(name: str, role: str, methods: Sequence[str]) -> Callable[[], Any]:

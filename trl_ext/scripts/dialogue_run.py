@@ -20,7 +20,7 @@ from trl_ext.scripts.dialogue_options import DialogueTask, goal_rows
 from trl_ext.scripts.dialogue_start import IMITATION_FOLDER
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
-from trl_ext.scripts.text_run import EvaluateFirst
+from trl_ext.scripts.text_run import train_between_evaluations
 
 logger = logging.getLogger(__name__)
 
@@ -37,20 +37,12 @@ _PRINTED = (
 
 def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any]) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
-    splits = {"eval": None} | ({"test": goal_rows(task.test)} if task.test else {})
-    show_progress(trainer, _SHOWN)
-    trainer.add_callback(EvaluateFirst(trainer, splits))
-    seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_without_push()  # which waits for the report
-    for split, rows in splits.items():
-        if not trainer.evaluator.has_seen(split, trainer.weights_step):
-            trainer.evaluate(rows, metric_key_prefix=split)
+    facts = train_between_evaluations(trainer, goal_rows(task.test) if task.test else None, _SHOWN)
     if trainer.is_world_process_zero():
-        state, output_dir = trainer.state, Path(trainer.args.output_dir)
-        plot_curves(state.log_history, _PLOTTED, output_dir / "curves.png")
-        facts = {"steps": state.global_step, "best_step": state.best_global_step, "train_seconds": seconds}
-        facts |= {"held_out": trainer.comparison("eval"), "imitation": read_record(output_dir / IMITATION_FOLDER)}
-        _report(trainer, task, options, trainer.comparison(_reported_split(task)) | facts)
+        output_dir = Path(trainer.args.output_dir)
+        plot_curves(trainer.state.log_history, _PLOTTED, output_dir / "curves.png")
+        stages = {"held_out": trainer.comparison("eval"), "imitation": read_record(output_dir / IMITATION_FOLDER)}
+        _report(trainer, task, options, trainer.comparison(_reported_split(task)) | facts | stages)
     if trainer.args.push_to_hub:
         trainer.push_to_hub()
     trainer.accelerator.end_training()

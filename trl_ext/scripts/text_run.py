@@ -44,7 +44,7 @@ def summary_template(options: Options) -> Options:
     return {"prompt_template": "Summarize this text.\n\n{document}\n\nSummary:"}
 
 
-class EvaluateFirst(TrainerCallback):
+class _EvaluateFirst(TrainerCallback):
     """Measures "before" once the model is placed and the trackers run. A resumed run has it from its checkpoint."""
 
     def __init__(self, trainer: PPOTrainer | WarmStartTrainer, splits: dict[str, Dataset | None]) -> None:
@@ -56,30 +56,34 @@ class EvaluateFirst(TrainerCallback):
                 self._trainer.evaluate(dataset, metric_key_prefix=split)
 
 
+def train_between_evaluations(
+    trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, shown: Sequence[str]
+) -> dict[str, float | None]:
+    """Evaluate, train, save and evaluate again. Returns what a report says of the training itself."""
+    splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
+    show_progress(trainer, shown)
+    trainer.add_callback(_EvaluateFirst(trainer, splits))
+    seconds = trainer.train().metrics["train_runtime"]
+    trainer.save_without_push()  # which waits for the report
+    for split, dataset in splits.items():
+        if not trainer.evaluator.has_seen(split, trainer.weights_step):
+            trainer.evaluate(dataset, metric_key_prefix=split)
+    return {"steps": trainer.state.global_step, "best_step": trainer.state.best_global_step, "train_seconds": seconds}
+
+
 def train_and_report(
     trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, options: Sequence[Any]
 ) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
     args = trainer.args
-    splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
-    show_progress(trainer, _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN))
-    trainer.add_callback(EvaluateFirst(trainer, splits))
-    seconds = trainer.train().metrics["train_runtime"]
-    trainer.save_without_push()  # which waits for the report
-
-    state, results = trainer.state, {}
-    for split, dataset in splits.items():
-        if not trainer.evaluator.has_seen(split, trainer.weights_step):
-            trainer.evaluate(dataset, metric_key_prefix=split)
-        results[split] = trainer.comparison(split)
-        if trainer.examiner.reference_column and trainer.is_world_process_zero():
-            results[split]["lead"] = trainer.examiner.lead_baseline(
-                trainer.eval_dataset if dataset is None else dataset
-            )
+    shown = _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN)
+    facts = train_between_evaluations(trainer, test_dataset, shown)
     if trainer.is_world_process_zero():
-        facts = {"steps": state.global_step, "best_step": state.best_global_step, "train_seconds": seconds}
+        results = {"eval": _comparison(trainer, "eval", trainer.eval_dataset)}
+        if test_dataset is not None:
+            results["test"] = _comparison(trainer, "test", test_dataset)
         write_report(args, options, results["eval"] | {"test": results.get("test")} | facts)
-        plot_curves(state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
+        plot_curves(trainer.state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
         wandb.finish()
         for split, result in results.items():
             _print_comparison("Validation" if split == "eval" else "Test", result)
@@ -87,6 +91,11 @@ def train_and_report(
     if args.push_to_hub:
         trainer.push_to_hub()
     trainer.accelerator.end_training()
+
+
+def _comparison(trainer: PPOTrainer | WarmStartTrainer, split: str, rows: Dataset) -> dict[str, Any]:
+    lead = {"lead": trainer.examiner.lead_baseline(rows)} if trainer.examiner.reference_column else {}
+    return trainer.comparison(split) | lead
 
 
 def _print_comparison(title: str, result: dict[str, Any]) -> None:

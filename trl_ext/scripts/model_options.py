@@ -85,14 +85,16 @@ class RewardOptions:
         if self.judge_rubric and not any(name.startswith("judge:") for name in self.reward_funcs):
             raise UsageError("--judge_rubric needs a judge. Add judge:MODEL to --reward_funcs.")
 
-    def load(self, reference_column: str) -> list[RewardFunction]:
-        loader = RewardLoader(
+    def loader(self, reference_column: str) -> RewardLoader:
+        return RewardLoader(
             reference_column=reference_column,
             rubric=self.judge_rubric,
             max_length=self.reward_max_length,
             dtype=self.reward_dtype,
         )
-        return [loader.load(name) for name in self.reward_funcs]
+
+    def load(self, reference_column: str) -> list[RewardFunction]:
+        return [self.loader(reference_column).load(name) for name in self.reward_funcs]
 
 
 @dataclass

@@ -55,12 +55,7 @@ def score_text(plan: Plan, document: str, reference: str, summary: str) -> dict[
     column = plan.chosen.get("summary_column") or plan.chosen.get("reference_column") or "summary"
     if not reference.strip() and any(name.startswith("rouge") for name in options.reward_funcs):
         raise UsageError("ROUGE compares the summary with a reference. Type one.")
-    loader = RewardLoader(
-        reference_column=column,
-        rubric=options.judge_rubric,
-        max_length=options.reward_max_length,
-        dtype=options.reward_dtype,
-    )
+    loader = options.loader(column)
     import_file.cache_clear()  # a user's own reward is read again, since it may have been edited
     functions = [loader.load(name) if ".py" in name else _kept(loader, name) for name in options.reward_funcs]
     weights = plan.chosen.get("reward_weights")

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trl_ext.slateq.envs.environments import Turn
 from trl_ext.slateq.learning.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
 from trl_ext.slateq.learning.steps import Steps
 
@@ -38,7 +39,8 @@ def test_each_open_row_leads_to_the_observation_after_it(events, size, prioritiz
     for time, event in enumerate(events):
         is_shown = shown.get(time - 1, "on") == "on"
         ends = np.array([is_shown and event == "terminated"])
-        buffer.add(observation(time), np.zeros((1, 1)), np.zeros((1, 1)), np.zeros(1), ends, np.array([is_shown]))
+        is_cut, nothing = np.array([is_shown and event == "truncated"]), np.zeros((1, 1))
+        buffer.add(Turn(observation(time), nothing, nothing, np.zeros(1), ends, is_cut, np.array([is_shown])))
         shown |= {time: event} if is_shown else {}
     expected = {time for time in shown if len(events) - size <= time < len(events) - 1}
     assert buffer.sampler.is_open.sum() == len(expected)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trl_ext.slateq.envs.environments import Turn
 from trl_ext.slateq.learning.steps import Steps
 from trl_ext.slateq.model.observations import Observation
 
@@ -95,20 +96,12 @@ class ReplayBuffer:
         self._start = 0
         self._waiting, self._ended = np.zeros(0, np.int64), np.zeros(self._width, bool)
 
-    def add(
-        self,
-        observation: Observation,
-        slate: np.ndarray,
-        clicks: np.ndarray,
-        reward: np.ndarray,
-        terminated: np.ndarray,
-        was_shown: np.ndarray,
-    ) -> None:
+    def add(self, turn: Turn) -> None:
         """Where `was_shown` is False, the row is a session's last observation, kept only as a next state."""
         steps, rows = self.steps, np.arange(self._start, self._start + self._width)
-        for key, array in observation.items():
+        for key, array in turn.observation.items():
             steps.observation[key][rows] = array
-        steps.slate[rows], steps.clicks[rows], steps.reward[rows] = slate, clicks, reward
+        steps.slate[rows], steps.clicks[rows], steps.reward[rows] = turn.slate, turn.clicks, turn.reward
         steps.terminated[rows], steps.next_row[rows] = False, -1
         self.sampler.set_open(rows, False)
         # A row can be learned from once the slate after it is known.
@@ -116,7 +109,7 @@ class ReplayBuffer:
         going_on = self._waiting[~steps.terminated[self._waiting]]
         steps.next_row[going_on] = rows[going_on % self._width]
         self.sampler.set_open(self._waiting, True)
-        self._waiting, self._ended = rows[was_shown], terminated
+        self._waiting, self._ended = rows[turn.was_shown], turn.terminated
         self._start = (self._start + self._width) % len(steps)
 
     def cut(self) -> None:

@@ -150,7 +150,7 @@ class OnlineSource(Source):
 
     def _show(self, slate: np.ndarray, report: Callable[[str, float, float], None]) -> None:
         turn = self._users.show(slate)
-        self._buffer.add(turn.observation, slate, turn.clicks, turn.reward, turn.terminated, turn.was_shown)
+        self._buffer.add(turn)
         self.slates_shown += int(turn.was_shown.sum())
         self._returns += turn.reward * turn.was_shown
         self._lengths += turn.was_shown

@@ -9,8 +9,6 @@ documents, add --prompt_template '{prompt}'.
 import sys
 from dataclasses import dataclass, fields
 
-from transformers import TrainerState
-
 from trl_ext.ppo import PPOConfig
 from trl_ext.ppo.inputs import build_rewards
 from trl_ext.rewards.probe import probe_rewards
@@ -56,7 +54,7 @@ def main() -> None:
     rows = table.to_list()
     references = [as_references(row[reference_column])[0] for row in rows] if reference_column else None
     try:
-        probe = probe_rewards(reward_set, rows, references, outputs, tokenizer, trainer_state=TrainerState())
+        probe = probe_rewards(reward_set, rows, references, outputs, tokenizer)
     finally:
         reward_set.close()
     kinds = next(iter(probe.scores.values()))

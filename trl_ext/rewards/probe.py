@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainerState
 
 from trl_ext.data.prompts import prompt_text
 from trl_ext.generation.rollout import RewardInputs
@@ -46,9 +46,9 @@ class Probe:
         return found
 
 
-def probe_texts(documents: list[str], references: list[str] | None, outputs: list[str] | None) -> dict[str, list[str]]:
+def probe_texts(documents: list[str], references: list[str] | None, outputs: list[str]) -> dict[str, list[str]]:
     """Each kind of text, for each row. Without references, the model's outputs stand in as the good texts."""
-    good = references or outputs or []
+    good = references or outputs
     texts = {kind: each for kind, each in ((REFERENCE, references), (MODEL, outputs)) if each}
     texts["empty"] = [""] * len(good)
     texts["repeated sentence"] = [" ".join([_first_sentence(text)] * _REPEATS).strip() for text in good]
@@ -64,15 +64,14 @@ def probe_rewards(
     rewards: RewardSet,
     rows: Sequence[dict[str, Any]],
     references: list[str] | None,
-    outputs: list[str] | None,
+    outputs: list[str],
     tokenizer: PreTrainedTokenizerBase,
-    **further_arguments: Any,
 ) -> Probe:
     names = rewards.names + ([TOTAL] if len(rewards.names) > 1 else [])
     scores: dict[str, dict[str, float | None]] = {name: {} for name in names}
     for kind, texts in probe_texts([prompt_text(row["prompt"]) for row in rows], references, outputs).items():
         ids = [[*each, tokenizer.eos_token_id] for each in tokenizer(texts, add_special_tokens=False)["input_ids"]]
-        gradebook = rewards.grade(RewardInputs.of(rows, texts, texts, completion_ids=ids, **further_arguments))
+        gradebook = rewards.grade(RewardInputs.of(rows, texts, texts, completion_ids=ids, trainer_state=TrainerState()))
         means = torch.cat([gradebook.per_function(), gradebook.totals()[:, None]], dim=1).nanmean(0)
         for name, mean in zip(names, means, strict=False):
             scores[name][kind] = None if mean.isnan() else mean.item()

@@ -28,13 +28,13 @@ class SlateLogs(Steps):
     item_propensities: np.ndarray | None
     source: str
 
-    def split(self, share: float, seed: int = 0) -> tuple["SlateLogs", "SlateLogs"]:
+    def split(self, share: float) -> tuple["SlateLogs", "SlateLogs"]:
         """Logs to train on, and `share` of the sessions held out."""
         sessions = np.unique(self.session)
         if len(sessions) < 2:
             raise UsageError(f"{self.source} has one session, so none can be held out. Pass --eval_file.")
         count = min(max(round(share * len(sessions)), 1), len(sessions) - 1)
-        is_held_out = np.isin(self.session, np.random.default_rng(seed).permutation(sessions)[:count])
+        is_held_out = np.isin(self.session, np.random.default_rng(0).permutation(sessions)[:count])
         return self._keep(~is_held_out), self._keep(is_held_out)
 
     def _keep(self, kept: np.ndarray) -> "SlateLogs":

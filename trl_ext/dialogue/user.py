@@ -85,7 +85,9 @@ class AgendaUser:
         """
         self._random = Random(seed)
         places = [
-            errand.constraints.get("Name", f"the {errand.domain.lower()}") for errand in goal if _is_place(errand)
+            errand.constraints.get("Name", f"the {errand.domain.lower()}")
+            for errand in goal
+            if errand.domain in _PLACES
         ]
         route = dict(zip(("Dest", "Depart"), reversed(places), strict=False))
         self._agendas = [_Agenda(errand, route if errand.domain == "Taxi" else {}, self._random) for errand in goal]
@@ -124,10 +126,6 @@ class AgendaUser:
             return _leave(f"the user had repeated itself {self._patience} times in a row")
         self._said.update(acts)
         return UserTurn(acts)
-
-
-def _is_place(errand: Errand) -> bool:
-    return errand.domain in _PLACES
 
 
 def _leave(reason: str | None) -> UserTurn:

@@ -20,7 +20,7 @@ from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.model.requests import read_request
 from trl_ext.slateq.model.scores import Scores
-from trl_ext.slateq.model.text import TextEncoder, add_lora, build_encoder
+from trl_ext.slateq.model.text import TextEncoder, add_lora, encoder_of
 from trl_ext.slateq.slates import as_slate_size
 
 VOCABULARY_FILE = "vocabularies.json"
@@ -56,7 +56,7 @@ class Ranker(PreTrainedModel):
         widths = dict(config.feature_sizes)
         self.text: TextEncoder | None = None
         if config.backbone:
-            encoder = encoder or build_encoder(config.backbone_config())
+            encoder = encoder or encoder_of(AutoModel.from_config(config.backbone_config()))
             if config.lora:
                 add_lora(encoder, config.lora)
             self.text = TextEncoder(encoder, config.pooling, config.max_text_length, config.text_cache_size)

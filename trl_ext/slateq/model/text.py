@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
 from trl_ext.slateq.model.heads import Texts
@@ -19,10 +19,6 @@ def encoder_of(model: PreTrainedModel) -> PreTrainedModel:
     if getattr(model, "pooler", None) is not None:
         model.pooler = None  # never run, and DDP waits for the gradient of every trainable weight
     return model.get_encoder() if model.config.is_encoder_decoder else model
-
-
-def build_encoder(config: PreTrainedConfig) -> PreTrainedModel:
-    return encoder_of(AutoModel.from_config(config))
 
 
 def add_lora(encoder: PreTrainedModel, lora: Mapping[str, Any]) -> None:

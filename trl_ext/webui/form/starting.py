@@ -68,14 +68,10 @@ def resume_run(run: Run, library: Library) -> Run:
     return start_run(Plan(Draft(draft.recipe, draft.texts | again), reads_files=True), library)
 
 
-def _resumes(plan: Plan) -> bool:
-    return str(plan.chosen.get("resume_from_checkpoint")).lower() not in ("none", "false")
-
-
 def _output_dir(plan: Plan, library: Library) -> Path:
     if given := plan.chosen.get("output_dir"):
         return Path(given).expanduser()
-    if _resumes(plan):
+    if str(plan.chosen.get("resume_from_checkpoint")).lower() not in ("none", "false"):
         raise UsageError("resume_from_checkpoint needs output_dir here, so that the page knows the run. Set it.")
     return library.unused_folder(plan.recipe.name)
 

@@ -19,7 +19,7 @@ from tests import processes, tiny
 from tests.scripts.recipes import call, report
 from trl_ext.errors import UsageError
 
-EVALUATE, PREDICT, EXPORT = (f"trl_ext/scripts/{name}.py" for name in ("evaluate", "predict", "export"))
+EVALUATE, PREDICT, EXPORT = (f"trl_ext/commands/{name}.py" for name in ("evaluate", "predict", "export"))
 SUMMARIES = {"a": "cat sat.", "b": "dog ran. cat ran."}
 
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from trl_ext.errors import UsageError
 
 __all__ = ["LearnCallback"]
 
@@ -35,3 +37,23 @@ class LearnCallback(TrainerCallback):
                 gave one.
             **kwargs: Accept these in an override, so that it goes on working if the event gains arguments.
         """
+
+
+def ask_callbacks(trainer: Trainer, batch: dict[str, Any]) -> dict[str, float]:
+    """Send `on_learn_on_batch`, and give the numbers that the callbacks put into its `result`."""
+    result: dict[str, Any] = {}
+    for callback in trainer.callback_handler.callbacks:
+        if hasattr(callback, "on_learn_on_batch"):
+            callback.on_learn_on_batch(
+                trainer.args, trainer.state, trainer.control, model=trainer.model, batch=batch, result=result
+            )
+    return {key: _as_number(key, value) for key, value in result.items()}
+
+
+def _as_number(key: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f'on_learn_on_batch put {value!r:.60} into result["{key}"]. Give one number, such as a mean.'
+        ) from error

@@ -23,6 +23,7 @@ from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 from trl.trainer.base_trainer import _BaseTrainer
 
+from trl_ext.callbacks import ask_callbacks
 from trl_ext.errors import UsageError
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
@@ -191,19 +192,8 @@ class RunTrainer(_BaseTrainer):
 
     def _learn_on_batch(self, batch: dict[str, Any]) -> None:
         """Send `on_learn_on_batch`, and keep its numbers for the next log."""
-        result: dict[str, Any] = {}
-        for callback in self.callback_handler.callbacks:
-            if hasattr(callback, "on_learn_on_batch"):
-                callback.on_learn_on_batch(
-                    self.args, self.state, self.control, model=self.model, batch=batch, result=result
-                )
-        for key, value in result.items():
-            try:
-                self._means.add(f"custom_metrics/{key}", float(value.detach() if torch.is_tensor(value) else value))
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise UsageError(
-                    f'on_learn_on_batch put {value!r:.60} into result["{key}"]. Give one number, such as a mean.'
-                ) from error
+        for key, value in ask_callbacks(self, batch).items():
+            self._means.add(f"custom_metrics/{key}", value)
 
     def _require_finite(self, loss: Tensor) -> Tensor:
         """Stop every rank before a non-finite loss is backpropagated."""

@@ -1,7 +1,7 @@
 """Whether a change leaves training as it was: small seeded runs, recorded in one checkout and compared in another.
 
-    python benchmarks/same_runs.py record /tmp/runs     # in the earlier checkout
-    python benchmarks/same_runs.py compare /tmp/runs    # in the later one
+    python benchmarks/same_runs.py record ../recorded     # in the earlier checkout
+    python benchmarks/same_runs.py compare ../recorded    # in the later one
 
 It holds every batch (samples, rewards, advantages), every logged number and the final weights. Run both on one machine.
 """

@@ -11,6 +11,7 @@ import transformers
 from datasets import Dataset
 
 from tests import tiny
+from tests.conformance.plain import rows_of
 from trl_ext import PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.rewards import Instructor
@@ -219,3 +220,36 @@ def test_the_folder_is_locked_until_the_loop_is_finished(tmp_path):
     assert not is_free()
     trainer.finish()
     assert is_free()
+
+
+def test_a_resumed_loop_saves_and_evaluates_the_checkpoints_weights_before_any_step(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 1}
+    first = looper(tmp_path, **options)
+    cat_steps(first, 1)
+    first.finish()
+    looper(tmp_path, resume_from_checkpoint="true", **options).save_model()
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not tiny.changed(tiny.weights(saved), tiny.weights(first.model))
+    assert tiny.changed(tiny.weights(saved), tiny.weights(tiny.model()))
+    looper(tmp_path, resume_from_checkpoint="true", **options).evaluate(tiny.prompts(2))
+    assert (tmp_path / "predictions" / "eval-step-1.jsonl").exists()
+
+
+@pytest.mark.parametrize(("kind", "start"), [("t5", tiny.PAD), ("bart", tiny.EOS)])
+def test_rows_as_transformers_generates_them_lose_the_decoders_start(tmp_path, kind, start):
+    trainer = looper(tmp_path, kind)
+    rows = torch.tensor([[start, *tiny.ids("cat sat. dog ran.")], [start, *tiny.ids("dog </s> <pad> <pad>")]])
+    with torch.no_grad():
+        trainer.step(["a", "b"], rows, torch.tensor([[1.0], [2.0]]))
+    assert tiny.row_of(trainer.batches[0], "cat sat. dog ran.", "token_rewards") == [0, 0, 0, 1]
+    assert tiny.row_of(trainer.batches[0], "dog </s>", "token_rewards") == [0, 2]
+
+
+def test_generated_text_stands_for_its_own_tokens_and_a_missing_column_is_empty(tmp_path):
+    trainer, rows = (
+        looper(tmp_path, prompt_template="{prompt} {input}"),
+        [{"prompt": "a", "input": "b"}, {"prompt": "c"}],
+    )
+    (completion, _) = completions = trainer.generate(rows)
+    trainer.step(rows, [each.text for each in completions], [1, 0])
+    assert sorted(rows_of(trainer.batches[0])) == [[[4, 5], completion.ids], [[6], completions[1].ids]]

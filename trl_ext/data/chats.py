@@ -41,17 +41,33 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **op
         own = [chat.pop(0)["content"]] if chat[0]["role"] == "system" else []
         chat.insert(0, {"role": "system", "content": "\n\n".join([*own, notice])})
     try:
-        return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
-    except (TemplateError, ValueError) as error:
+        text = str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
+        for part, altered in _tool_parts_altered(chat).items():
+            if altered != chat and tokenizer.apply_chat_template(altered, tokenize=False, **options) == text:
+                raise ValueError(f"it leaves out {part}.")
+    except (TemplateError, ValueError, TypeError) as error:
         roles = ", ".join(message["role"] for message in messages)
         raise UsageError(
             f"The chat template cannot write a chat with the roles {roles}: {error} Change the chat, or the template."
         ) from error
+    return text
+
+
+def _tool_parts_altered(chat: list[Message]) -> dict[str, list[Message]]:
+    """A template that writes one of these just as it writes `chat` ignores that part."""
+    other_call = [{"id": "000000000", "type": "function", "function": {"name": "?", "arguments": {}}}]
+    return {
+        "the tools' replies": [
+            each | {"content": each["content"] + "?"} if each["role"] == "tool" else each for each in chat
+        ],
+        "the tool calls": [each | {"tool_calls": other_call} if "tool_calls" in each else each for each in chat],
+    }
 
 
 def _with_calls_as_text(message: Message) -> Message:
     calls = [f"<tool_call>{_as_json(call['function'])}</tool_call>" for call in message.get("tool_calls", ())]
-    return message | {"content": message["content"] + "".join(calls)}
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": message["content"] + "".join(calls)}
 
 
 def _as_json(value: object) -> str:

@@ -142,9 +142,10 @@ class PromptEncoder:
         return f"which are over {self.max_length} tokens (truncation={self.truncation})."
 
     def _too_long(self, subject: str, length: int) -> UsageError:
+        ways = "left, right or middle" if self.truncation == "drop" else "left, right, middle or drop"
         return UsageError(
             f"{subject} has up to {length} tokens, and the limit is {self.max_length}. Raise max_prompt_length if the "
-            "model has room, or set truncation to left, right, middle or drop."
+            f"model has room, or set truncation to {ways}."
         )
 
     # Rendering

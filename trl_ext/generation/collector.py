@@ -110,7 +110,7 @@ class Collector:
         ]
         encoded = self.generator.encoder.encode_rows(told)
         if not all(encoded):
-            raise UsageError('The policy has nothing to read. Return an observation, or give the data a "prompt".')
+            raise UsageError('The policy has nothing to read. Give it a "prompt", or an environment\'s observation.')
         return encoded
 
     # What another way of sampling replaces

@@ -17,6 +17,8 @@ from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.sampling import Samples
 from trl_ext.generation.texts import Written
+from trl_ext.models.loading import Policy
+from trl_ext.models.positions import decoder_start
 from trl_ext.ppo.collectors import padded_logps
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.rewards.combined import Gradebook
@@ -70,14 +72,19 @@ def check_options(args: PPOConfig, has_own_collector: bool) -> None:
 
 def as_rows(prompts: Any, encoder: PromptEncoder) -> list[Row]:
     rows = [dict(each) if isinstance(each, Mapping) else {"prompt": each} for each in _as_list(prompts, "prompts")]
+    gaps = dict.fromkeys(name for row in rows for name in row)  # as a table would fill them
+    rows = [gaps | row for row in rows]
     encoder.check_rows(rows, "prompts")
     return rows
 
 
 def as_rollout(
-    prompts: Any, completions: Any, rewards: Any, generator: Generator, args: PPOConfig
+    prompts: Any, completions: Any, rewards: Any, generator: Generator, args: PPOConfig, known: Mapping[str, Completion]
 ) -> tuple[Rollout, Gradebook]:
-    """Every rank calls this, and all of them refuse what is wrong on one."""
+    """Every rank calls this, and all of them refuse what is wrong on one.
+
+    `known` holds what was just generated, by its text, which might be split into other tokens a second time.
+    """
     with _refusing_on_all_ranks():
         rows = as_rows(prompts, generator.encoder)
         completions, rewards = _as_list(completions, "completions"), _as_list(rewards, "rewards")
@@ -86,6 +93,8 @@ def as_rollout(
                 f"step got {len(rows)} prompts, {len(completions)} completions and {len(rewards)} rewards. "
                 "Pass one completion and one reward for each prompt."
             )
+        completions = [known.get(each, each) if isinstance(each, str) else _plain(each) for each in completions]
+        completions = _without_decoder_start(completions, generator.policy)
         decoding = generator.fitted(args.sampling, rows[0]["prompt"])
         episodes = [Episode(row, ids) for row, ids in zip(rows, generator.encoder.encode_rows(rows), strict=True)]
         for index, (episode, completion) in enumerate(zip(episodes, completions, strict=True)):
@@ -93,10 +102,12 @@ def as_rollout(
                 raise UsageError(f"prompts[{index}] has no tokens. Fill it in.")
             ids = _as_ids(completion, f"completions[{index}]", generator, decoding)
             episode.add(Turn(Written(generator.decode, episode.prompt_ids, ids), decoding.has_stopped(ids)))
+        if all(getattr(each, "shape", None) == (1,) for each in rewards):  # a reward model's logits
+            rewards = [each.item() for each in rewards]
         grades = [_as_grade(reward, f"rewards[{index}]", episodes[index]) for index, reward in enumerate(rewards)]
     _check_groups(episodes, args)
-    known = [getattr(each, "sampler_logps", None) or [None] for each in completions]
-    samples = Samples([], sampler_logps=padded_logps(known) if args.use_vllm else None)
+    logps = [getattr(each, "sampler_logps", None) or [None] for each in completions]
+    samples = Samples([], sampler_logps=padded_logps(logps) if args.use_vllm else None)
     return Rollout(episodes, samples=samples), Gradebook({"given": Grading(grades, [{}] * len(grades))}, [1.0])
 
 
@@ -125,6 +136,14 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _without_decoder_start(completions: list[Any], policy: Policy) -> list[Any]:
+    """transformers' `generate` puts an encoder-decoder's start before every row."""
+    start = decoder_start(policy) if policy.config.is_encoder_decoder else []
+    if all(isinstance(each, list) and each[: len(start)] == start and each != start for each in completions):
+        return [each[len(start) :] for each in completions]
+    return completions
+
+
 def _as_ids(completion: Any, name: str, generator: Generator, decoding: Decoding) -> list[int]:
     """Text counts as finished, so it gets the stop token if there is room. What follows a stop is padding."""
     limit, size = decoding.max_new_tokens, generator.vocabulary_size
@@ -132,7 +151,7 @@ def _as_ids(completion: Any, name: str, generator: Generator, decoding: Decoding
         ids = generator.tokenizer.encode(completion, add_special_tokens=False, verbose=False)
         ids += decoding.stop_ids[:1] if len(ids) < limit else []
     else:
-        ids = completion.ids if isinstance(completion, Completion) else _plain(completion)
+        ids = completion.ids if isinstance(completion, Completion) else completion
     if not (isinstance(ids, list) and ids and all(type(each) is int and 0 <= each < size for each in ids)):
         raise UsageError(
             f"{name} is {completion!r:.60}. Pass what generate returned, text, or token ids from 0 to {size - 1}."

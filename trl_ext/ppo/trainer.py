@@ -149,12 +149,14 @@ class PPOTrainer(GRPOBridge):
         self._has_looped = False
         self._generations = 0
         """The calls of `generate` since the last rollout."""
+        self._generated: dict[str, Completion] = {}
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
         if not self._is_opening_loop:
             check_trainable(self._has_data, self._rewards)
-            self.finish()
+            self._close_loop()
+            self._has_looped = False
         self._buffer.position = self._buffer.remaining = 0
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -173,15 +175,17 @@ class PPOTrainer(GRPOBridge):
             One completion for each prompt, with its `text`, `ids` and `sentences`.
         """
         rows = own_loop.as_rows(prompts, self._local.generator.encoder)
-        if self.args.resume_from_checkpoint and not (self._loop or self.state.global_step):
-            self._start_loop()
+        self._resume_loop()
         self._models.after_rollouts(self._progress.num_rollouts)
         stream = replace(self._stream(len(rows)), first_turn=self._generations)
         self._generations += 1
         nlpo = self._models.nlpo
         rollout = self._single.collect(rows, self.args.sampling, stream, restrict=nlpo and nlpo.reader)
-        return Completion.all_of(rollout)
+        completions = Completion.all_of(rollout)
+        self._generated |= {each.text: each for each in completions}
+        return completions
 
+    @torch.enable_grad()
     def step(
         self, prompts: Sequence[Prompt | Row], completions: Sequence[Any], rewards: Sequence[Any]
     ) -> dict[str, float]:
@@ -197,11 +201,16 @@ class PPOTrainer(GRPOBridge):
         Returns:
             The means over this step and all ranks of what training logs, such as `reward`, `kl` and `loss`.
         """
-        rollout, grades = own_loop.as_rollout(prompts, completions, rewards, self._local.generator, self.args)
+        rollout, grades = own_loop.as_rollout(
+            prompts, completions, rewards, self._local.generator, self.args, self._generated
+        )
         if not (self._loop or self._has_looped):
             self._start_loop()
         if not self._loop or self.state.global_step >= self.state.max_steps:
-            raise UsageError(f"The run has ended at step {self.state.global_step}. Resume it with a higher max_steps.")
+            raise UsageError(
+                f"The run has ended at step {self.state.global_step}, by max_steps, a callback or finish(). To go on, "
+                "make a new trainer with resume_from_checkpoint, and with room under any max_steps."
+            )
         self._local.generator.check_once([episode.prompt_ids for episode in rollout.episodes])
         self._models.after_rollouts(self._progress.num_rollouts)
         self._means.listener, self._buffer.position = RunningMeans(), 0
@@ -211,6 +220,12 @@ class PPOTrainer(GRPOBridge):
     def finish(self) -> None:
         """End a loop of `step`s as `train` ends: a last log, `on_train_end`, and the best model if asked for."""
         self._close_loop()
+
+    def _resume_loop(self) -> None:
+        """Before the weights are first used, they become those of `resume_from_checkpoint`."""
+        has_begun = self._has_looped or self.is_in_train or self.state.global_step
+        if self.args.resume_from_checkpoint and not has_begun:
+            self._start_loop()
 
     def _start_loop(self) -> None:
         own_loop.check_options(self.args, self._local.has_environment or bool(self.rollout_func))
@@ -242,7 +257,7 @@ class PPOTrainer(GRPOBridge):
         self._buffer.fill(experience.as_batch())
         self._loss.has_drifted = False
         self._progress.num_rollouts += 1
-        self._generations = 0
+        self._generations, self._generated = 0, {}
 
     def _stream(self, count: int) -> Stream:
         """A group's episodes share their environment's seed."""
@@ -306,6 +321,8 @@ class PPOTrainer(GRPOBridge):
 
         The outputs go to `predictions/<prefix>-step-<N>.jsonl` in `output_dir`. Training is not affected.
         """
+        if not self._has_data:
+            self._resume_loop()
         try:
             return self.evaluator.evaluate(self, eval_dataset, metric_key_prefix)
         finally:
@@ -324,6 +341,11 @@ class PPOTrainer(GRPOBridge):
         return self.evaluator.comparison(split)
 
     # Saving and resuming
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if not self._has_data:  # or the starting weights would replace the trained ones
+            self._resume_loop()
+        super().save_model(*args, **kwargs)
 
     def _save_beside_model(self, folder: Path) -> None:
         self._models.save_beside_policy(folder, self.args.should_save)

@@ -186,7 +186,8 @@ class RunTrainer(_BaseTrainer):
     def _close_loop(self) -> None:
         loop, self._loop, self._means.listener = self._loop, None, None
         if loop is not None:
-            self._finalize_training(None, 0, loop.arguments["start_time"])
+            samples = self.get_total_train_batch_size(self.args) * self.state.max_steps
+            self._finalize_training(None, samples, loop.arguments["start_time"])
 
     # Learning
 

@@ -58,6 +58,7 @@ def with_added_tokens(folder, **settings):
     return adapted, tiny.saved(folder / "adapter", adapted, words=[*tiny.WORDS, "new", "newer"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [16, 17]}]
 )

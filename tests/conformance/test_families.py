@@ -59,6 +59,7 @@ def decoding(**settings):
     return Decoding(**{"max_new_tokens": 6, "pad_id": tiny.PAD, "stop_ids": [tiny.EOS, 16, 17, 18]} | settings)
 
 
+@pytest.mark.slow
 @families(IN_CI)
 @torch.no_grad()
 def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off(name, monkeypatch):
@@ -87,6 +88,7 @@ def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off
         )
 
 
+@pytest.mark.slow
 @families(IN_CI)
 @torch.no_grad()
 def test_generation_starts_and_stops_as_generate_does(name):

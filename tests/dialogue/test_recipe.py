@@ -85,6 +85,7 @@ def test_evaluating_alone_repeats_the_report(tmp_path, finished, town_dir, model
     assert report["after"] == pytest.approx(read_report(finished)[stage])
 
 
+@pytest.mark.matrix
 def test_ppo_mends_what_imitation_got_wrong(tmp_path, finished, town_dir):
     """The town's clerk tells facts unasked, and is slow to admit that nothing matches."""
     start = ("--model_name_or_path", finished / "imitation", "--skip_imitation", "--data_dir", town_dir, *QUICK)

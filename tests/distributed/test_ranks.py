@@ -106,6 +106,7 @@ def test_one_process_resumes_exactly_in_a_new_one(tmp_path):
     torch.testing.assert_close(resumed["batches"], whole["batches"][5:], atol=0, rtol=0)
 
 
+@pytest.mark.matrix
 def test_a_killed_run_resumes_to_the_same_weights():
     output = processes.run(
         "benchmarks/kill_and_resume.py", "--kills", 1, env={"PYTHONPATH": str(processes.ROOT / "benchmarks")}
@@ -149,6 +150,7 @@ def test_another_world_size_goes_on_from_a_fresh_rollout_and_says_so(ranks, tmp_
     assert tiny.logged(resumed, "kl_coef")[-1] == json.loads((checkpoint / "ppo_state.json").read_text())["kl_coef"]
 
 
+@pytest.mark.matrix
 def test_a_run_of_one_process_goes_on_under_zero3_until_a_signal_to_one_rank_stops_both(tmp_path):
     tiny.saved(tmp_path / "gpt2", tiny.model())
     job = {"kind": "gpt2", "rewards": ["signals_the_second_rank"], "use_kl_loss": True, "critic_warmup": 9}

@@ -229,7 +229,7 @@ def test_mistakes_are_named(tmp_path, arguments, message):
         played(tmp_path, **arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_example_trains_without_data(tmp_path):
     output = processes.run("examples/guessing_game.py", tiny.saved(tmp_path / "model", tiny.model()), 10, cwd=tmp_path)
     assert "env/won" in output and (tmp_path / "runs/guessing/checkpoint-10/critic.safetensors").exists()

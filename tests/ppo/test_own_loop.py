@@ -51,6 +51,7 @@ class Kept(Instructor):
 SEVERAL_STEPS = {"per_device_train_batch_size": 2, "steps_per_generation": 4, "gradient_accumulation_steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -73,6 +74,7 @@ def test_fed_the_same_completions_and_rewards_step_makes_the_update_of_train(tmp
         assert tiny.logged(own, name) == pytest.approx(tiny.logged(trained, name), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["t5", "gpt2"])
 def test_a_hand_written_loop_teaches_a_tiny_model_at_a_constant_rate(tmp_path, kind):
     results = cat_steps(looper(tmp_path, kind, lr_scheduler_type="linear", logging_steps=100), 25, PROMPTS * 2)

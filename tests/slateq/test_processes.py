@@ -59,7 +59,7 @@ def test_the_recipe_refuses_flags_that_cannot_work(tmp_path, monkeypatch, flags,
         run_here(monkeypatch, tmp_path, *flags)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_recipe_logs_to_wandb_and_resumes_in_a_new_process(tmp_path, monkeypatch):
     printed = processes.run(RECIPE, "--output_dir", tmp_path / "whole", *SMALL)
     assert "myopic" in printed and "random" in printed
@@ -119,7 +119,7 @@ def test_two_ranks_agree_resume_and_equal_one_process(tmp_path, config):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_rank_command_prints_nothing_but_its_lines(tmp_path):
     train(tmp_path, train_dataset=bait_logs()).save_model()
     path = tmp_path / "requests.csv"

@@ -170,7 +170,7 @@ def test_a_run_that_never_overwrote_its_folder_does_not_resume_the_earlier_one(l
     assert "resume_from_checkpoint: auto" in resume_run(library.get("a"), library).config_file.read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_run_is_stopped_and_then_resumed_to_its_end(library):
     sizes = {"num_envs": "4", "eval_episodes": "4", "per_device_train_batch_size": "4", "learning_starts": "4"}
     tiny_run = plan("slateq", **sizes, max_steps="40", logging_steps="1", report_to="")

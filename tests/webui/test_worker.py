@@ -21,7 +21,7 @@ def fatal(**_):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_users_reward_can_print_wait_or_crash_and_the_form_still_answers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(REWARDS)

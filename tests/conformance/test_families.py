@@ -17,7 +17,8 @@ from tests.conformance import architectures, plain
 from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
 from trl_ext.generation.decoding import Decoding
-from trl_ext.generation.sampling import beam_search, left_pad, sample, token_logps
+from trl_ext.generation.sampling import beam_search, can_batch_beams, left_pad, sample, token_logps
+from trl_ext.models import head
 from trl_ext.models.critic import NO_SEPARATE_CRITIC, build_critic
 from trl_ext.models.families import REFUSED, adapt
 from trl_ext.models.fast import encoders, products
@@ -64,6 +65,7 @@ def decoding(**settings):
 @torch.no_grad()
 def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off(name, monkeypatch):
     monkeypatch.setattr(encoders, "_CHUNK_TOKENS", {"cpu": 2 * len(LONG)})
+    monkeypatch.setattr(head, "_LEAST_TOKENS", 16)
     monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(products, "_ROWS", range(2, 7))
     (ours, stock), uniforms = pair(name), torch.rand(6, 6, generator=torch.Generator().manual_seed(1))
@@ -111,8 +113,10 @@ def test_generation_starts_and_stops_as_generate_does(name):
         stops = [generated(prompt, None)[place] for prompt, place in zip(prompts, (4, 2), strict=True)]
         greedy = sample(ours, prompts, decoding(temperature=0, stop_ids=stops, constraints=limits), torch.zeros(2, 6))
         assert greedy.completion_ids == [generated(prompt, stops) for prompt in prompts]
-        beams = beam_search(ours, prompts, decoding(num_beams=2, stop_ids=[tiny.EOS], constraints=limits), "cpu")
-        assert beams.completion_ids == [generated(prompt, [tiny.EOS], beams=2) for prompt in prompts]
+        two_beams = decoding(num_beams=2, stop_ids=[tiny.EOS], constraints=limits)
+        batches = [prompts] if can_batch_beams(ours) else [[prompt] for prompt in prompts]
+        beams = [ids for batch in batches for ids in beam_search(ours, batch, two_beams, "cpu").completion_ids]
+        assert beams == [generated(prompt, [tiny.EOS], beams=2) for prompt in prompts]
 
 
 @families(IN_CI)

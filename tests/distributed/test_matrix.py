@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from tests.distributed.jobs import cell_jobs, check_cell, launch_then_resume, result
+from tests import tiny
+from tests.distributed.jobs import cell_jobs, check_cell, launch, launch_then_resume, result
 
 pytestmark = pytest.mark.matrix
 
@@ -21,9 +22,9 @@ CELLS = list(itertools.product(["llama", "t5"], ["head", "critic", "lora"]))
 @pytest.fixture(scope="module", params=BACKENDS)
 def launched(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    launch_then_resume(
-        folder, request.param, {name: job for cell in CELLS for name, job in cell_jobs(folder, *cell).items()}
-    )
+    jobs = {name: job for cell in CELLS for name, job in cell_jobs(folder, *cell).items()}
+    jobs |= {"diverge": {"kind": "gpt2"}, "uneven": {"kind": "llama", "uneven": True, "nlpo_top_p": 0.9}}
+    launch_then_resume(folder, request.param, jobs)
     return folder, BACKENDS[request.param]
 
 
@@ -32,3 +33,23 @@ def test_cell_trains_saves_and_resumes(launched, kind, parts):
     folder, backend = launched
     assert result(folder, f"{kind}-{parts}")["backend"] == backend
     check_cell(folder, kind, parts)
+
+
+def test_uneven_ranks_agree_and_a_non_finite_gradient_changes_nothing(launched):
+    folder, _ = launched
+    assert not tiny.changed(*(result(folder, "uneven", rank)["weights"] for rank in (0, 1)))
+    assert result(folder, "diverge")["changed"] == []
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"for_deepspeed": {"zero_optimization": {"stage": 0}}},
+        {"bf16": True, "for_deepspeed": {"bf16": {"enabled": True, "check_grad_overflow": False}}},
+        {"bf16": True},
+    ],
+    ids=["stage 0", "bf16, unchecked", "bf16"],
+)
+def test_a_non_finite_gradient_changes_nothing_whatever_deepspeed_checks_itself(tmp_path, job):
+    launch(tmp_path, "deepspeed_zero2", {"diverge": {"kind": "gpt2"} | job})
+    assert result(tmp_path, "diverge")["changed"] == []

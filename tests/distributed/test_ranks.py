@@ -42,10 +42,13 @@ def ranks(request, tmp_path_factory):
     limited = {"nlpo_top_p": 0.9, "nlpo_refresh_rollouts": 1, "top_k": 8, "keep_sampling_mask": True}
     jobs |= cell_jobs(folder, "gpt2", "head", num_iterations=2, max_policy_drift=1e-9, **limited)
     jobs["silent rank"] = {"kind": "gpt2", "rewards": ["unscored_on_the_second_rank"]}
-    jobs["uneven"] = {"kind": "llama", "uneven": True, "ds3_gather_for_generation": False}
+    jobs["uneven"] = {"kind": "llama", "uneven": True, "use_kl_loss": True, "eval_num_beams": 2}
+    jobs["uneven, never whole"] = {"kind": "t5", "uneven": True, "ds3_gather_for_generation": False}
+    jobs["diverge"] = {"kind": "gpt2", "save_steps": 1}
     for keep_history in (True, False):
         turns = {"episodes": True, "keep_history": keep_history, "use_kl_in_reward": True}
-        jobs[f"turns {keep_history}"] = {"kind": "llama", "ds3_gather_for_generation": False} | turns
+        turns |= {"ds3_gather_for_generation": keep_history, "per_device_sampling_batch_size": 5}
+        jobs[f"turns {keep_history}"] = {"kind": "llama"} | turns
     jobs["reward model"] = {"kind": "gpt2", "rewards": [str(folder / "reward")], "max_steps": 1}
     jobs["warm-up"] = {"kind": "gpt2", "critic_warmup": 2, "weight_decay": 0.1}
     jobs["train"] = SAME_UPDATE | {"rewards": ["kept_share"], "max_steps": 4, "steps_per_generation": 4}
@@ -121,8 +124,17 @@ def test_a_rank_with_no_valid_token_neither_hangs_nor_shifts_the_whitening(ranks
     assert (advantages.mean().item(), advantages.std().item()) == pytest.approx((0, 1), abs=1e-5)
 
 
-def test_ranks_whose_completions_end_at_1_and_20_tokens_finish(ranks):
-    assert [result(ranks, "uneven", rank)["batches"][1]["completion_ids"].shape[1] for rank in (0, 1)] == [1, 20]
+@pytest.mark.parametrize("name", ["uneven", "uneven, never whole"])
+def test_ranks_whose_completions_end_at_1_and_20_tokens_finish(ranks, name):
+    first, second = (result(ranks, name, rank) for rank in (0, 1))
+    assert [each["batches"][1]["completion_ids"].shape[1] for each in (first, second)] == [1, 20]
+    assert not tiny.changed(first["weights"], second["weights"])
+    assert (first["held"] == 0) == (first["backend"] == "DEEPSPEED")
+
+
+def test_a_gradient_that_overflows_on_one_rank_stops_both_before_the_weights_and_the_checkpoint(ranks):
+    assert [result(ranks, "diverge", rank)["changed"] for rank in (0, 1)] == [[], []]
+    assert [each.name for each in (ranks / "diverge").glob("checkpoint-*")] == ["checkpoint-1"]
 
 
 def test_a_reward_model_scores_on_every_rank(ranks):

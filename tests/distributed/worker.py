@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from accelerate import DistributedType, PartialState
+from accelerate import DeepSpeedPlugin, DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from tests import tiny
 from trl_ext.callbacks import LearnCallback
 from trl_ext.errors import UsageError
+from trl_ext.models import head
 from trl_ext.models.weights import read_weight
 from trl_ext.ppo import Step
 from trl_ext.rewards import RougeInstructor
@@ -74,6 +75,38 @@ def leave_collectives_to_gloo():
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def shard_tiny_weights_too():
+    """By default ZeRO-3 keeps small weights whole, and those that it will soon use again."""
+    set_up = DeepSpeedPlugin.__post_init__
+
+    def set_up_to_shard(self):
+        set_up(self)
+        limits = ("param_persistence_threshold", "max_reuse_distance")
+        self.deepspeed_config["zero_optimization"] |= {f"stage3_{name}": 0 for name in limits}
+
+    DeepSpeedPlugin.__post_init__ = set_up_to_shard
+
+
+class PoisonOnTheSecondRank(LearnCallback):
+    """The loss stays finite, and the gradient of step 2 does not."""
+
+    def on_learn_on_batch(self, args, state, control, *, model, batch, result, **kwargs):
+        self.weights = {key: read_weight(value) for key, value in model.named_parameters()}
+        if args.world_size - 1 == RANK and state.global_step == 1:
+            model.critic.register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * math.inf,))
+
+
+def diverge(name, kind, folder, for_deepspeed=None, **options):
+    poison = PoisonOnTheSecondRank()
+    trainer = tiny.trainer(folder / name, str(folder / kind), callbacks=[poison], save_strategy="steps", **options)
+    if for_deepspeed:
+        trainer.accelerator.state.deepspeed_plugin.deepspeed_config.update(for_deepspeed)
+    with pytest.raises(FloatingPointError, match="gradient of step 2 is not finite"):
+        trainer.train()
+    after = {key: read_weight(value) for key, value in trainer.model.named_parameters()}
+    torch.save({"changed": sorted(tiny.changed(poison.weights, after))}, folder / f"{name}.{RANK}.pt")
+
+
 def kept_share(prompts, completion_ids, **_):
     PROMPTS_SEEN.append(prompts)
     return [sum(row) % 7 / 7 for row in completion_ids]
@@ -92,7 +125,7 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
     given |= {"environment_factory": OneOrThreeTurns} if episodes else {}
     functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
-    if uneven:  # the first rank stops after one token, and the second writes twenty
+    if uneven:  # the first rank stops after one token, and the second writes twenty, which are several chunks
         words = range(len(tiny.WORDS))
         limits = {"min_new_tokens": 20} if RANK else {"suppress_tokens": [word for word in words if word != tiny.EOS]}
         options |= {"max_completion_length": 20, "generation_kwargs": limits, "eval_generation_kwargs": limits}
@@ -111,6 +144,7 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
         "logs": trainer.state.log_history,
         "evaluation": metrics,
         "world_size": trainer.accelerator.num_processes,
+        "held": sum(weight.numel() for weight in trainer.model.parameters()),
         "backend": trainer.accelerator.distributed_type.value,
     }
     torch.save(result, folder / f"{name}.{RANK}.pt")
@@ -121,7 +155,9 @@ if __name__ == "__main__":
         allow_fsdp_on_cpus()
         if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
             leave_collectives_to_gloo()
+    shard_tiny_weights_too()
+    head._LEAST_TOKENS = 32
     path = Path(sys.argv[1])
     for job_name, job in json.loads(path.read_text()).items():
         print("job:", job_name, flush=True)
-        run(job_name, folder=path.parent, **job)
+        (diverge if job_name.startswith("diverge") else run)(job_name, folder=path.parent, **job)

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from peft import get_peft_model
@@ -5,6 +7,7 @@ from peft import get_peft_model
 from tests import tiny
 from tests.models.test_packing import COMPLETIONS, PROMPTS, model_of
 from tests.models.test_scoring import batch_of
+from trl_ext.models import head
 from trl_ext.models.fast import vocabulary
 from trl_ext.models.scoring import logits_and_states, score
 
@@ -42,11 +45,11 @@ def assert_scores_among_the_candidates(model):
 
 
 @pytest.mark.parametrize("model_type", vocabulary.NARROWABLE)
-def test_a_narrowed_head_gives_the_scores_and_gradients_of_the_whole_one(model_type):
-    model, widths = model_of(model_type), []
-    model.get_output_embeddings().register_forward_hook(lambda _, args, logits: widths.append(logits.shape[2]))
-    assert_scores_among_the_candidates(model)
-    assert widths == [6, len(tiny.WORDS)]
+def test_a_narrowed_head_gives_the_scores_and_gradients_of_the_whole_one(model_type, monkeypatch):
+    monkeypatch.setattr(head, "_LEAST_TOKENS", 5)
+    monkeypatch.setattr(head, "narrow_logits", Mock(wraps=vocabulary.narrow_logits))
+    assert_scores_among_the_candidates(model_of(model_type))
+    assert head.narrow_logits.call_count > 1
 
 
 def test_so_does_one_with_a_bias():

@@ -165,6 +165,9 @@ SAMPLING = {
             *run.first["old_per_token_logps"][:, [6, 12]].exp().amax(0), 1e-6
         ),  # turns 2 and 3 read alike
     ),
+    "per_device_sampling_batch_size": CoveredBy(
+        "ppo/test_memory.py", "test_sampling_in_smaller_batches_makes_the_same_rollout"
+    ),
     "ds3_gather_for_generation": CoveredBy(
         "distributed/test_ranks.py", "test_ranks_whose_completions_end_at_1_and_20_tokens_finish"
     ),

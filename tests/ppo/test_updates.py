@@ -236,10 +236,6 @@ def test_nothing_non_finite_reaches_the_weights(tmp_path, quantity):
     assert not tiny.changed(before, tiny.weights(run.model))
 
 
-def test_trainable_fp16_weights_are_upcast(tmp_path):
-    assert tiny.trainer(tmp_path, tiny.model().half(), fp16=True).model.dtype == torch.float32
-
-
 def test_bf16_and_activation_checkpointing_train(tmp_path):
     run = tiny.trained(tmp_path, "t5", bf16=True, activation_checkpointing=True, use_kl_loss=True, freeze_encoder=True)
     first, second = tiny.logged(run, "kl")

@@ -9,7 +9,7 @@ from trl_ext.functional.masked import at_least_float32
 
 # Elements in a chunk: on a CPU it should fit the cache; on a GPU, fill the device.
 _CHUNK_ELEMENTS = {"cpu": 2**19}
-_DEVICE_CHUNK_ELEMENTS = 2**26
+_DEVICE_CHUNK_ELEMENTS = 2**24
 _EXCLUDED = -1e30  # finite, so that an excluded token adds 0 to the entropy and not NaN
 
 
@@ -87,6 +87,20 @@ def top_p_mask(logits: Tensor, top_p: float, min_tokens: int) -> Tensor:
     keep = probabilities.cumsum(1) - probabilities < top_p
     keep[:, :min_tokens] = True
     return torch.zeros_like(keep).scatter(1, order, keep)
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """A `(tokens, vocabulary)` mask in an eighth of its bytes."""
+    eights = torch.nn.functional.pad(mask, (0, -mask.shape[1] % 8)).unflatten(1, (-1, 8))
+    return (eights * _bit_values(mask.device)).sum(2, dtype=torch.uint8)
+
+
+def unpack_bits(packed: Tensor, vocabulary: int) -> Tensor:
+    return (packed[:, :, None] & _bit_values(packed.device)).flatten(1)[:, :vocabulary].bool()
+
+
+def _bit_values(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> Tensor:

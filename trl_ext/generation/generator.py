@@ -1,7 +1,8 @@
 """Completing prompts with a policy, however it is sharded. Training, evaluation and `trl-ext predict` share this."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +13,23 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from trl.distributed import DistributedBackend
-from trl.models import unwrap_model_for_generation
 
 from trl_ext.data.prompts import Prompt, PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_token_ids
-from trl_ext.generation.sampling import Samples, beam_search, sample
+from trl_ext.generation.sampling import Samples, beam_search, can_batch_beams, sample
 from trl_ext.generation.self_check import check_shortcuts
 from trl_ext.generation.texts import text_decoder
+from trl_ext.models.critic import CRITIC_PREFIX
 from trl_ext.models.fast.products import weights_first
 from trl_ext.models.fast.shortcuts import switched_off
 from trl_ext.models.loading import Policy
+from trl_ext.models.memory import SMALLER_MODEL, advising
 from trl_ext.models.ranks import on_any_rank
+from trl_ext.models.weights import gathered_for_many_passes
+
+# The default bounds of a batch in sampling. Its cache grows with its tokens, and each step's logits with its rows.
+_MOST_TOKENS, _MOST_ROWS = 2**18, 512
 
 
 class Generator:
@@ -40,11 +46,11 @@ class Generator:
         self.policy, self.encoder, self.accelerator = policy, encoder, accelerator
         self.tokenizer = encoder.tokenizer
         self._args, self._wrapped = args, wrapped or (lambda: policy)
-        self._gathers_once = getattr(args, "ds3_gather_for_generation", True)
         self._is_ready = self.is_checked = False
         backend = DistributedBackend(accelerator)
-        self.steps_are_collective = backend.is_fsdp or (backend.is_zero3 and not self._gathers_once)
-        """Whether each forward pass gathers weights, so that all ranks must make the same number."""
+        self._gathers_once = backend.is_zero3 and getattr(args, "ds3_gather_for_generation", True)
+        # Even with whole weights, ZeRO-3 compares its ranks as a forward pass starts.
+        self._steps_are_collective = backend.is_fsdp or backend.is_zero3
         if self.tokenizer.eos_token_id is None:
             raise UsageError("The tokenizer has no EOS token, so an output could never end. Give it one.")
         has_template = bool(self.tokenizer.chat_template)
@@ -76,15 +82,12 @@ class Generator:
         if self._is_ready:
             yield
             return
-        was_training, self._is_ready = self.policy.training, True
+        engine, was_training, self._is_ready = self._wrapped(), self.policy.training, True
+        own = (weight for name, weight in self.policy.named_parameters() if not name.startswith(CRITIC_PREFIX))
         try:
             with (
-                unwrap_model_for_generation(
-                    self._wrapped(),
-                    self.accelerator,
-                    gather_deepspeed3_params=self._gathers_once,
-                    gradient_checkpointing_kwargs=self._args.activation_checkpointing_kwargs,
-                ),
+                advising("writing completions", self._memory_advice),
+                gathered_for_many_passes(engine, own) if self._gathers_once else nullcontext(),
                 torch.no_grad(),
                 self.accelerator.autocast(),
                 weights_first(self.policy.eval(), switched_off(self.policy)),
@@ -94,9 +97,15 @@ class Generator:
             self._is_ready = False
             self.policy.train(was_training)
 
+    @property
+    def _memory_advice(self) -> str:
+        sizes = "per_device_sampling_batch_size (in evaluation, per_device_eval_batch_size)"
+        of_model = "set ds3_gather_for_generation to false" if self._gathers_once else SMALLER_MODEL
+        return f"To need less, lower {sizes}, max_prompt_length or max_completion_length; or {of_model}."
+
     def on_any_rank(self, flag: Tensor | bool) -> bool:
         """`flag` on any of the ranks that have to keep in step."""
-        return on_any_rank(self.accelerator, flag) if self.steps_are_collective else bool(flag)
+        return on_any_rank(self.accelerator, flag) if self._steps_are_collective else bool(flag)
 
     def check_once(self, prompt_ids: list[list[int]]) -> None:
         """Hold the policy to its plain forward pass, on the first prompts that it reads."""
@@ -108,7 +117,7 @@ class Generator:
 
     @property
     def _in_step(self) -> Callable[[Tensor], bool] | None:
-        return self.on_any_rank if self.steps_are_collective else None
+        return self.on_any_rank if self._steps_are_collective else None
 
     def complete(
         self, prompt_ids: list[list[int]], decoding: Decoding, streams: Sequence[Sequence[int]], **options: Any
@@ -117,12 +126,30 @@ class Generator:
 
         `decoding` is `fitted`, and `options` are those of `sample`.
         """
-        device = self.accelerator.device
+        size, parts = self._batch_size(prompt_ids, decoding), list[Samples]()
         with self.ready():
             self.check_once(prompt_ids)
-            if decoding.num_beams > 1:
-                return beam_search(self.policy, prompt_ids, decoding, device)
-            sources = [np.random.default_rng([self._args.seed, *stream]) for stream in streams]
-            uniforms = np.stack([source.random(decoding.max_new_tokens, dtype=np.float32) for source in sources])
-            on_device = torch.from_numpy(uniforms).to(device)
-            return sample(self.policy, prompt_ids, decoding, on_device, on_any_rank=self._in_step, **options)
+            while self.on_any_rank(size * len(parts) < len(prompt_ids)):
+                # A rank with no rows left writes its first again, for the sake of the others.
+                start = size * len(parts)
+                rows = slice(start, start + size) if start < len(prompt_ids) else slice(1)
+                parts.append(self._complete_batch(prompt_ids[rows], decoding, streams[rows], **options))
+        return Samples.joined(parts[: math.ceil(len(prompt_ids) / size)])
+
+    def _batch_size(self, prompt_ids: list[list[int]], decoding: Decoding) -> int:
+        if decoding.num_beams > 1 and not can_batch_beams(self.policy):
+            return 1
+        fitting = _MOST_TOKENS // (max(map(len, prompt_ids)) + decoding.max_new_tokens)
+        return getattr(self._args, "per_device_sampling_batch_size", None) or min(max(fitting, 1), _MOST_ROWS)
+
+    def _complete_batch(
+        self, prompt_ids: list[list[int]], decoding: Decoding, streams: Sequence[Sequence[int]], **options: Any
+    ) -> Samples:
+        device = self.accelerator.device
+        if decoding.num_beams > 1:
+            in_step = self._steps_are_collective and self.accelerator.num_processes > 1
+            return beam_search(self.policy, prompt_ids, decoding, device, in_step)
+        sources = [np.random.default_rng([self._args.seed, *stream]) for stream in streams]
+        uniforms = np.stack([source.random(decoding.max_new_tokens, dtype=np.float32) for source in sources])
+        on_device = torch.from_numpy(uniforms).to(device)
+        return sample(self.policy, prompt_ids, decoding, on_device, on_any_rank=self._in_step, **options)

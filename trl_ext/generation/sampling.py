@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, StoppingCriteriaList
 from trl.trainer.utils import pad
 
@@ -34,6 +35,20 @@ class Samples:
     """If asked for, the `(batch, max_new_tokens, top_k)` tokens that each one was drawn among, padded with -1."""
     sampler_logps: Tensor | None = None
     """`(batch, tokens)`, as another engine than our own model computed them."""
+
+    @staticmethod
+    def joined(parts: "list[Samples]") -> "Samples":
+        """The results of several calls of `sample`, as those of one."""
+        if len(parts) == 1:
+            return parts[0]
+        states = [row for part in parts if part.encoder_states is not None for row in part.encoder_states]
+        candidates = [part.candidates for part in parts if part.candidates is not None]
+        return Samples(
+            [ids for part in parts for ids in part.completion_ids],
+            pad_sequence(states, batch_first=True) if states else None,
+            {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores},
+            torch.cat(candidates) if candidates else None,
+        )
 
 
 @torch.no_grad()
@@ -126,13 +141,17 @@ def token_logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: 
     return scaled.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
 
+def can_batch_beams(model: Policy) -> bool:
+    """`generate` pads on the left, and goes by the longest row."""
+    return uses(model, Shortcut.CACHE) and not rope_threshold(model.config)
+
+
 @torch.no_grad()
 def beam_search(
-    model: Policy, prompt_ids: Sequence[Sequence[int]], decoding: Decoding, device: torch.device
+    model: Policy, prompt_ids: Sequence[Sequence[int]], decoding: Decoding, device: torch.device, in_step: bool = False
 ) -> Samples:
-    is_plain = not uses(model, Shortcut.CACHE) or bool(rope_threshold(model.config))
-    if is_plain and len(prompt_ids) > 1:  # `generate` pads on the left, and goes by the longest row
-        return Samples([beam_search(model, [prompt], decoding, device).completion_ids[0] for prompt in prompt_ids])
+    """For one prompt alone, unless `can_batch_beams`. With `in_step`, all ranks take the same number of steps."""
+    is_plain = not can_batch_beams(model)
     ids, mask = left_pad(prompt_ids, decoding.pad_id, device)
     settings = GenerationConfig(
         num_beams=decoding.num_beams,
@@ -157,7 +176,11 @@ def beam_search(
             if decoding.stop_strings:
                 stops.append(lambda so_far, *_, **__: decoding.has_just_stopped(so_far[:, length:], 1))
             sequences = base.generate(
-                input_ids=ids, attention_mask=mask, logits_processor=limits, stopping_criteria=stops
+                input_ids=ids,
+                attention_mask=mask,
+                logits_processor=limits,
+                stopping_criteria=stops,
+                synced_gpus=in_step,
             )
     finally:
         base.generation_config = inherited

@@ -22,6 +22,7 @@ from trl_ext.models.weights import fill_from_file, find_misfit
 logger = logging.getLogger(__name__)
 
 CRITIC_FILE = "critic.safetensors"
+CRITIC_PREFIX = "critic."
 _CRITIC_VERSION = 1
 NO_SEPARATE_CRITIC = (
     "blt",

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
 import transformers
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
@@ -104,9 +103,3 @@ def disable_dropout(model: nn.Module) -> None:
 
 def _as_in_evaluation(module: nn.Module, args: object) -> None:
     module.training = False
-
-
-def upcast_trainable_fp16(model: nn.Module) -> None:
-    """Adam's updates vanish in fp16 weights, and the gradient scaler refuses them."""
-    if any(parameter.requires_grad and parameter.dtype == torch.float16 for parameter in model.parameters()):
-        model.float()

@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +10,14 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from trl_ext.functional.logits import candidate_columns, logps_and_entropies
+from trl_ext.functional.logits import candidate_columns, logps_and_entropies, pack_bits, unpack_bits
 from trl_ext.functional.masked import spread
 from trl_ext.models.fast.packing import Packing, plan_packing
 from trl_ext.models.fast.shortcuts import Shortcut, uses
-from trl_ext.models.fast.vocabulary import can_narrow, narrowed
+from trl_ext.models.head import Head, Reduce
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, max_positions, position_ids, rope_threshold
 
@@ -126,9 +124,9 @@ def _encoder_decoder_inputs(
 def logits_and_states(runner: nn.Module, model: Policy, batch: Batch) -> tuple[Tensor, Tensor]:
     """`(valid tokens, vocabulary)` logits, in row order, and the `(valid tokens, width)` states that they come from."""
     inputs, predicts = teacher_forced_inputs(model, batch)
-    states: list[Tensor] = []
-    with _project_only(model, predicts, states):
-        return runner(**inputs).logits[0], states[0]
+    head = Head(model, predicts, in_chunks=False)
+    with head.watching():
+        return runner(**inputs).logits[0], head.states
 
 
 def _has_experts(model: Policy) -> bool:
@@ -149,46 +147,40 @@ def score(
 ) -> Scores:
     """Score a batch in one call of `runner`, which is `model` or the DDP or DeepSpeed wrapper around it.
 
-    `allowed`, `(valid tokens, vocabulary)`, limits each position's distribution to the tokens that it marks.
+    `allowed`, a `(valid tokens, vocabulary)` mask after `pack_bits`, limits each distribution to the marked tokens.
     A batch's `sampling_mask` does so in its place.
     """
     valid = written_tokens(batch)
     targets, columns = batch["completion_ids"][valid], None
     if "sampling_mask" in batch:
-        columns, allowed = candidate_columns(targets, batch["sampling_mask"][valid])
-        targets = torch.zeros_like(targets)
-    narrowing = narrowed(model, columns) if columns is not None and can_narrow(model) else None
-    hidden_states: list[Tensor] = []
+        columns, is_counted = candidate_columns(targets, batch["sampling_mask"][valid])
+        targets, allowed = torch.zeros_like(targets), pack_bits(is_counted)
+    inputs, predicts = teacher_forced_inputs(model, batch)
+    inputs |= {"output_router_logits": True} if with_aux_loss and _has_experts(model) else {}
+    head = Head(model, predicts)
+
+    def of_chunk(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        among = None if allowed is None else unpack_bits(allowed[rows], logits.shape[1])
+        return logps_and_entropies(logits, targets[rows], temperature, among)
 
     def finish(module: nn.Module, args: Any, output: Any) -> dict[str, Tensor]:
-        logits = output.logits[0] if columns is None or narrowing else output.logits[0].gather(1, columns)
-        logps, entropies = logps_and_entropies(logits, targets, temperature, allowed)
+        logps, entropies = head.reduce(output.logits, of_chunk, columns)
         scores = {"logps": spread(logps, valid), "entropies": spread(entropies, valid)}
         if critic is not None:
-            scores["values"] = spread(critic(hidden_states[0], batch), valid)
+            scores["values"] = spread(critic(head.states, batch), valid)
         if with_aux_loss and isinstance(output.get("aux_loss"), Tensor):
             scores["aux_loss"] = output.aux_loss
         return scores
 
-    inputs, predicts = teacher_forced_inputs(model, batch)
-    inputs |= {"output_router_logits": True} if with_aux_loss and _has_experts(model) else {}
-    # As a hook, the critic runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
-    with (
-        narrowing or nullcontext(),
-        _project_only(model, predicts, hidden_states),
-        model.register_forward_hook(finish, prepend=True),
-    ):
+    # As a hook, this runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
+    with head.watching(), model.register_forward_hook(finish, prepend=True):
         return Scores(**runner(**inputs))
 
 
-def _project_only(model: Policy, valid: Tensor, hidden_states: list[Tensor]) -> RemovableHandle:
-    """Send only the valid completion positions through the vocabulary, and keep their hidden states.
-
-    Narrowing the head's input leaves whatever the model does to its logits (a scale, a cap, a bias) in force.
-    """
-
-    def narrow(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
-        hidden_states.append(args[0][:, -valid.shape[1] :][valid])
-        return (hidden_states[0][None],)
-
-    return model.get_output_embeddings().register_forward_pre_hook(narrow)
+def reduce_logits(runner: nn.Module, model: Policy, batch: Batch, reduce: Reduce) -> tuple[Tensor, ...]:
+    """What `reduce` makes of the valid tokens' logits, in row order."""
+    inputs, predicts = teacher_forced_inputs(model, batch)
+    head = Head(model, predicts)
+    finish = model.register_forward_hook(lambda _, args, output: head.reduce(output.logits, reduce), prepend=True)
+    with head.watching(), finish:
+        return tuple(runner(**inputs))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from trl.models import prepare_fsdp
+from trl.models.utils import add_hooks, remove_hooks
 
 from trl_ext.errors import UsageError
 from trl_ext.models.internals import block_names, built_like
@@ -33,6 +34,17 @@ def gathered(parameters: Iterable[Tensor], write: bool = False) -> Iterator[None
 
     with deepspeed.zero.GatheredParameters(partitioned, modifier_rank=0 if write else None):
         yield
+
+
+@contextmanager
+def gathered_for_many_passes(engine: nn.Module, parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Inside, ZeRO-3's `engine` neither gathers nor frees weights: `parameters` stay whole."""
+    with gathered(parameters):
+        remove_hooks(engine)
+        try:
+            yield
+        finally:
+            add_hooks(engine)
 
 
 def shard_by_layer(model: nn.Module, accelerator: Accelerator) -> nn.Module:

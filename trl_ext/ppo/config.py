@@ -49,6 +49,11 @@ class PPOConfig(TextOptions, GRPOConfig):
     num_generations: int | None = option(
         None, "Completions for each prompt. By default 8 for estimators that compare a group, and else 1.", low=1
     )
+    per_device_sampling_batch_size: int | None = option(
+        None,
+        "The most completions sampled at once. By default, as many as hold 262,144 tokens, up to 512.",
+        low=1,
+    )
     sentence_credit: bool = option(True, "Pay each sentence on its last token. If false, pay their total at the end.")
     max_policy_drift: float | None = option(
         None,

@@ -50,6 +50,7 @@ RULES: list[Rule["PPOConfig"]] = [
     Rule("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
     Rule("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
     Rule("shuffle_dataset", lambda c: c.shuffle_dataset, ("data_seed",)),
+    Rule("use_vllm off", lambda c: not c.use_vllm, ("per_device_sampling_batch_size",)),
     Rule("use_vllm", lambda c: c.use_vllm, ("vllm_",)),
     Rule('vllm_mode="server"', lambda c: c.vllm_mode == "server", _OF_THE_SERVER),
     Rule('vllm_mode="colocate"', lambda c: c.vllm_mode == "colocate", _OF_THE_ENGINE),

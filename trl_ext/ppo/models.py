@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainerState
 from trl.models import prepare_deepspeed
 
-from trl_ext.errors import UsageError, warn_once
+from trl_ext.errors import UsageError, as_usage_error, warn_once
 from trl_ext.functional.masked import spread
-from trl_ext.models.critic import CRITIC_FILE, Critic, build_critic
+from trl_ext.models.critic import CRITIC_FILE, CRITIC_PREFIX, Critic, build_critic
 from trl_ext.models.families import adapt
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off, uses
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
-from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer, upcast_trainable_fp16
+from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer
 from trl_ext.models.positions import rope_threshold
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
@@ -30,7 +30,6 @@ from trl_ext.ppo.experience import Experience, with_width
 from trl_ext.ppo.nlpo import TopPMask
 from trl_ext.training.options import read_options
 
-CRITIC_PREFIX = "critic."
 _ROUNDING = 2e-4  # between float32 log-probabilities from sampling and from one pass
 
 
@@ -48,8 +47,6 @@ class PPOModels:
         self.policy, self._args, self._accelerator = policy, args, accelerator
         earlier_critic = policy._modules.pop("critic", None)
         self.freeze_encoder()
-        if not args.deepspeed_plugin:  # DeepSpeed keeps float32 master weights itself
-            upcast_trainable_fp16(policy)
         self.reference = self._freeze("reference", _changes_nothing(new_adapter)) if args.uses_reference else None
         self.nlpo = None
         if args.nlpo_top_p:
@@ -90,6 +87,8 @@ class PPOModels:
             critic.to(self.policy.get_output_embeddings().weight.device)
         if critic.backbone is not None:
             adapt(critic.backbone, switched_off(self.policy))
+            if self._args.activation_checkpointing:  # Trainer's call does not reach it beside an adapter
+                _checkpoint_activations(critic.backbone, self._args.activation_checkpointing_kwargs or {})
         self.critic = self.policy.critic = critic
         if not isinstance(self.policy, PeftModel):  # which saves its adapter alone
             own_keys = {CRITIC_PREFIX + key for key in critic.state_dict()}
@@ -98,10 +97,6 @@ class PPOModels:
     @property
     def frozen_copies(self) -> list[FrozenPolicy]:
         return [copy for copy in (self.reference, self.nlpo and self.nlpo.copy) if copy]
-
-    @property
-    def sampling_gathers_weights(self) -> bool:
-        return bool(self.nlpo and self.nlpo.copy.is_separate and is_partitioned(self.nlpo.copy.model))
 
     def after_rollouts(self, count: int) -> None:
         """Call it before each rollout, with the number made so far."""
@@ -255,6 +250,13 @@ class SyncReference(TrainerCallback):
 
 def without_critic(named_weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     return (pair for pair in named_weights if not pair[0].startswith(CRITIC_PREFIX))
+
+
+def _checkpoint_activations(model: PreTrainedModel, settings: Any) -> None:
+    of_layers = {name: value for name, value in settings.items() if name in ("every_n_layers", "offload")}
+    of_torch = {name: value for name, value in settings.items() if name not in of_layers}
+    with as_usage_error():
+        model.activation_checkpointing_enable(of_torch or None, **of_layers)
 
 
 def _changes_nothing(adapter: PeftConfig | None) -> bool:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trl_ext.functional.logits import top_p_mask
+from trl_ext.functional.logits import pack_bits, top_p_mask
 from trl_ext.generation.readers import Reader, open_reader
 from trl_ext.models.frozen import FrozenPolicy
-from trl_ext.models.scoring import Batch, logits_and_states
+from trl_ext.models.scoring import Batch, reduce_logits
 
 
 @dataclass(frozen=True)
 class TopPMask:
-    """Masks are computed again whenever they are needed: stored, each would be as large as the logits."""
+    """Masks are computed again whenever they are needed: stored, a rollout's would take gigabytes."""
 
     copy: FrozenPolicy
     top_p: float
@@ -26,9 +26,12 @@ class TopPMask:
         return allowed
 
     def for_batch(self, batch: Batch) -> Tensor:
-        """`(valid tokens, vocabulary)`."""
+        """`(valid tokens, vocabulary)`, after `pack_bits`."""
         with self.copy.active():
-            return self.from_logits(logits_and_states(self.copy.runner, self.copy.model, batch)[0])
+            return reduce_logits(self.copy.runner, self.copy.model, batch, self._packed)[0]
+
+    def _packed(self, logits: Tensor, rows: slice) -> tuple[Tensor]:
+        return (pack_bits(self.from_logits(logits)),)
 
     def reader(self, prompt_ids: Tensor, prompt_mask: Tensor) -> "_MaskReader":
         return _MaskReader(self, open_reader(self.copy.model, prompt_ids, prompt_mask))

@@ -25,7 +25,10 @@ _LAYOUT = (
     *("num_iterations", "num_generations", "adv_estimator", "uses_reference", "freeze_encoder", "keep_history"),
 )
 # A rollout in use outlives a change of these, and of Trainer's own options. Any other may have gone into its making.
-_AFTER_THE_ROLLOUT = ("eval_", "critic_", "log_", "num_logged_", "num_completions_", "reward_workers", "vllm_server_")
+_AFTER_THE_ROLLOUT = (
+    *("eval_", "critic_", "log_", "num_logged_", "num_completions_", "reward_workers", "vllm_server_"),
+    "per_device_sampling_batch_size",
+)
 
 
 @dataclass

@@ -130,7 +130,6 @@ class PPOTrainer(GRPOBridge):
         check_optimizer(self._models.critic, self.lr_scheduler, args)
 
         generator = Generator(self.model, encoder, args, self.accelerator, self._placed_model)
-        generator.steps_are_collective |= self._models.sampling_gathers_weights
         self.eos_token_ids[:] = generator.fitted(args.sampling, next(iter(rows))["prompt"]).stop_ids  # for vLLM
         self._collector = self._local = Collector(generator, environment_factory, args.max_turns, args.keep_history)
         if rollout_func or args.use_vllm:

@@ -16,7 +16,7 @@ from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.generator import Generator
-from trl_ext.models.loading import Policy, upcast_trainable_fp16
+from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions
 from trl_ext.rewards.rouge import as_references
@@ -73,7 +73,6 @@ class WarmStartTrainer(RunTrainer):
         if peft_config:
             with as_usage_error():
                 policy = get_peft_model(policy, peft_config)
-        upcast_trainable_fp16(policy)
         self._pad = DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=_NOT_LEARNED)
         args.remove_unused_columns = False
         super().__init__(

@@ -27,7 +27,7 @@ from trl_ext.slateq.logs.reading import SlateLogs, read_logs
 from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_users
 from trl_ext.slateq.model.choice import ChoiceFunction
 from trl_ext.slateq.model.ranker import Ranker
-from trl_ext.training.run import RunTrainer, use_one_gpu
+from trl_ext.training.run import RunTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,6 @@ class SlateQTrainer(RunTrainer):
         if not isinstance(model, Ranker):
             model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
         checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
-        use_one_gpu(args)
         self._ranker: Ranker = model
         self._eval_logs = eval_logs
         super().__init__(

@@ -25,14 +25,22 @@ from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.callbacks import ask_callbacks
 from trl_ext.errors import UsageError
+from trl_ext.models.precision import keep_master_weights
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
 from trl_ext.training import checkpoints, hub, locks, output_folder, restoring, resuming, schedules
+from trl_ext.training.divergence import diverged, guard_steps
 from trl_ext.training.interrupts import SaveOnSignal
+from trl_ext.training.memory import memory_advice
 from trl_ext.training.options import overridden, read_options
 from trl_ext.training.tracking import start_wandb
 
 logger = logging.getLogger(__name__)
+
+_ON_ONE_GPU = (
+    "Training on one GPU of %d. To use them all, start the run with `trl-ext launch`, or with `accelerate launch "
+    "--multi_gpu --num_processes %d`."
+)
 
 
 class _LoopIsOpen(Exception):
@@ -46,13 +54,6 @@ class _Loop:
     arguments: dict[str, Any]
     lock: object
     is_in_epoch: bool = True
-
-
-def use_one_gpu(args: TrainingArguments) -> None:
-    """In place of DataParallel."""
-    if args.n_gpu > 1:
-        logger.warning("Training on one GPU. To use all %d, start the run with `accelerate launch`.", args.n_gpu)
-        args._n_gpu = 1
 
 
 class RunTrainer(_BaseTrainer):
@@ -69,14 +70,18 @@ class RunTrainer(_BaseTrainer):
     _saves_renamed_weights = True
     """Whether the model's `save_pretrained` gives weights the names that they were published with."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: nn.Module, args: TrainingArguments, **arguments: Any) -> None:
+        if args.n_gpu > 1:  # Trainer would use DataParallel
+            logger.warning(_ON_ONE_GPU, args.n_gpu, args.n_gpu)
+            args._n_gpu = 1
         self._name, self._paper = self.method, dict(self.paper)
         self._tag_names = ["trl", "trl_ext", self.method.lower()]
-        super().__init__(*args, **kwargs)
+        super().__init__(model=model, args=args, **arguments)
         if not self.is_fsdp_enabled and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
             raise UsageError("FSDP version 1 is not supported. Set fsdp_version: 2, as in fsdp2.yaml.")
+        keep_master_weights(self.model, args)
         self._loaded_from: list[str | None] = [getattr(self.model, "name_or_path", None)]
         self._written: set[Path] = set()
         """Results that this trainer wrote before training, which clearing an earlier run must spare."""
@@ -103,7 +108,7 @@ class RunTrainer(_BaseTrainer):
                 self._claim_output_dir(None)
             run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
             self._wandb_id = start_wandb(self.args, run_id)
-            with self._save_on_signal.listening():
+            with self._save_on_signal.listening(), memory_advice(self.args):
                 return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -176,7 +181,7 @@ class RunTrainer(_BaseTrainer):
         steps = -(-micro_batches // self.args.gradient_accumulation_steps)
         sizes = {"steps_in_epoch": micro_batches, "num_update_steps_per_epoch": steps}
         loader = {"train_dataloader": [[]] * micro_batches, "epoch": epoch, "resume_from_checkpoint": None}
-        with self._save_on_signal.listening():
+        with self._save_on_signal.listening(), memory_advice(self.args):
             self._run_epoch(**loop.arguments | sizes | loader)
         metrics = self._means.listener.flush() if self._means.listener else {}
         if self.control.should_training_stop:
@@ -199,7 +204,7 @@ class RunTrainer(_BaseTrainer):
     def _require_finite(self, loss: Tensor) -> Tensor:
         """Stop every rank before a non-finite loss is backpropagated."""
         if on_any_rank(self.accelerator, ~loss.detach().isfinite()):
-            raise self._diverged("loss")
+            raise diverged("loss", self.state.global_step + 1)
         return loss
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
@@ -209,20 +214,13 @@ class RunTrainer(_BaseTrainer):
         if self._is_skipping:
             return None
         norm = super()._get_grad_norm(model, grad_norm=grad_norm)
-        # fp16 overflows by design, and its scaler skips the step. DeepSpeed has stepped already.
-        checked_here = self.accelerator.scaler is None and not self.is_deepspeed_enabled
-        if checked_here and norm is not None and not math.isfinite(float(norm)):
-            raise self._diverged("gradient")
+        is_finite = self.deepspeed.was_step_applied() if self.is_deepspeed_enabled else math.isfinite(float(norm))
+        if not is_finite and self.accelerator.mixed_precision != "fp16":  # whose scaler skips such steps, by design
+            raise diverged("gradient", self.state.global_step + 1)
         if self._means.listener and norm is not None:
             self._means.listener.add("grad_norm", float(norm))
             self._means.listener.add("learning_rate", self._get_learning_rate())
         return norm
-
-    def _diverged(self, quantity: str) -> FloatingPointError:
-        return FloatingPointError(
-            f"The {quantity} of step {self.state.global_step + 1} is not finite, so the run stopped before it reached "
-            "the weights. Lower the learning rate or the scale of the rewards, and resume from the last checkpoint."
-        )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:
@@ -364,8 +362,12 @@ class RunTrainer(_BaseTrainer):
         needs_one_group = self.is_fsdp_enabled and self.model.config.is_encoder_decoder
         with embeddings_hidden(self.model) if needs_one_group else nullcontext():
             if resume_from_checkpoint is None:
-                return super()._prepare_for_training(max_steps, train_dataloader, None)
-            return self._prepare_to_resume(max_steps, train_dataloader, Path(resume_from_checkpoint))
+                prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+            else:
+                prepared = self._prepare_to_resume(max_steps, train_dataloader, Path(resume_from_checkpoint))
+        if self.is_deepspeed_enabled:
+            guard_steps(self.deepspeed.basic_optimizer, lambda: self.state.global_step + 1)
+        return prepared
 
     def _prepare_to_resume(self, max_steps: int, train_dataloader: Any, folder: Path) -> Any:
         saved, now = checkpoints.read_manifest(folder), self._placement()

@@ -18,6 +18,7 @@ class Shortcut(StrEnum):
     SAMPLED_SCORES = "taking log-probabilities from sampling"
     PADDING_MASK = "masking the padding after a completion"
     PACKING = "packing a group's completions into one row"
+    CHUNKED_HEAD = "taking the output head in chunks"
     NARROW_HEAD = "computing the logits of the top-k tokens alone"
     FUSED_GELU = "computing GELU in one operation"
     MASKED_BIAS = "masking the position bias once"

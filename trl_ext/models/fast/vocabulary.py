@@ -1,8 +1,5 @@
 """Computing the logits of a few tokens at each position, and not the whole vocabulary's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from torch import Tensor, nn
 
 from trl_ext.models.fast.shortcuts import Shortcut, uses
@@ -19,19 +16,9 @@ def can_narrow(model: Policy) -> bool:
     return model.config.model_type in NARROWABLE and is_plain and uses(model, Shortcut.NARROW_HEAD)
 
 
-@contextmanager
-def narrowed(model: Policy, columns: Tensor) -> Iterator[None]:
-    """Inside, the model's `(1, positions, k)` logits are those of the `(positions, k)` tokens in `columns`."""
-    head = model.get_output_embeddings()
+def narrow_logits(head: nn.Linear, states: Tensor, columns: Tensor) -> Tensor:
+    """The `(positions, k)` logits of the tokens in `columns`, from `(positions, width)` states."""
     # Positions share most of their tokens, so one product with those that occur is cheaper than one a position.
     tokens, places = columns.unique(return_inverse=True)
-
-    def forward(states: Tensor) -> Tensor:
-        bias = None if head.bias is None else head.bias.index_select(0, tokens)
-        return nn.functional.linear(states, head.weight.index_select(0, tokens), bias).gather(2, places[None])
-
-    head.forward = forward
-    try:
-        yield
-    finally:
-        del head.forward
+    bias = None if head.bias is None else head.bias.index_select(0, tokens)
+    return nn.functional.linear(states, head.weight.index_select(0, tokens), bias).gather(1, places)

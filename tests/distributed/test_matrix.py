@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests import tiny
-from tests.distributed.jobs import cell_jobs, check_cell, launch, launch_then_resume, result
+from tests.distributed.jobs import cell_jobs, check_cell, launch, launch_then_resume, logged, result
 
 pytestmark = pytest.mark.matrix
 
@@ -53,3 +53,23 @@ def test_uneven_ranks_agree_and_a_non_finite_gradient_changes_nothing(launched):
 def test_a_non_finite_gradient_changes_nothing_whatever_deepspeed_checks_itself(tmp_path, job):
     launch(tmp_path, "deepspeed_zero2", {"diverge": {"kind": "gpt2"} | job})
     assert result(tmp_path, "diverge")["changed"] == []
+
+
+@pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"])
+def test_bfloat16_weights_learn_by_steps_too_small_for_them(tmp_path, config):
+    """Near 1, bfloat16 moves by 0.004 or more. Each step here is 0.001 at most."""
+    job = {"bf16": True, "model_init_kwargs": {"dtype": "bfloat16"}, "use_kl_in_reward": True}
+    whole = {"kind": "llama", "learning_rate": 1e-3, "max_steps": 20, "rewards": ["cat_share"], "entropy_coef": 10.0}
+    adapted = {"kind": "t5", "lora": True, "critic_model_name_or_path": str(tmp_path / "t5"), "uneven": True}
+    jobs = {"whole": job | whole, "adapted": job | adapted | {"activation_checkpointing": True}}
+    launch(tmp_path, config, jobs | {"from float32": job | {"kind": "gpt2", "model_init_kwargs": None}})
+    assert (result(tmp_path, "whole")["weights"]["model.norm.weight"] != 1).any()
+    for name in ("whole", "adapted", "from float32"):
+        first, second = (result(tmp_path, name, rank) for rank in (0, 1))
+        assert not tiny.changed(first["weights"], second["weights"])
+        assert (
+            len({weight.dtype for name, weight in first["weights"].items() if "critic" in name or "lora" in name}) == 1
+        )
+        for key in ("old_per_token_logps", "ref_per_token_logps", "values"):
+            assert (first["batches"][1][key] != first["batches"][1][key].bfloat16()).any(), key
+        assert logged(first, "kl")[0] == pytest.approx(0, abs=1e-3) and logged(first, "kl")[-1] != 0

@@ -11,6 +11,7 @@ import pytest
 import torch
 from accelerate import DeepSpeedPlugin, DistributedType, PartialState
 from accelerate.state import AcceleratorState
+from transformers import training_args
 
 from tests import tiny
 from trl_ext.callbacks import LearnCallback
@@ -63,6 +64,8 @@ def allow_fsdp_on_cpus():
         create_state(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if self.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(self.mixed_precision)
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
     AcceleratorState.__init__ = create_fsdp_state
@@ -153,6 +156,7 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         allow_fsdp_on_cpus()
+        training_args.is_torch_bf16_gpu_available = lambda: True  # DeepSpeed itself runs bf16 on CPUs
         if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
             leave_collectives_to_gloo()
     shard_tiny_weights_too()

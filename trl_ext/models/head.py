@@ -1,12 +1,15 @@
 """A model's output head, taken a chunk of tokens at a time, so that no pass holds the logits of all of them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from trl_ext.models.fast.shortcuts import Shortcut, uses
 from trl_ext.models.fast.vocabulary import can_narrow, narrow_logits
@@ -20,76 +23,89 @@ Reduce = Callable[[Tensor, slice], tuple[Tensor, ...]]
 _LEAST_TOKENS = 256
 _DEVICE_CHUNK_LOGITS = 2**26
 
+_Result = TypeVar("_Result")
+_Finish = Callable[[Tensor], Tensor]
+_FINISHES: WeakKeyDictionary[nn.Module, dict[torch.device, _Finish]] = WeakKeyDictionary()
+"""What each head's model was last seen to do to its logits."""
+
+
+def selecting_states(model: Policy, valid: Tensor, states: list[Tensor]) -> RemovableHandle:
+    """Inside, the head reads only the positions that `valid` marks among the last of each row, and they are kept."""
+
+    def select(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+        states[:] = [args[0][:, -valid.shape[1] :][valid]]
+        return (states[0][None],)
+
+    return model.get_output_embeddings().register_forward_pre_hook(select)
+
 
 class Head:
-    """The head in one pass of a model, for the positions that `valid` marks among the last of each row.
+    """Reduces the logits of a model's passes. With `columns`, `(tokens, k)`, `reduce` gets these tokens' alone.
 
-    Many families scale, cap or shift what their head gives. So the pass itself gets a probe in place of the logits,
-    which notes what is done to it, and `reduce` does the same to each chunk.
+    Many families scale, cap or shift what their head gives, and each chunk must be finished alike. So the model gets
+    a probe in place of its logits, which records what is done to it. All chunks run in the model's one call of its
+    head, where ZeRO-3 and FSDP have gathered the weights, and so they go by what the last probe recorded.
     """
 
-    states: Tensor
-    """`(valid tokens, width)`, what the head reads."""
-
-    def __init__(self, model: Policy, valid: Tensor, in_chunks: bool = True) -> None:
-        self._model, self._module, self._valid = model, model.get_output_embeddings(), valid
+    def __init__(self, model: Policy, reduce: Reduce, columns: Tensor | None = None) -> None:
+        self._module, self._reduce, self._columns = model.get_output_embeddings(), reduce, columns
         # ZeRO-3 would gather an adapter's weights for each chunk, and ranks differ in their number of chunks.
         gathers_within = any(is_partitioned(child) for child in self._module.children())
-        self._in_chunks = in_chunks and uses(model, Shortcut.CHUNKED_HEAD) and not gathers_within
-        self._is_reducing = False
+        self._in_chunks = uses(model, Shortcut.CHUNKED_HEAD) and not gathers_within
+        self._is_narrow = columns is not None and can_narrow(model)
+        self._project, self._finishes = self._module.forward, _FINISHES.setdefault(self._module, {})
+        self._was_right = True
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with (
-            self._module.register_forward_pre_hook(self._take_states),
-            self._module.register_forward_hook(self._send_probe) if self._in_chunks else nullcontext(),
-        ):
-            yield
+    def run(self, one_pass: Callable[[], _Result]) -> _Result:
+        """`one_pass` calls the model, and `results` before the model's wrapper is left."""
+        if not self._in_chunks:
+            return one_pass()
+        for _ in range(2):
+            with _forward_replaced(self._module, self._forward), self._module.register_forward_hook(self._send_probe):
+                result = one_pass()
+            if self._was_right:
+                return result
+        raise RuntimeError("the model changes its logits in a way that cannot be repeated on a chunk")
 
-    def _take_states(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
-        if self._is_reducing:
-            return None
-        self.states = args[0][:, -self._valid.shape[1] :][self._valid]
-        return (self.states[None, :0].detach() if self._in_chunks else self.states[None],)
+    def results(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """What `reduce` gave for all tokens. `logits` are those of the model's output."""
+        if not self._in_chunks:
+            return self._reduce(self._among_columns(logits[0], slice(None)), slice(None))
+        if not isinstance(logits, _Probe):
+            raise RuntimeError("the model's logits are not made from those of its head")
+        with torch.no_grad():
+            self._was_right = torch.equal(self._finish(self._ramp.clone()).float(), logits.as_subclass(Tensor).float())
+        self._finishes[self._ramp.device] = logits.redo
+        return self._results
 
-    def _send_probe(self, module: nn.Module, args: Any, no_logits: Tensor) -> Tensor | None:
-        if self._is_reducing:
-            return None
-        ramp = torch.linspace(-60, 60, no_logits.shape[2], dtype=no_logits.dtype, device=no_logits.device)
-        self._ramp = ramp[None, None]
+    def _forward(self, states: Tensor) -> tuple[Tensor, ...]:
+        no_logits = self._project(states[:, :0])
+        vocabulary, device = no_logits.shape[2], no_logits.device
+        self._ramp = torch.linspace(-60, 60, vocabulary, dtype=no_logits.dtype, device=device)[None, None]
+        self._finish = self._finishes.get(device, _unchanged)
+        return _chunk_by_chunk(partial(self._of_chunk, self._finish), states[0], vocabulary)
+
+    def _of_chunk(self, finish: _Finish, states: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        if self._columns is not None and self._is_narrow:
+            return self._reduce(narrow_logits(self._module, states, self._columns[rows]), rows)
+        return self._reduce(self._among_columns(finish(self._project(states[None]))[0], rows), rows)
+
+    def _among_columns(self, logits: Tensor, rows: slice) -> Tensor:
+        return logits if self._columns is None else logits.gather(1, self._columns[rows])
+
+    def _send_probe(self, module: nn.Module, args: Any, results: tuple[Tensor, ...]) -> Tensor:
+        self._results = tuple(results)
         probe = self._ramp.clone().as_subclass(_Probe)
-        probe.redo = lambda logits: logits
+        probe.redo = _unchanged
         return probe
 
-    def reduce(self, output: Tensor, reduce: Reduce, columns: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Call it before the pass has left the model, with the logits that the model gave.
 
-        With `columns`, `(valid tokens, k)`, `reduce` gets the logits of these tokens alone.
-        """
-        if not self._in_chunks:
-            return reduce(output[0] if columns is None else output[0].gather(1, columns), slice(None))
-        finish, project = self._finish_of(output), self._module.forward
-        is_narrow = columns is not None and can_narrow(self._model)
-
-        def of_chunk(states: Tensor, rows: slice) -> tuple[Tensor, ...]:
-            if columns is not None and is_narrow:
-                return reduce(narrow_logits(self._module, states, columns[rows]), rows)
-            logits = finish(project(states[None]))[0]
-            return reduce(logits if columns is None else logits.gather(1, columns[rows]), rows)
-
-        # All chunks run in one call of the module: ZeRO-3 and FSDP gather its weights once, on every rank alike.
-        self._is_reducing = True
-        with _forward_replaced(self._module, lambda states: _chunk_by_chunk(of_chunk, states, output.shape[2])):
-            return tuple(self._module(self.states))
-
-    def _finish_of(self, output: Tensor) -> Callable[[Tensor], Tensor]:
-        if not (isinstance(output, _Probe) and torch.equal(output.redo(self._ramp), output.as_subclass(Tensor))):
-            raise RuntimeError("the model changes its logits in a way that cannot be repeated on a chunk")
-        return output.redo
+def _unchanged(logits: Tensor) -> Tensor:
+    return logits
 
 
 class _Probe(Tensor):
-    redo: Callable[[Tensor], Tensor]
+    redo: _Finish
     """Does to other logits what was done to the head's output to make this tensor."""
 
     @classmethod

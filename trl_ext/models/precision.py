@@ -1,4 +1,4 @@
-"""Keeping the weights that are trained in float32. In half precision, most of Adam's steps would round away."""
+"""Which numbers are held in which precision."""
 
 import logging
 
@@ -13,7 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 def keep_master_weights(model: Policy, args: TrainingArguments) -> None:
-    """Frozen weights under an adapter stay as small as they are, wherever the model can compute with both kinds."""
+    """Make the trained weights float32: in half precision, most of Adam's steps would round away.
+
+    Frozen weights under an adapter stay as small as they are, wherever the model can compute with both kinds.
+    """
     is_mixed = args.mixed_precision in ("bf16", "fp16")
     if is_partitioned(model) or (args.deepspeed_plugin and is_mixed):  # DeepSpeed has float32 copies of its own
         return
@@ -30,3 +33,11 @@ def keep_master_weights(model: Policy, args: TrainingArguments) -> None:
         str(in_half[0].dtype).removeprefix("torch."),
     )
     model.to(torch.float32)
+
+
+def match_partitioned_weights(model: Policy) -> None:
+    """DeepSpeed casts nothing in a model that was partitioned as it loaded, not even what has been added since."""
+    dtype = next((each.dtype for each in model.parameters() if hasattr(each, "ds_id")), None)
+    for parameter in model.parameters():
+        if dtype and not hasattr(parameter, "ds_id"):
+            parameter.data = parameter.data.to(dtype)

@@ -17,7 +17,7 @@ from trl_ext.functional.logits import candidate_columns, logps_and_entropies, pa
 from trl_ext.functional.masked import spread
 from trl_ext.models.fast.packing import Packing, plan_packing
 from trl_ext.models.fast.shortcuts import Shortcut, uses
-from trl_ext.models.head import Head, Reduce
+from trl_ext.models.head import Head, Reduce, selecting_states
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, max_positions, position_ids, rope_threshold
 
@@ -124,9 +124,9 @@ def _encoder_decoder_inputs(
 def logits_and_states(runner: nn.Module, model: Policy, batch: Batch) -> tuple[Tensor, Tensor]:
     """`(valid tokens, vocabulary)` logits, in row order, and the `(valid tokens, width)` states that they come from."""
     inputs, predicts = teacher_forced_inputs(model, batch)
-    head = Head(model, predicts, in_chunks=False)
-    with head.watching():
-        return runner(**inputs).logits[0], head.states
+    states: list[Tensor] = []
+    with selecting_states(model, predicts, states):
+        return runner(**inputs).logits[0], states[0]
 
 
 def _has_experts(model: Policy) -> bool:
@@ -157,30 +157,32 @@ def score(
         targets, allowed = torch.zeros_like(targets), pack_bits(is_counted)
     inputs, predicts = teacher_forced_inputs(model, batch)
     inputs |= {"output_router_logits": True} if with_aux_loss and _has_experts(model) else {}
-    head = Head(model, predicts)
+    states: list[Tensor] = []
 
     def of_chunk(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         among = None if allowed is None else unpack_bits(allowed[rows], logits.shape[1])
         return logps_and_entropies(logits, targets[rows], temperature, among)
 
+    head = Head(model, of_chunk, columns)
+
     def finish(module: nn.Module, args: Any, output: Any) -> dict[str, Tensor]:
-        logps, entropies = head.reduce(output.logits, of_chunk, columns)
+        logps, entropies = head.results(output.logits)
         scores = {"logps": spread(logps, valid), "entropies": spread(entropies, valid)}
         if critic is not None:
-            scores["values"] = spread(critic(head.states, batch), valid)
+            scores["values"] = spread(critic(states[0], batch), valid)
         if with_aux_loss and isinstance(output.get("aux_loss"), Tensor):
             scores["aux_loss"] = output.aux_loss
         return scores
 
     # As a hook, this runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
-    with head.watching(), model.register_forward_hook(finish, prepend=True):
-        return Scores(**runner(**inputs))
+    with selecting_states(model, predicts, states), model.register_forward_hook(finish, prepend=True):
+        return Scores(**head.run(lambda: runner(**inputs)))
 
 
 def reduce_logits(runner: nn.Module, model: Policy, batch: Batch, reduce: Reduce) -> tuple[Tensor, ...]:
     """What `reduce` makes of the valid tokens' logits, in row order."""
     inputs, predicts = teacher_forced_inputs(model, batch)
-    head = Head(model, predicts)
-    finish = model.register_forward_hook(lambda _, args, output: head.reduce(output.logits, reduce), prepend=True)
-    with head.watching(), finish:
-        return tuple(runner(**inputs))
+    head = Head(model, reduce)
+    finish = model.register_forward_hook(lambda _, args, output: head.results(output.logits), prepend=True)
+    with selecting_states(model, predicts, []), finish:
+        return tuple(head.run(lambda: runner(**inputs)))

@@ -5,7 +5,6 @@ Every private name of `Trainer` that we use stands in this file.
 
 import logging
 import math
-import os
 import shutil
 import sys
 from collections.abc import Mapping
@@ -25,11 +24,12 @@ from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.callbacks import ask_callbacks
 from trl_ext.errors import UsageError
-from trl_ext.models.precision import keep_master_weights
+from trl_ext.models.precision import keep_master_weights, match_partitioned_weights
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
 from trl_ext.training import checkpoints, hub, locks, output_folder, restoring, resuming, schedules
 from trl_ext.training.divergence import diverged, guard_steps
+from trl_ext.training.fsdp import set_up_fsdp
 from trl_ext.training.interrupts import SaveOnSignal
 from trl_ext.training.memory import memory_advice
 from trl_ext.training.options import overridden, read_options
@@ -77,10 +77,7 @@ class RunTrainer(_BaseTrainer):
         self._name, self._paper = self.method, dict(self.paper)
         self._tag_names = ["trl", "trl_ext", self.method.lower()]
         super().__init__(model=model, args=args, **arguments)
-        if not self.is_fsdp_enabled and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-            raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
-        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
-            raise UsageError("FSDP version 1 is not supported. Set fsdp_version: 2, as in fsdp2.yaml.")
+        set_up_fsdp(self.accelerator, self.is_fsdp_enabled)
         keep_master_weights(self.model, args)
         self._loaded_from: list[str | None] = [getattr(self.model, "name_or_path", None)]
         self._written: set[Path] = set()
@@ -359,6 +356,7 @@ class RunTrainer(_BaseTrainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         self._before_wrapping()
+        match_partitioned_weights(self.model)
         needs_one_group = self.is_fsdp_enabled and self.model.config.is_encoder_decoder
         with embeddings_hidden(self.model) if needs_one_group else nullcontext():
             if resume_from_checkpoint is None:

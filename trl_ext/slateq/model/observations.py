@@ -85,6 +85,8 @@ def _refuse_rows(faulty: np.ndarray, fault: str) -> None:
 
 
 def _from_torch(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and torch.is_tensor(value[0]):  # NumPy reads none from a GPU
+        return [_from_torch(each) for each in value]
     if not torch.is_tensor(value):
         return value
     return (value.float() if value.is_floating_point() else value).numpy(force=True)

@@ -27,3 +27,12 @@ settings.load_profile("seeded")
 def _quick_collections():
     """Trainer collects garbage at each start. Walking every imported module would take longer than these runs."""
     gc.freeze()
+
+
+@pytest.fixture
+def gpu():
+    """Runs a test on the pretend GPU of tests/device/pretend.py. For any test: `pytest -o usefixtures=gpu FILE`."""
+    from tests.device.pretend import pretend_gpu
+
+    with pretend_gpu() as device:
+        yield device

@@ -28,7 +28,7 @@ class Pace(TrainerCallback):
             self.rollout_done(model)
 
     def rollout_done(self, policy: Any) -> None:
-        peak_bytes = _peak_bytes()
+        peak_bytes = peak_memory()
         report = {"seconds": time.perf_counter() - self._start, "peak_bytes": peak_bytes} | self._profile()
         while "save" in (answer := _ask(report)):
             policy.save_pretrained(answer["save"])
@@ -50,7 +50,7 @@ class Pace(TrainerCallback):
         }
 
 
-def _peak_bytes() -> int:
+def peak_memory() -> int:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
         return torch.cuda.max_memory_allocated()

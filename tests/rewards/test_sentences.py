@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from trl_ext.functional.credit import sentence_end_tokens
 from trl_ext.generation.episodes import Episode, Turn
 from trl_ext.generation.texts import Written, text_decoder
 from trl_ext.rewards import split_sentences
@@ -25,12 +26,12 @@ def as_bytes(text):
     return [f"<0x{byte:02X}>" for byte in text.encode()]
 
 
-def paid(pieces, prompt=()):
+def paid(pieces, prompt=(), split=split_sentences):
     """The tokens' rewards when sentences score 1, -2, 4, ..., and the text that was scored."""
     episode = Episode({}, [VOCABULARY[piece] for piece in prompt])
     written = Written(text_decoder(TOKENIZER, ()), episode.prompt_ids, [VOCABULARY[piece] for piece in pieces])
     episode.add(Turn(written, has_stopped=True))
-    sentences = split_sentences(episode.answer)
+    sentences = split(episode.answer)
     scores = [(-2.0) ** index for index in range(len(sentences))]
     book = Gradebook({"test": Grading([Grade(sum(scores), sentences, scores)], [{}])}, [1.0])
     rewards, _ = book.on_tokens([episode], len(pieces), sentence_credit=True)
@@ -92,7 +93,21 @@ def test_a_reasoning_block_that_the_template_opened_is_not_scored(pieces, expect
     assert paid(pieces, prompt=["Hi", "<think>", "\n"]) == expected
 
 
-@given(st.text(st.sampled_from(list("ab.。 你😀\n")), min_size=1, max_size=12).filter(str.strip))
+def test_a_blank_line_is_paid_on_its_own_token_and_moves_no_other():
+    pieces = ["\n", "Hi", "\n", "\n", "x", "<eos>"]
+    assert paid(pieces, split=lambda text: text.splitlines(keepends=True))[0] == {0: 1, 1: -2, 3: 4, 4: -8}
+
+
+@given(st.lists(st.sampled_from([*PIECES, *as_bytes("é你")]), min_size=17, max_size=70))
+def test_decoding_from_marks_finds_the_tokens_that_decoding_from_the_start_does(pieces):
+    decode, ids = text_decoder(TOKENIZER, ()), [VOCABULARY[piece] for piece in pieces]
+    written = Written(decode, [], ids)
+    sentences, start = split_sentences(written.answer), len(written.text) - len(written.answer)
+    expected = sentence_end_tokens(sentences, lambda count: decode(ids[:count])[start:], len(ids))
+    assert sentence_end_tokens(sentences, written.answer_up_to, len(ids)) == expected
+
+
+@given(st.text(st.sampled_from(list("ab.。 你😀\n")), min_size=1, max_size=40).filter(str.strip))
 def test_each_score_lands_on_the_last_byte_of_its_sentence(text):
     expected, so_far = {}, ""
     for index, sentence in enumerate(split_sentences(text)):

@@ -1,7 +1,9 @@
 """What the policy wrote, as text."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -11,6 +13,7 @@ Completion = str | list[dict[str, Any]]
 Decode = Callable[[Sequence[int]], str]
 
 _THINK, _END_THINK = "<think>", "</think>"
+_TOKENS_BETWEEN_MARKS = 16
 
 
 def text_decoder(tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int]) -> Decode:
@@ -33,6 +36,16 @@ def without_reasoning(text: str) -> str:
     return "" if text.lstrip().startswith(_THINK) else text
 
 
+class _Mark(NamedTuple):
+    """The first `tokens` tokens write the first `characters` of the text."""
+
+    tokens: int = 0
+    characters: int = 0
+    context: int = 0
+    """Where to start decoding for what follows, since a token's text depends on its neighbours."""
+    context_characters: int = 0
+
+
 class Written:
     """The tokens that the policy wrote after `context`: their `text`, and its `answer`, which follows any reasoning."""
 
@@ -44,4 +57,21 @@ class Written:
 
     def answer_up_to(self, count: int) -> str:
         """The part of `answer` that the first `count` tokens write."""
-        return self._decode(self.ids[:count])[len(self.text) - len(self.answer) :]
+        mark = self._marks[bisect_right(self._marks, count, key=lambda each: each.tokens) - 1]
+        return (self.text[: mark.characters] + self._added(mark, count))[len(self.text) - len(self.answer) :]
+
+    def _added(self, mark: _Mark, count: int) -> str:
+        return self._decode(self.ids[mark.context : count])[mark.context_characters :]
+
+    @cached_property
+    def _marks(self) -> list[_Mark]:
+        """With them, finding each sentence's last token does not decode the whole text again."""
+        marks = [_Mark()]
+        for count in range(_TOKENS_BETWEEN_MARKS, len(self.ids), _TOKENS_BETWEEN_MARKS):
+            last = marks[-1]
+            added = self._added(last, count)
+            if added.strip() and not added.endswith("\ufffd") and self.text.startswith(added, last.characters):
+                context = self._decode(self.ids[last.tokens : count])
+                marks.append(_Mark(count, last.characters + len(added), last.tokens, len(context)))
+        adds_up = self.text[marks[-1].characters :] == self._added(marks[-1], len(self.ids))
+        return marks if adds_up else marks[:1]

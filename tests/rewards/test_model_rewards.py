@@ -96,6 +96,14 @@ def test_judge_pays_its_probability_of_yes(kind):
     assert scores[0] == pytest.approx(yes_or_no.softmax(0)[0].item(), abs=1e-5)
 
 
+def test_of_a_long_document_the_judge_reads_what_bears_on_the_sentence():
+    judge = JudgeInstructor(tiny.model(initializer_range=0.5), "b", tokenizer=tiny.tokenizer(), max_length=18)
+    passage = "c ran. a dog cat sat. d ran."  # which just fits, beside 10 tokens of the question
+    documents = [passage, "a b sat. " * 30 + passage + " a b sat." * 30, "a b sat. " * 30]
+    alone, within, without = judge(prompts=documents, completions=["dog cat sat."] * 3)
+    assert within == pytest.approx(alone) != without
+
+
 @pytest.mark.parametrize("name", ["entailment", "judge", "classifier"])
 def test_neither_more_sentences_nor_none_is_free_reward(name):
     instructor = {

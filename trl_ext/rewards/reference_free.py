@@ -9,14 +9,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import Prompt, PromptEncoder, prompt_text
-from trl_ext.data.tokens import token_starts
 from trl_ext.errors import UsageError
 from trl_ext.generation.readers import open_reader
 from trl_ext.generation.sampling import left_pad
 from trl_ext.models.loading import load_config
 from trl_ext.rewards.instructor import Instructor
+from trl_ext.rewards.passages import Passages, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
-from trl_ext.rewards.sentences import find_repeats, split_sentences, split_words
+from trl_ext.rewards.sentences import find_repeats, split_words
 from trl_ext.rewards.texts import get_column
 
 NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
@@ -144,17 +144,12 @@ class EntailmentInstructor(ModelInstructor):
 
     def _split_document(self, document: str) -> list[list[tuple[str, set[str]]]]:
         """For each size, every window with its words."""
-        pieces = [piece for sentence in split_sentences(document) for piece in self._cut_if_long(sentence)] or [""]
+        pieces = short_pieces(document, self._classifier.tokenizer, self._longest_piece) or [""]
         by_size = [
             ["".join(pieces[start : start + size]).strip() for start in range(len(pieces) - size + 1)]
             for size in range(1, self._window_sentences + 1)
         ]
         return [[(window, set(split_words(window))) for window in windows] for windows in by_size]
-
-    def _cut_if_long(self, sentence: str) -> list[str]:
-        """Text without full stops must not hide its end from the model."""
-        cuts = [0, *token_starts(self._classifier.tokenizer, sentence)[self._longest_piece :: self._longest_piece]]
-        return [sentence[start:end] for start, end in zip(cuts, [*cuts[1:], len(sentence)], strict=True)]
 
 
 class _NextTokenModel(ScoringModel):
@@ -179,8 +174,9 @@ class JudgeInstructor(ModelInstructor):
         document_column: The column that holds the document. If None, the prompt is the document.
         with_document: Whether the judge reads the document as well as the sentence.
         tokenizer: If None, it is loaded from the model's id or folder.
-        max_length: The most tokens that the judge reads. The document loses its end to fit, and beside a document the
-            sentence gets at most a quarter. If None, the model's own limit.
+        max_length: The most tokens that the judge reads. Of a document that does not fit, it reads the sentences that
+            share the rarest words with the one in question, which itself gets at most a quarter. If None, the model's
+            own limit.
         batch_size: Questions in one forward pass.
         **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
     """
@@ -206,6 +202,7 @@ class JudgeInstructor(ModelInstructor):
             raise UsageError(f'The tokenizer of {self._judge.name} cannot tell "yes" from "no". Pass another judge.')
         self._judge.token_ids, self._num_yes = sorted(yes) + sorted(no), len(yes)
         self.document_column, self._rubric, self._with_document = document_column, rubric, with_document
+        self._passages = lru_cache(maxsize=64)(self._index)
 
     def _first_tokens(self, word: str) -> set[int]:
         spellings = [space + form for form in (word, word.title()) for space in ("", " ")]
@@ -217,13 +214,21 @@ class JudgeInstructor(ModelInstructor):
         yes, no = logits[:, : self._num_yes], logits[:, self._num_yes :]
         return torch.sigmoid(yes.logsumexp(1) - no.logsumexp(1)).tolist()
 
+    def _index(self, document: str) -> Passages:
+        return Passages(document, self._judge.tokenizer, max(self._judge.max_length // 4, 1))
+
     def _ask(self, document: str, sentence: str) -> list[int]:
         tokenizer, limit = self._judge.tokenizer, self._judge.max_length
         question = f"\n\n{self._rubric} Answer yes or no."
-        content, lead = sentence, "Sentence: "
-        if self._with_document:
-            room = limit // 4  # a runaway sentence must leave room for the document
-            sentence = tokenizer.decode(tokenizer.encode(sentence, add_special_tokens=False)[:room])
-            content, lead, question = document, "Document: ", f"\n\nSentence: {sentence}{question}"
-        encoder = PromptEncoder(tokenizer, limit, "right", frame=(lead, question))
+        if not self._with_document:
+            return self._encode("Sentence: ", sentence, question)
+        # A runaway sentence must leave room for the document.
+        sentence = tokenizer.decode(tokenizer.encode(sentence, add_special_tokens=False)[: limit // 4])
+        question = f"\n\nSentence: {sentence}{question}"
+        room = limit - len(self._encode("Document: ", "", question))
+        return self._encode("Document: ", self._passages(document).about(sentence, room), question)
+
+    def _encode(self, lead: str, content: str, question: str) -> list[int]:
+        tokenizer = self._judge.tokenizer
+        encoder = PromptEncoder(tokenizer, self._judge.max_length, "right", frame=(lead, question))
         return encoder.encode([[{"role": "user", "content": content}] if tokenizer.chat_template else content])[0]

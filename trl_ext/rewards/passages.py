@@ -1,0 +1,47 @@
+"""Finding the part of a long document that bears on a sentence."""
+
+import math
+from collections import Counter
+
+from transformers import PreTrainedTokenizerBase
+
+from trl_ext.data.tokens import token_starts
+from trl_ext.rewards.sentences import split_sentences, split_words
+
+
+def short_pieces(document: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> list[str]:
+    """Its sentences, cut every `longest` tokens: text without full stops must not hide its end from a model."""
+    pieces = []
+    for sentence in split_sentences(document):
+        cuts = [0, *token_starts(tokenizer, sentence)[longest::longest]]
+        pieces += [sentence[start:end] for start, end in zip(cuts, [*cuts[1:], len(sentence)], strict=True)]
+    return pieces
+
+
+class Passages:
+    """A document, from which to take what fits in a number of tokens."""
+
+    def __init__(self, document: str, tokenizer: PreTrainedTokenizerBase, longest_piece: int) -> None:
+        self._document = document
+        self._length = len(token_starts(tokenizer, document))
+        self._pieces = short_pieces(document, tokenizer, longest_piece)
+        self._lengths = [len(token_starts(tokenizer, piece)) for piece in self._pieces]
+        self._words = [set(split_words(piece)) for piece in self._pieces]
+        counts = Counter(word for words in self._words for word in words)
+        self._rarity = {word: math.log((len(self._pieces) + 1) / count) for word, count in counts.items()}
+
+    def about(self, sentence: str, room: int) -> str:
+        """The whole document if it fits; else the pieces that share the rarest words with `sentence`, in order."""
+        if self._length <= room:
+            return self._document
+        words = set(split_words(sentence))
+        shared = [math.fsum(self._rarity[word] for word in words & each) for each in self._words]
+        # A piece's neighbours count too, since they say who "she" is.
+        worth = [own + max(shared[max(index - 1, 0) : index + 2]) / 2 for index, own in enumerate(shared)]
+        chosen: list[int] = []
+        for index in sorted(range(len(worth)), key=lambda each: -worth[each]):
+            room -= self._lengths[index]
+            if room < 0 and chosen:
+                break
+            chosen.append(index)
+        return "".join(self._pieces[index] for index in sorted(chosen)).strip()

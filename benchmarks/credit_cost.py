@@ -28,8 +28,10 @@ from trl_ext.rewards.managers import Manager
 ROLLOUT, TOKENS, ROUNDS = 32, 48, 5
 
 
-def timed(rows: list[dict[str, Any]], width: int, tokenizer: Any, config: PPOConfig) -> tuple[float, float]:
-    """Seconds from token ids to advantages, and the mean number of sentences. Abstracts stand in for completions."""
+def timed(
+    rows: list[dict[str, Any]], width: int, tokenizer: Any, config: PPOConfig, variant: str
+) -> tuple[float, float, float]:
+    """Seconds from ids to advantages, those of the instructor, and sentences a row. Abstracts are the completions."""
     texts = [" ".join(rows[(place + step) % len(rows)]["document"] for step in range(6)) for place in range(len(rows))]
     completions = [ids[:width] for ids in tokenizer(texts, verbose=False).input_ids]
     start = time.perf_counter()
@@ -37,30 +39,37 @@ def timed(rows: list[dict[str, Any]], width: int, tokenizer: Any, config: PPOCon
     for episode, ids in zip(episodes, completions, strict=True):
         episode.add(Turn(Written(tokenizer.decode, [], ids), has_stopped=True))
     rollout = Rollout(episodes)
-    grades = RewardSet([RougeInstructor()], None, Manager()).grade(rollout.reward_inputs())
+    before_scoring = time.perf_counter()
+    grades = RewardSet([RougeInstructor(variant=variant)], None, Manager()).grade(rollout.reward_inputs())
+    scoring = time.perf_counter() - before_scoring
     experience, _ = CreditAssigner(config, Accelerator()).assign(Experience.of(rollout, grades, config, pad_id=0))
-    return time.perf_counter() - start, experience.sentence_ends.sum().item() / len(rows)
+    return time.perf_counter() - start, scoring, experience.sentence_ends.sum().item() / len(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train_file", required=True)
     parser.add_argument("--speed", type=Path, help="speed.py's output, to give the time as a share of a rollout")
+    parser.add_argument("--variant", default="rouge1")
     args = parser.parse_args()
     table = read_table(args.train_file, ["document", "summary"]).select_columns(["document", "summary"])
     tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
     with tempfile.TemporaryDirectory() as folder:
         config = PPOConfig(folder, adv_estimator="sentence_rloo", num_generations=4)
     cases = {"one rollout": (ROLLOUT, TOKENS), "10 x rows": (10 * ROLLOUT, TOKENS), "10 x text": (ROLLOUT, 10 * TOKENS)}
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in cases}
+    results: dict[str, list[tuple[float, float, float]]] = {name: [] for name in cases}
     for number in range(ROUNDS):  # on other rows each time, so that no cache has seen them
         rows = list(table.shuffle(seed=number, keep_in_memory=True).take(sum(count for count, _ in cases.values())))
         for name, (count, width) in cases.items():
-            results[name].append(timed([rows.pop() for _ in range(count)], width, tokenizer, config))
-    seconds = {name: median(each for each, _ in found) for name, found in results.items()}
+            results[name].append(timed([rows.pop() for _ in range(count)], width, tokenizer, config, args.variant))
+    seconds = {name: median(each[0] for each in found) for name, found in results.items()}
+    scoring = {name: median(each[1] for each in found) for name, found in results.items()}
     for name, found in results.items():
-        growth, sentences = seconds[name] / seconds["one rollout"], mean(each for _, each in found)
+        growth, sentences = seconds[name] / seconds["one rollout"], mean(each[2] for each in found)
         print(f"{name}: {1000 * seconds[name]:.0f} ms, {growth:.1f} times, {sentences:.1f} sentences a row")
+        print(
+            f"  the instructor alone: {1000 * scoring[name]:.0f} ms, {scoring[name] / scoring['one rollout']:.1f} times"
+        )
     if args.speed:
         rate = json.loads(args.speed.read_text())["rows"]["t5_default_recipe"]["ours"]["completions_per_second"]
         print(f"{seconds['one rollout'] * rate['median'] / ROLLOUT:.1%} of a rollout of the shipped config")

@@ -12,6 +12,7 @@ import pytest
 
 from tests import tiny
 from tests.processes import ROOT
+from tests.rewards.judge_server import serving
 from tests.scripts.recipes import QUICK, call
 from trl_ext.commands.table import COMMANDS, TOOLS
 from trl_ext.functional.estimators import ESTIMATORS
@@ -57,7 +58,7 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples_run(page, model):
+def test_python_examples_run(page, model, monkeypatch):
     code = "\n".join(blocks(page, "python")).replace("google-t5/t5-small", model)
     Path("example.py").write_text(re.sub(r"max_steps=\d+", "max_steps=2", code))
     if "runs/woz" in code:  # the built-in town stands in for MultiWOZ
@@ -65,7 +66,9 @@ def test_python_examples_run(page, model):
         brief = ("--max_steps", 1, "--imitation_max_epochs", 1, "--max_eval_samples", 2, "--report_to", "none")
         call("recipes/dialogue_ppo.py", *brief, "--output_dir", "runs/woz")
     built_in = set(ESTIMATORS)
-    runpy.run_path("example.py")
+    with serving() as judge:
+        monkeypatch.setenv("OPENAI_BASE_URL", judge.url)
+        runpy.run_path("example.py")
     for name in ESTIMATORS.keys() - built_in:
         del ESTIMATORS[name]
 

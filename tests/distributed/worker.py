@@ -19,7 +19,7 @@ from trl_ext.errors import UsageError
 from trl_ext.models import head
 from trl_ext.models.weights import read_weight
 from trl_ext.ppo import Step
-from trl_ext.rewards import RougeInstructor
+from trl_ext.rewards import RemoteJudgeInstructor, RougeInstructor
 
 cat_share = tiny.cat_share
 PROMPTS_SEEN = []
@@ -128,6 +128,8 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
     given |= {"environment_factory": OneOrThreeTurns} if episodes else {}
     functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
+    if judges := options.pop("judges", None):  # a server for each rank
+        functions.append(RemoteJudgeInstructor("grader", "Cats.", base_url=judges[RANK], max_unreadable=0))
     if uneven:  # the first rank stops after one token, and the second writes twenty, which are several chunks
         words = range(len(tiny.WORDS))
         limits = {"min_new_tokens": 20} if RANK else {"suppress_tokens": [word for word in words if word != tiny.EOS]}

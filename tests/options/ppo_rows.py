@@ -200,6 +200,8 @@ EVALUATION = {
 REWARDS = {
     "reward_weights": Effect(SCRIPTED, [3.0], pays(0, 3, 0, -6, 0)),
     "sentence_credit": Effect(SCRIPTED, False, pays(0, 0, 0, 0, -1)),
+    "step_unit": Effect(SCRIPTED, "line", lambda run: sum(map(bool, run.of(LONG, "token_rewards"))) == 1),
+    "step_separator": CoveredBy("rewards/test_steps.py", "test_generate_and_step_use_the_same_steps"),
     "reward_clip": Effect(SCRIPTED, 0.5, pays(0, 0.5, 0, -1, 0)),
     "standardize_rewards": Effect(SCRIPTED, True, lambda run: close(run.total(LONG), -(4 / 3) / (4 / 3) ** 0.5)),
     "missing_eos_penalty": Effect(SCRIPTED, 3.0, lambda run: (run.total(CUT_OFF), run.total(SHORT)) == (-2, 1)),

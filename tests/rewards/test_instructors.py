@@ -1,12 +1,15 @@
+from itertools import accumulate, pairwise
+
 import pytest
 import trl
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
 from tests import tiny
 from trl_ext.rewards import Instructor, PrefixInstructor, RougeInstructor, split_sentences
 from trl_ext.rewards.rouge import rouge_f1
+from trl_ext.rewards.sentences import find_repeats
 
 WORDS = ["the", "cats", "cat", "Running", "runs", "it's", "3.5", "a_b", "generously", "x-ray", "sat.", "Yes!"]
 ascii_texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=10).map(" ".join)
@@ -21,6 +24,25 @@ def test_rouge_equals_rouge_score_on_ascii(text, reference, variant):
     expected = RougeScorer([variant], use_stemmer=True).score(reference, text)[variant].fmeasure
     assert rouge_f1(text, [reference], variant) == pytest.approx(expected)
     assert rouge(text, reference, variant) <= expected + 1e-9
+
+
+lines = st.lists(st.sampled_from([*WORDS, "\n", '"', "Dr."]), min_size=1, max_size=20).map(" ".join)
+
+
+@pytest.mark.parametrize("variant", ["rouge1", "rouge2", "rouge3", "rougeL", "rougeLsum"])
+@settings(max_examples=40)
+@given(lines, st.lists(lines.filter(str.strip), min_size=1, max_size=2), st.sampled_from([None, " ", "\n", "at"]))
+def test_each_step_earns_what_it_adds_by_rouge_score(variant, text, references, separator):
+    def expected(prefix):
+        prefix, *targets = ("\n".join(split_sentences(each)) for each in (prefix, *references))
+        return RougeScorer([variant], use_stemmer=True).score_multi(targets, prefix)[variant].fmeasure
+
+    instructor = RougeInstructor(variant=variant).split_by(separator=separator)
+    pieces = instructor.split(text)
+    totals = [0, *(expected(prefix.rstrip()) for prefix in accumulate(pieces[:-1])), expected(text)]
+    gains = [after - before for before, after in pairwise(totals)]
+    gains = [min(gain, 0) if is_repeat else gain for gain, is_repeat in zip(gains, find_repeats(pieces), strict=True)]
+    assert instructor.score_sentences(["p"], [pieces], summary=[references]) == [pytest.approx(gains, abs=1e-12)]
 
 
 def test_each_sentence_is_paid_what_it_adds():

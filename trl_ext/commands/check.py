@@ -35,7 +35,7 @@ DEFAULTS = {"model_name_or_path": RUN_DEFAULTS["model_name_or_path"], **SUMMARY_
 TRAINING_ONLY = (trained.TRAINING_ONLY | {spec.name for spec in fields(MetricOptions)}) - {
     *(spec.name for spec in fields(RewardOptions)),
     *("reward_weights", "reward_manager", "reward_workers", "reward_timeout", "reward_on_error"),
-    *("overlong_buffer_length", "overlong_penalty_factor"),
+    *("overlong_buffer_length", "overlong_penalty_factor", "step_unit", "step_separator"),
 }
 
 

@@ -13,7 +13,7 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.statistics import Measurement, corpus_bleu, distinct_ngrams, mean_of, paired_gain
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
-from trl_ext.rewards.managers import ManagedReward, Manager
+from trl_ext.rewards.managers import ManagedReward, Manager, grade_together
 from trl_ext.rewards.reference_free import EntailmentInstructor
 from trl_ext.rewards.rouge import as_references, rouge_f1
 from trl_ext.rewards.sentences import split_sentences
@@ -110,8 +110,8 @@ class Examiner:
             self._record(row, text, as_references(cell))
             for row, text, cell in zip(outputs.rows, outputs.answers, cells, strict=True)
         ]
-        for metric in self._metrics:
-            for record, grade in zip(records, metric.grade(outputs).grades, strict=True):
+        for metric, grading in zip(self._metrics, grade_together(self._metrics, outputs), strict=True):
+            for record, grade in zip(records, grading.grades, strict=True):
                 record["scores"][metric.name] = grade.total
         return records
 

@@ -12,6 +12,7 @@ from trl_ext.generation.decoding import Decoding
 from trl_ext.ppo.idle_options import warn_of_idle_options
 from trl_ext.ppo.option_checks import check_combinations, check_values, refuse_unsupported
 from trl_ext.rewards.managers import MANAGERS
+from trl_ext.rewards.steps import UNITS, Steps
 from trl_ext.training.options import option
 from trl_ext.training.text_options import TextOptions
 
@@ -55,6 +56,8 @@ class PPOConfig(TextOptions, GRPOConfig):
         low=1,
     )
     sentence_credit: bool = option(True, "Pay each sentence on its last token. If false, pay their total at the end.")
+    step_unit: str = option("sentence", "What instructors, generate and step count as one sentence.", choices=UNITS)
+    step_separator: str | None = option(None, "In place of step_unit: the text that ends each step of a completion.")
     max_policy_drift: float | None = option(
         None,
         "Skip a rollout's remaining updates once a step's approx_kl to the sampling policy is above this.",
@@ -153,6 +156,10 @@ class PPOConfig(TextOptions, GRPOConfig):
     @property
     def estimator(self) -> Estimator:
         return get_estimator(self.adv_estimator)
+
+    @property
+    def step_splitter(self) -> Steps:
+        return Steps(self.step_unit, self.step_separator)
 
     @property
     def group_size(self) -> int:

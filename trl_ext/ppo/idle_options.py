@@ -3,6 +3,7 @@
 These warn and do not refuse, so that one flag can switch a feature off in a config that tunes it.
 """
 
+import re
 import warnings
 from typing import TYPE_CHECKING
 
@@ -119,5 +120,7 @@ def warn_of_idle_options(config: "PPOConfig") -> None:
             f'kl_loss_type="{config.kl_loss_type}" does not give KL\'s gradient as set; "k2" does, and so does "k3" '
             "with use_bias_correction_kl."
         )
+    if re.search(r"\\n(?![a-z])", config.step_separator or ""):
+        notices.append("step_separator has a backslash and an n, which is no line break. In bash, write $'\\n'.")
     for notice in notices:
         warnings.warn(notice, stacklevel=4)

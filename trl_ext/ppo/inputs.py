@@ -7,6 +7,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel
+from trl.trainer.utils import get_callable_name
 
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder
@@ -15,9 +16,10 @@ from trl_ext.generation.environment import as_episode_rows
 from trl_ext.models.loading import Policy
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.instructor import Grade, Instructor
+from trl_ext.rewards.instructor import Grade, Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.reward_model import RewardModel
+from trl_ext.rewards.steps import Steps
 from trl_ext.training.options import changed_options
 
 _BLANK_ROLLOUTS = 100
@@ -84,6 +86,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
     if functions and not has_environment and not any(isinstance(function, Instructor) for function in functions):
         for name in sorted(changed_options(args) & {"sentence_credit", "sentence_gamma"}):
             warnings.warn(f"{name}: no effect without an instructor or an environment.", stacklevel=3)
+    _warn_of_idle_steps(functions, args.step_splitter)
     weights = args.reward_weights
     if weights is not None and len(weights) != len(functions):
         raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")
@@ -96,9 +99,27 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         functions.append(environment)
         weights = [*weights, 1.0] if weights else None
     manager = Manager(
-        name=args.reward_manager, workers=args.reward_workers, timeout=args.reward_timeout, default=args.reward_on_error
+        name=args.reward_manager,
+        workers=args.reward_workers,
+        timeout=args.reward_timeout,
+        default=args.reward_on_error,
+        steps=args.step_splitter,
     )
     return RewardSet(functions, weights, manager)
+
+
+def _warn_of_idle_steps(functions: list[Any], steps: Steps) -> None:
+    """With no rewards at all, the steps are those of `generate` and `step`."""
+    if steps == Steps() or not functions:
+        return
+    option = "step_separator" if steps.separator else "step_unit"
+    instructors = [function for function in functions if isinstance(function, Instructor)]
+    if not instructors:
+        warnings.warn(f"{option}: no effect without an instructor, or a loop of your own.", stacklevel=4)
+    sample = f"It rains. We stay{steps.separator or ''} in.\nIt stops.\n\nWe go."
+    for instructor in instructors:
+        if split_texts(instructor, [sample], steps) != [steps.split(sample)]:
+            warnings.warn(f"{get_callable_name(instructor)} splits in its own way, not by {option}.", stacklevel=4)
 
 
 def check_trainable(has_data: bool, rewards: RewardSet) -> None:

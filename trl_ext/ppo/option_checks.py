@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import check_constraints
+from trl_ext.rewards.steps import Steps
 from trl_ext.training.options import Limits, changed_options, check_options, checked_number
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ def check_values(config: "PPOConfig") -> None:
     """Before TRL computes with them."""
     check_options(config, _TRL_LIMITS)
     checked_number("max_completion_length", config.max_completion_length, Limits(low=1), True)  # TRL allows None
+    Steps(config.step_unit, config.step_separator)  # refuses a pair that does not fit
     multiple = config.pad_to_multiple_of
     if str(multiple).lower() not in ("auto", "none", "null"):
         number = int(multiple) if str(multiple).isdecimal() else multiple  # a flag gives text

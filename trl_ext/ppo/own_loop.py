@@ -24,7 +24,7 @@ from trl_ext.ppo.config import PPOConfig
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.rewards.instructor import Grade
 from trl_ext.rewards.managers import Grading
-from trl_ext.rewards.sentences import split_sentences
+from trl_ext.rewards.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Completion:
     Args:
         text: All that it wrote, as reward functions see it.
         ids: Its tokens, with the stop token if it wrote one.
-        sentences: The pieces that `step` takes a reward for. They join to `text`, after any reasoning block.
+        sentences: The pieces that `step` takes a reward for, by `step_unit` or `step_separator`. They join to `text`,
+            after any reasoning block.
         is_cut_off: Whether it ran into `max_completion_length`.
         sampler_logps: Each token's log-probability under vLLM, if that wrote it.
     """
@@ -46,12 +47,12 @@ class Completion:
     sampler_logps: list[float] | None = None
 
     @classmethod
-    def all_of(cls, rollout: Rollout) -> list[Self]:
+    def all_of(cls, rollout: Rollout, steps: Steps) -> list[Self]:
         completions, logps = [], rollout.samples.sampler_logps
         for index, episode in enumerate(rollout.episodes):
             ids = episode.completion_ids
             own_logps = None if logps is None else logps[index, : len(ids)].tolist()
-            completions.append(cls(episode.text, ids, split_sentences(episode.answer), episode.is_cut_off, own_logps))
+            completions.append(cls(episode.text, ids, steps.split(episode.answer), episode.is_cut_off, own_logps))
         return completions
 
 
@@ -104,7 +105,10 @@ def as_rollout(
             episode.add(Turn(Written(generator.decode, episode.prompt_ids, ids), decoding.has_stopped(ids)))
         if all(getattr(each, "shape", None) == (1,) for each in rewards):  # a reward model's logits
             rewards = [each.item() for each in rewards]
-        grades = [_as_grade(reward, f"rewards[{index}]", episodes[index]) for index, reward in enumerate(rewards)]
+        grades = [
+            _as_grade(reward, f"rewards[{index}]", episodes[index], args.step_splitter)
+            for index, reward in enumerate(rewards)
+        ]
     _check_groups(episodes, args)
     logps = [getattr(each, "sampler_logps", None) or [None] for each in completions]
     samples = Samples([], sampler_logps=padded_logps(logps) if args.use_vllm else None)
@@ -162,7 +166,7 @@ def _as_ids(completion: Any, name: str, generator: Generator, decoding: Decoding
     return ids
 
 
-def _as_grade(reward: Any, name: str, episode: Episode) -> Grade:
+def _as_grade(reward: Any, name: str, episode: Episode, steps: Steps) -> Grade:
     value = _plain(reward)
     numbers = value if isinstance(value, list) else [value]
     if not all(isinstance(each, Real) and abs(float(each)) < 3e38 for each in numbers):  # finite in float32
@@ -170,7 +174,7 @@ def _as_grade(reward: Any, name: str, episode: Episode) -> Grade:
     scores = [float(each) for each in numbers]
     if not isinstance(value, list):
         return Grade(scores[0])
-    sentences = split_sentences(episode.answer)
+    sentences = steps.split(episode.answer)
     if len(scores) != len(sentences):
         raise UsageError(
             f"{name} has {len(scores)} numbers, and its completion has {len(sentences)} sentences: {sentences!r:.120}. "

@@ -42,6 +42,7 @@ from trl_ext.ppo.own_loop import Completion
 from trl_ext.ppo.progress import Progress
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.training.evaluator import EvalData, Evaluator
+from trl_ext.training.reward_faults import SaveOnRewardFault
 from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
 
@@ -145,6 +146,7 @@ class PPOTrainer(GRPOBridge):
         self._progress = Progress(args, self._buffer, self._credit, self._loss)
         self._rollout_log, self._throughput = RolloutLog(args, self.accelerator, self._means), Throughput(self._means)
         self.add_callback(self._throughput)
+        self.add_callback(SaveOnRewardFault(self._rewards))
         self._has_looped = False
         self._generations = 0
         """The calls of `generate` since the last rollout."""
@@ -180,7 +182,7 @@ class PPOTrainer(GRPOBridge):
         self._generations += 1
         nlpo = self._models.nlpo
         rollout = self._single.collect(rows, self.args.sampling, stream, restrict=nlpo and nlpo.reader)
-        completions = Completion.all_of(rollout)
+        completions = Completion.all_of(rollout, self.args.step_splitter)
         self._generated |= {each.text: each for each in completions}
         return completions
 

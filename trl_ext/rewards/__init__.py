@@ -1,7 +1,9 @@
 """Instructors, which score each sentence, and rewards for whole texts."""
 
+from trl_ext.rewards.answers import final_answer
 from trl_ext.rewards.instructor import Instructor, PrefixInstructor
 from trl_ext.rewards.reference_free import ClassifierInstructor, EntailmentInstructor, JudgeInstructor
+from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.rouge import RougeInstructor
 from trl_ext.rewards.sentences import split_sentences
@@ -12,7 +14,9 @@ __all__ = [
     "Instructor",
     "JudgeInstructor",
     "PrefixInstructor",
+    "RemoteJudgeInstructor",
     "RewardModel",
     "RougeInstructor",
+    "final_answer",
     "split_sentences",
 ]

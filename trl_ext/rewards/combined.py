@@ -13,7 +13,7 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.credit import sentence_end_tokens
 from trl_ext.generation.episodes import Episode
 from trl_ext.generation.rollout import RewardInputs
-from trl_ext.rewards.managers import Grading, ManagedReward, Manager
+from trl_ext.rewards.managers import Grading, ManagedReward, Manager, grade_together
 from trl_ext.rewards.texts import RewardFunction
 
 
@@ -38,9 +38,13 @@ class Gradebook:
         return torch.tensor(columns, dtype=torch.float32).T.contiguous()
 
     def totals(self) -> Tensor:
-        """`(batch,)` weighted sums, NaN where no reward applies."""
+        """`(batch,)` weighted sums, NaN where no reward applies or one was lost."""
         weighted = self.per_function() * torch.tensor(self.weights)
-        return weighted.nansum(1).masked_fill(weighted.isnan().all(1), torch.nan)
+        is_lost = torch.tensor([self._is_lost(row) for row in range(len(weighted))])
+        return weighted.nansum(1).masked_fill(weighted.isnan().all(1) | is_lost, torch.nan)
+
+    def _is_lost(self, row: int) -> bool:
+        return any(grading.grades[row].is_lost for grading in self.gradings.values())
 
     def on_tokens(self, episodes: Sequence[Episode], width: int, sentence_credit: bool) -> tuple[Tensor, Tensor]:
         """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence."""
@@ -63,7 +67,8 @@ class Gradebook:
         """One completion's total, each reward's where there are several, and what scorers gave beside."""
         totals = [each.grades[row].total for each in self.gradings.values()]
         weighted = [weight * total for weight, total in zip(self.weights, totals, strict=True) if total is not None]
-        scores = {"reward": torch.tensor(weighted, dtype=torch.float32).sum().item() if weighted else None}
+        has_total = weighted and not self._is_lost(row)
+        scores = {"reward": torch.tensor(weighted, dtype=torch.float32).sum().item() if has_total else None}
         if len(totals) > 1:
             scores |= {f"rewards/{name}": total for name, total in zip(self.gradings, totals, strict=True)}
         for name, grading in self.gradings.items():
@@ -106,7 +111,7 @@ class RewardSet:
         return [reward.name for reward in self.rewards]
 
     def grade(self, inputs: RewardInputs) -> Gradebook:
-        return Gradebook({reward.name: reward.grade(inputs) for reward in self.rewards}, self.weights)
+        return Gradebook(dict(zip(self.names, grade_together(self.rewards, inputs), strict=True)), self.weights)
 
     def close(self) -> None:
         """Stop the worker processes; the next call starts new ones."""

@@ -1,17 +1,22 @@
 """Rewards that score each sentence of a completion."""
 
+import copy
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 from trl.trainer.utils import get_callable_name
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError
+from trl_ext.generation.awaiting import awaited
 from trl_ext.generation.texts import Completion, as_completion, without_reasoning
-from trl_ext.rewards.sentences import find_repeats, split_sentences
+from trl_ext.rewards.results import as_list, as_number
+from trl_ext.rewards.sentences import find_repeats
+from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction, completion_text, select_rows
 
 
@@ -25,6 +30,8 @@ class Grade:
     scores: Sequence[float] = ()
     ends: Sequence[int] = ()
     """The token on which each score is paid, where that is known without reading the text."""
+    is_lost: bool = False
+    """The reward applies, but could not be had. The other rewards alone would mislead, so the row has no total."""
 
 
 class Instructor(ABC):
@@ -32,6 +39,8 @@ class Instructor(ABC):
 
     An instance is also an ordinary TRL reward function that returns each completion's total.
     """
+
+    _own_steps: Steps | None = None
 
     @abstractmethod
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
@@ -48,7 +57,7 @@ class Instructor(ABC):
         """
 
     def split(self, text: str) -> list[str]:
-        """Split a completion into sentences. Override this to score other units, such as lines.
+        """Split a completion into steps, which are sentences by default. Override this for units of your own.
 
         Args:
             text: The completion, after any reasoning block.
@@ -56,7 +65,20 @@ class Instructor(ABC):
         Returns:
             Pieces that join to exactly `text`, spaces included.
         """
-        return split_sentences(text)
+        return (self._own_steps or Steps()).split(text)
+
+    def split_by(self, unit: str = "sentence", *, separator: str | None = None) -> Self:
+        """Choose this instructor's steps, whatever the trainer's `step_unit` and `step_separator` say.
+
+        Args:
+            unit: "sentence", "line" or "paragraph".
+            separator: In place of a unit, the text that ends each step.
+
+        Returns:
+            This instructor.
+        """
+        self._own_steps = Steps(unit, separator)
+        return self
 
     def __call__(self, prompts: list[Prompt], completions: list[Completion], **columns: Any) -> list[float | None]:
         """Score whole completions, as a TRL reward function does.
@@ -70,31 +92,39 @@ class Instructor(ABC):
             The sum of each completion's sentence scores, or None where this reward does not apply.
         """
         texts = [without_reasoning(completion_text(completion)) for completion in completions]
-        return [grade.total for grade in grade_texts(self, prompts, texts, columns)]
+        (grades,) = awaited([grade_texts(self, prompts, texts, columns, Steps())])
+        return [grade.total for grade in grades]
+
+
+def split_texts(instructor: Instructor, texts: list[str], steps: Steps) -> list[list[str]]:
+    """As the instructor splits them in a run whose options choose `steps`."""
+    if steps != Steps() and instructor._own_steps is None:  # on a copy, since it may serve another run too
+        instructor = copy.copy(instructor).split_by(steps.unit, separator=steps.separator)
+    return [instructor.split(text) for text in texts]
 
 
 def grade_texts(
-    instructor: Instructor, prompts: list[Prompt], texts: list[str], columns: dict[str, Any]
-) -> list[Grade]:
-    """Totals and sentence scores, from one call of the instructor."""
-    name = get_callable_name(instructor)
-    sentences = [instructor.split(text) for text in texts]
+    instructor: Instructor, prompts: list[Prompt], texts: list[str], columns: dict[str, Any], steps: Steps
+) -> list[Grade] | Awaitable[list[Grade]]:
+    """Totals and sentence scores, from one call of the instructor. If that is async, so is this."""
+    name, sentences = get_callable_name(instructor), split_texts(instructor, texts, steps)
     if any("".join(pieces) != text for pieces, text in zip(sentences, texts, strict=True)):
         raise RewardError(f"{name}.split returned pieces that do not join to the text. Keep the spaces between them.")
-    results = list(instructor.score_sentences(prompts, sentences, **columns))
-    if len(results) != len(texts):
-        raise RewardError(f"{name} returned {len(results)} lists for {len(texts)} completions. Return one for each.")
+    results: Any = instructor.score_sentences(prompts, sentences, **columns)
+
+    async def when_done() -> list[Grade]:
+        return _as_grades(await results, sentences, name)
+
+    return when_done() if inspect.isawaitable(results) else _as_grades(results, sentences, name)
+
+
+def _as_grades(results: Any, sentences: list[list[str]], name: str) -> list[Grade]:
     grades = []
-    for pieces, result in zip(sentences, results, strict=True):
+    for pieces, result in zip(sentences, as_list(results, name, len(sentences), "completions", "lists"), strict=True):
         if result is None:
             grades.append(Grade(None))
             continue
-        try:
-            scores = [0.0 if score is None else float(score) for score in result]
-        except (TypeError, ValueError) as error:
-            raise RewardError(f"{name} returned {result!r:.60} for a completion. Return a list of numbers.") from error
-        if len(scores) != len(pieces):
-            raise RewardError(f"{name} returned {len(scores)} scores for {len(pieces)} sentences. Return one for each.")
+        scores = [as_number(score, name) or 0.0 for score in as_list(result, name, len(pieces), "sentences", "scores")]
         grades.append(Grade(sum(scores, 0.0), pieces, scores))
     return grades
 
@@ -120,34 +150,37 @@ class PrefixInstructor(Instructor):
         return super().split(text) or [""]
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+        totals = self._score_prefixes(prompts, sentences, columns)
+        return [_gains(*pair) for pair in zip(sentences, totals, strict=True)]
+
+    def _score_prefixes(
+        self, prompts: list[Prompt], sentences: list[list[str]], columns: dict[str, Any]
+    ) -> Sequence[Sequence[float | None]]:
         rows = [row for row, pieces in enumerate(sentences) for _ in pieces]
-        prefixes = [prefix for pieces in sentences for prefix in _prefixes(pieces)]
+        prefixes = [prefix for pieces in sentences for prefix in prefixes_of(pieces)]
         ends = list(accumulate(map(len, sentences)))
         arguments = select_rows(columns, rows, len(sentences)) | {"completion_ids": None}
         if log_extra := columns.get("log_extra"):
             arguments["log_extra"] = lambda name, values: log_extra(name, [values[end - 1] for end in ends])
         completions = [as_completion(prefix, prompts[row]) for prefix, row in zip(prefixes, rows, strict=True)]
-        totals = list(self.reward_func(prompts=[prompts[row] for row in rows], completions=completions, **arguments))
-        if len(totals) != len(prefixes):
-            raise RewardError(
-                f"{get_callable_name(self.reward_func)} returned {len(totals)} rewards for {len(prefixes)} texts. "
-                "Return one for each."
-            )
-        return [_gains(pieces, totals[end - len(pieces) : end]) for pieces, end in zip(sentences, ends, strict=True)]
+        result = self.reward_func(prompts=[prompts[row] for row in rows], completions=completions, **arguments)
+        name = get_callable_name(self.reward_func)
+        totals = [as_number(total, name) for total in as_list(awaited([result])[0], name, len(prefixes), "texts")]
+        return [totals[end - len(pieces) : end] for pieces, end in zip(sentences, ends, strict=True)]
 
 
-def _prefixes(sentences: list[str]) -> list[str]:
+def prefixes_of(sentences: list[str]) -> list[str]:
     """Each text that would have been, had the writer stopped after that sentence."""
     prefixes = list(accumulate(sentences))
     return [prefix.rstrip() for prefix in prefixes[:-1]] + prefixes[-1:]
 
 
-def _gains(sentences: list[str], totals: list[Any]) -> list[float] | None:
+def _gains(sentences: list[str], totals: Sequence[float | None]) -> list[float] | None:
     if totals and totals[-1] is None:
         return None
     gains, previous = [], 0.0
     for total, is_repeat in zip(totals, find_repeats(sentences), strict=True):
-        gain = 0.0 if total is None else float(total) - previous
+        gain = 0.0 if total is None else total - previous
         gains.append(min(gain, 0.0) if is_repeat else gain)
         previous += gain
     return gains

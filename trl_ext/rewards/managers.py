@@ -1,29 +1,41 @@
 """Reward managers: how each kind of reward is called, and what happens when a call fails."""
 
+import asyncio
 import inspect
 import logging
-import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Any
+
+import torch
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError, UsageError, name_rows
 from trl_ext.generation.awaiting import awaited
 from trl_ext.generation.rollout import RewardInputs
+from trl_ext.models.memory import advising
 from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
 from trl_ext.rewards.pool import WorkerPool
 from trl_ext.rewards.reference_free import ModelInstructor
+from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
+from trl_ext.rewards.results import as_list, as_number
 from trl_ext.rewards.reward_model import RewardModel
+from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction, completion_text, select_rows
 
 logger = logging.getLogger(__name__)
 
 MANAGERS = ("naive", "prime", "dapo", "batch")
+_LARGEST_REWARD = 3e38  # finite in float32
+_MEMORY_ADVICE = (
+    "To need less, give its model a smaller batch_size or max_length (--reward_max_length), or bfloat16 weights "
+    "(--reward_dtype); or score fewer completions at a time in your own function. Checkpoints are kept: add "
+    "resume_from_checkpoint=auto."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +45,7 @@ class Manager:
     timeout: float = 60.0
     default: float | None = None
     """What a row gets when its scorer fails; None stops the run."""
+    steps: Steps = field(default_factory=Steps)
 
 
 @dataclass(frozen=True)
@@ -54,10 +67,11 @@ class ManagedReward:
         self._takes_ground_truth = is_scorer and bool({"ground_truth", "ground_truths"} & parameters)
         if self.is_batch_scorer and manager.name != "batch":
             raise UsageError(f'{name} takes solution_strs, a whole batch. Set reward_manager="batch".')
+        self.remote_judge = function if isinstance(function, RemoteJudgeInstructor) else None
         self._pool = None
         if manager.name == "prime" and (self.is_row_scorer or _can_fork(function)):
             workers = manager.workers or max((os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-            call = _call_scorer if self.is_row_scorer else _call_instructor
+            call = _score_in_worker if self.is_row_scorer else partial(_grade_in_worker, manager.steps)
             self._pool = WorkerPool(partial(call, function), workers, manager.timeout)
 
     @property
@@ -69,30 +83,79 @@ class ManagedReward:
             self._pool.close()
 
     def grade(self, inputs: RewardInputs) -> Grading:
-        grades, failures, side_values = [], [], []
+        return grade_together([self], inputs)[0]
+
+    def start(self, inputs: RewardInputs) -> list[Any]:
+        """Call it, for each row or once for all. Each call gives a result, an exception, or something to await."""
         if self._takes_ground_truth and not {"reward_model", "ground_truth"} & inputs.columns.keys():
             warnings.warn(
-                f'{self.name} gets None as its ground truth: the data has no column "ground_truth" or "reward_model".',
+                f'{self.name} gets None as its ground truth: the data has no column "ground_truth" or "reward_model". '
+                "On the command line, --answer_column names another.",
                 stacklevel=1,
             )
-        for row, outcome in zip(inputs.rows, self._outcomes(inputs), strict=True):
+        if self.is_row_scorer:
+            calls = [(arguments,) for arguments in _scorer_arguments(inputs)]
+            if self._pool:
+                return self._pool.map(calls)
+            return [self._attempt(_call_scorer, self.function, *call) for call in calls]
+        if self._pool:
+            return self._pooled_grades(self._pool, inputs)
+        return [self._attempt(self._call_on_all, inputs)]
+
+    def finish(self, inputs: RewardInputs, results: list[Any]) -> Grading:
+        """Check what the calls of `start` gave in the end."""
+        for result in results:  # of async calls and of workers
+            self._raise_if_out_of_memory(result)
+        grades, failures, side_values = [], [], []
+        outcomes = results if self.is_row_scorer or self._pool else self._by_row(results[0], inputs)
+        for row, outcome in zip(inputs.rows, outcomes, strict=True):
             side = {}
             if isinstance(outcome, dict) and "score" in outcome:
                 side = {
                     key: float(value) for key, value in outcome.items() if key != "score" and isinstance(value, Real)
                 }
                 outcome = outcome["score"]
-            grade = outcome if isinstance(outcome, BaseException) else _attempt(_as_grade, outcome)
+            grade = self._as_grade(outcome, row)
             if self._manager.default is not None:
                 side["failures"] = float(isinstance(grade, BaseException))
-            side_values.append(side)
             if isinstance(grade, BaseException):
                 failures.append((row, grade))
                 grade = Grade(self._manager.default)
+            elif self.remote_judge:
+                side["unscored"] = float(grade.total is None)
+                if grade.total is None:
+                    default = None if self.remote_judge.has_given_up else self._manager.default
+                    grade = Grade(default, is_lost=default is None)
+            side_values.append(side)
             grades.append(grade)
         if failures:
             self._report(failures)
         return Grading(grades, side_values)
+
+    def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:
+            self._raise_if_out_of_memory(error)
+            return error
+
+    def _raise_if_out_of_memory(self, result: Any) -> None:
+        """That is no fault of a row. Paid `reward_on_error`, it would teach the policy whatever fills less memory."""
+        if isinstance(result, torch.OutOfMemoryError):
+            with advising(f"scoring with {self.name}", _MEMORY_ADVICE):
+                raise result
+
+    def _as_grade(self, outcome: Any, row: int) -> Grade | BaseException:
+        """An exception is a failure of this row, which may be forgiven. A wrong type is a mistake in the code."""
+        if isinstance(outcome, UsageError) and isinstance(self.function, Instructor):  # from a worker
+            raise outcome
+        if isinstance(outcome, BaseException):
+            return outcome
+        name = f"On row {row} (counting from 0), {self.name}"
+        grade = outcome if isinstance(outcome, Grade) else Grade(as_number(outcome, name))
+        if not all(abs(number) < _LARGEST_REWARD for number in (grade.total or 0.0, *grade.scores)):
+            return RewardError(f"it returned {grade.total}; a reward is finite, or None where it does not apply")
+        return grade
 
     def _report(self, failures: list[tuple[int, BaseException]]) -> None:
         rows, error = name_rows(list(dict.fromkeys(row for row, _ in failures))), failures[0][1]
@@ -103,38 +166,24 @@ class ManagedReward:
             raise RewardError(f"{message} Mend it, or set reward_on_error to a score for such rows.") from error
         logger.warning("%s The score is %g there.", message, self._manager.default)
 
-    def _outcomes(self, inputs: RewardInputs) -> list[Any]:
-        """For each row, what the function gave, or the exception that it raised."""
-        if self.is_row_scorer:
-            calls = [(arguments,) for arguments in _scorer_arguments(inputs)]
-            if self._pool:
-                return self._pool.map(calls)
-            return [_attempt(_call_scorer, self.function, *call) for call in calls]
-        if self._pool:
-            return self._pooled_grades(self._pool, inputs)
-        outcomes = _attempt(self._call_on_all, inputs)
-        if isinstance(outcomes, UsageError):
-            raise outcomes
-        if isinstance(outcomes, Exception):
-            if self._manager.default is not None:
-                return [outcomes] * len(inputs.rows)
-            outcomes.add_note(
-                f"Raised by the reward {self.name}, on rows {sorted(set(inputs.rows))} (counting from 0)."
-            )
-            raise outcomes
-        if not hasattr(outcomes, "__len__") or len(outcomes) != len(inputs.rows):
-            returned = f"{len(outcomes)} rewards" if hasattr(outcomes, "__len__") else repr(outcomes)
-            raise RewardError(f"{self.name} returned {returned} for {len(inputs.rows)} completions. Return one each.")
-        return list(outcomes)
+    def _by_row(self, result: Any, inputs: RewardInputs) -> list[Any]:
+        """For each row, its part of one call's result, or the exception that the call raised."""
+        if isinstance(result, UsageError):
+            raise result
+        if not isinstance(result, BaseException):
+            return as_list(result, self.name, len(inputs.rows), "completions")
+        if self._manager.default is not None:
+            return [result] * len(inputs.rows)
+        result.add_note(f"Raised by the reward {self.name}, on rows {sorted(set(inputs.rows))} (counting from 0).")
+        raise result
 
     def _call_on_all(self, inputs: RewardInputs) -> Any:
         if isinstance(self.function, Instructor):
-            return grade_texts(self.function, inputs.prompts, inputs.answers, inputs.columns)
+            return grade_texts(self.function, inputs.prompts, inputs.answers, inputs.columns, self._manager.steps)
         if self.is_batch_scorer:
             rows = _scorer_arguments(inputs)
             return _call_scorer(self.function, {f"{key}s": [row[key] for row in rows] for key in rows[0]})
-        result = self.function(prompts=inputs.prompts, completions=inputs.completions, **inputs.columns)
-        return awaited([result])[0]
+        return self.function(prompts=inputs.prompts, completions=inputs.completions, **inputs.columns)
 
     def _pooled_grades(self, pool: WorkerPool, inputs: RewardInputs) -> list[Any]:
         """One row a call. What an instructor logs in a worker is logged again here."""
@@ -149,6 +198,20 @@ class ManagedReward:
         for name in {name for _, _, extras in results for name in extras}:
             log_extra(name, [extras.get(name, [None])[0] for _, _, extras in results])
         return [outcome for outcome, _, _ in results]
+
+
+def grade_together(rewards: Sequence[ManagedReward], inputs: RewardInputs) -> list[Grading]:
+    """The plain rewards run in turn, and then all async calls of all rewards side by side."""
+    started = [reward.start(inputs) for reward in rewards]
+    calls = [call for each in started for call in each]
+    results = iter(awaited([_settled(calls)])[0] if any(map(inspect.isawaitable, calls)) else calls)
+    return [reward.finish(inputs, [next(results) for _ in own]) for reward, own in zip(rewards, started, strict=True)]
+
+
+async def _settled(calls: list[Any]) -> list[Any]:
+    """Each call's result, or the exception that ended it."""
+    waiting = [call if inspect.isawaitable(call) else asyncio.sleep(0, call) for call in calls]
+    return await asyncio.gather(*waiting, return_exceptions=True)
 
 
 def overlong_penalty(max_length: int, buffer_length: int, factor: float) -> RewardFunction:
@@ -168,28 +231,10 @@ def _parameter_names(function: Callable[..., Any]) -> set[str]:
 
 
 def _can_fork(function: RewardFunction) -> bool:
-    """Instructors, but for those that run a model: they batch on the device, which a forked process cannot use."""
+    """Instructors, but for those with a model on a device or an open connection, which a forked process cannot use."""
     inner = getattr(function, "reward_func", function)
-    return isinstance(function, Instructor) and not isinstance(inner, ModelInstructor | RewardModel)
-
-
-def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:
-        return error
-
-
-def _as_grade(outcome: Any) -> Grade:
-    try:
-        if isinstance(outcome, str):
-            raise TypeError
-        grade = outcome if isinstance(outcome, Grade) else Grade(None if outcome is None else float(outcome))
-    except (TypeError, ValueError, RuntimeError):
-        raise RewardError(f'it returned {outcome!r:.60}, not a number, None or a dict with "score"') from None
-    if grade.total is not None and not math.isfinite(grade.total):
-        raise RewardError(f"it returned {grade.total}; a reward is finite, or None where it does not apply")
-    return grade
+    is_bound = isinstance(inner, ModelInstructor | RewardModel | RemoteJudgeInstructor)
+    return isinstance(function, Instructor) and not is_bound
 
 
 def _scorer_arguments(inputs: RewardInputs) -> list[dict[str, Any]]:
@@ -210,12 +255,18 @@ def _call_scorer(function: RewardFunction, arguments: dict[str, Any]) -> Any:
     """Pass only what the scorer names: many of verl's take just `solution_str` and `ground_truth`."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    result = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
-    return awaited([result])[0]
+    return function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
 
 
-def _call_instructor(instructor: Any, prompt: Prompt, answer: str, columns: dict[str, Any]) -> tuple[Any, ...]:
+def _score_in_worker(function: RewardFunction, arguments: dict[str, Any]) -> Any:
+    return awaited([_call_scorer(function, arguments)])[0]
+
+
+def _grade_in_worker(
+    steps: Steps, instructor: Any, prompt: Prompt, answer: str, columns: dict[str, Any]
+) -> tuple[Any, ...]:
     metrics: list[tuple[str, float]] = []
     extras: dict[str, list[Any]] = {}
     loggers = {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": extras.__setitem__}
-    return grade_texts(instructor, [prompt], [answer], columns | loggers)[0], metrics, extras
+    (grades,) = awaited([grade_texts(instructor, [prompt], [answer], columns | loggers, steps)])
+    return grades[0], metrics, extras

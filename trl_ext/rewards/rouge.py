@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from typing import Any
 
+from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
-from trl_ext.generation.texts import Completion
-from trl_ext.rewards.instructor import PrefixInstructor
+from trl_ext.rewards.growing_rouge import Words, rouge_l, rouge_lsum, rouge_n
+from trl_ext.rewards.instructor import PrefixInstructor, prefixes_of
 from trl_ext.rewards.sentences import split_sentences, split_words
-from trl_ext.rewards.texts import completion_text, get_column
+from trl_ext.rewards.texts import get_column
 
 
 @cache
@@ -49,6 +51,28 @@ def rouge_f1(text: str, references: Sequence[str], variant: str) -> float:
     return max(float(_scorer(variant).score(reference, text)[variant].fmeasure) for reference in references)
 
 
+def _prefix_f1s(pieces: list[str], references: Sequence[str], variant: str) -> list[float]:
+    """`rouge_f1` of the text up to the end of each piece, without matching the earlier pieces again."""
+    tokenize = _StemmingTokenizer.tokenize
+    words = [tokenize(piece) for piece in pieces]
+    if variant == "rougeLsum":
+        # Each prefix is split anew, since where a sentence ends may depend on what follows it.
+        texts = [_words_by_line(prefix) for prefix in prefixes_of(pieces)]
+        scores = [rouge_lsum(texts, _words_by_line(reference)) for reference in references]
+    elif list(chain(*words)) != tokenize("".join(pieces)):  # a separator has cut a word in two
+        return [rouge_f1(prefix, references, variant) for prefix in prefixes_of(pieces)]
+    elif variant == "rougeL":
+        scores = [rouge_l(words, tokenize(reference)) for reference in references]
+    else:
+        scores = [rouge_n(words, tokenize(reference), int(variant[-1])) for reference in references]
+    return [max(by_reference) for by_reference in zip(*scores, strict=True)]
+
+
+def _words_by_line(text: str) -> list[Words]:
+    lines = (line.strip() for line in "\n".join(split_sentences(text)).split("\n"))
+    return [_StemmingTokenizer.tokenize(line) for line in lines if line]
+
+
 class RougeInstructor(PrefixInstructor):
     """Rewards each sentence with the change that it makes to the stemmed ROUGE F1 of the text so far.
 
@@ -63,13 +87,15 @@ class RougeInstructor(PrefixInstructor):
     def __init__(self, reference_column: str = "summary", variant: str = "rouge1") -> None:
         if not re.fullmatch(r"rouge([1-9]|L|Lsum)", variant):
             raise UsageError(f'"{variant}" is not a ROUGE variant. Choose rouge1 to rouge9, rougeL or rougeLsum.')
-        super().__init__(self._score_texts)
+        self.__name__ = type(self).__name__
         self.reference_column = reference_column
         self.variant = variant
 
-    def _score_texts(self, completions: list[Completion], **columns: Any) -> list[float | None]:
+    def _score_prefixes(
+        self, prompts: list[Prompt], sentences: list[list[str]], columns: dict[str, Any]
+    ) -> Sequence[Sequence[float | None]]:
         cells = get_column(columns, self.reference_column, self, "reference_column")
         return [
-            rouge_f1(completion_text(completion), references, self.variant) if references else None
-            for completion, references in zip(completions, map(as_references, cells), strict=True)
+            _prefix_f1s(pieces, references, self.variant) if references else [None] * len(pieces)
+            for pieces, references in zip(sentences, map(as_references, cells), strict=True)
         ]

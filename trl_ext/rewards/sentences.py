@@ -23,7 +23,11 @@ def split_sentences(text: str, language: str = "en") -> list[str]:
     Returns:
         Pieces that join to exactly `text`. The space after a sentence stays with it.
     """
-    ends = {boundary["end_index"] for boundary in sentencex.get_sentence_boundaries(language, text)}
+    return split_at(text, {boundary["end_index"] for boundary in sentencex.get_sentence_boundaries(language, text)})
+
+
+def split_at(text: str, ends: set[int]) -> list[str]:
+    """Cut before each of these characters. A blank piece joins the one before it, or at the start the one after it."""
     pieces: list[str] = []
     start = 0
     for end in sorted(ends | {len(text)}):

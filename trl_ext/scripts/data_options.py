@@ -13,6 +13,7 @@ from trl_ext.data.files import FILE_FORMS, read_table, require_column, with_row_
 from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
 from trl_ext.errors import UsageError
+from trl_ext.rewards.answers import as_ground_truth
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.options import check_options, option
 
@@ -159,8 +160,35 @@ class EvaluationData(SummaryData):
         return splits
 
 
+@dataclass(kw_only=True)
+class _DataWithAnswers(DataOptions):
+    answer_column: str | None = option(
+        None,
+        "The column of right answers. Rewards get it as ground_truth, and as solution unless the data has one. Of "
+        "GSM8K's worked answers, they get what follows ####.",
+    )
+
+    @property
+    def _answer_columns(self) -> list[str]:
+        return [self.answer_column] if self.answer_column else []
+
+    def _with_answers(self, table: Dataset, source: str) -> Dataset:
+        if not self.answer_column:
+            return table
+        require_column(table, self.answer_column, source, "Pass another --answer_column.")
+        require_texts(table, self.answer_column, source, as_references)
+        if "reward_model" in table.column_names:
+            raise UsageError(f'{source} has its answers in "reward_model", as verl does. Leave out --answer_column.')
+        cells = table.select_columns(self.answer_column).to_dict()[self.answer_column]
+        truths = [cell if isinstance(cell, list) else as_ground_truth(str(cell)) for cell in cells]
+        if "solution" not in table.column_names:
+            table = table.add_column("solution", truths)
+        others = [name for name in table.column_names if name != "ground_truth"]
+        return table.select_columns(others).add_column("ground_truth", truths)
+
+
 @dataclass
-class PromptData(DataOptions):
+class PromptData(_DataWithAnswers):
     """Prompts, as text or chats; verl's Parquet rows load unchanged. By default a built-in sample is used."""
 
     prompt_column: str = option("prompt", "The column of the prompts.")
@@ -169,13 +197,13 @@ class PromptData(DataOptions):
     def load(self, has_chat_template: bool) -> Splits:
         def prepare(table: Dataset, source: str) -> Dataset:
             require_column(table, self.prompt_column, source, "Pass --prompt_column.")
-            return self._with_prompts(table, self.prompt_column, source, has_chat_template)
+            return self._with_answers(self._with_prompts(table, self.prompt_column, source, has_chat_template), source)
 
-        return self._load((self.prompt_column, self.reference_column), review_openings, prepare)
+        return self._load((self.prompt_column, self.reference_column, *self._answer_columns), review_openings, prepare)
 
 
 @dataclass
-class ProbeData(DataOptions):
+class ProbeData(_DataWithAnswers):
     """The first rows of the training data, named as either recipe names them."""
 
     num_rows: int = option(16, "How many rows are probed.", low=1)
@@ -189,7 +217,8 @@ class ProbeData(DataOptions):
     def load(self, has_chat_template: bool) -> tuple[Dataset, str | None]:
         """The rows, and their reference column if they have one."""
         self._say_unused("eval_file", "test_file", "dataset_eval_split", "dataset_test_split", "max_eval_samples")
-        table, source = self._sources((self.document_column, self.summary_column, "prompt"), workshop_notes)["train"]()
+        columns = (self.document_column, self.summary_column, "prompt", *self._answer_columns)
+        table, source = self._sources(columns, workshop_notes)["train"]()
         table = _first(_first(table, self.max_train_samples), self.num_rows)
         column, names = self.document_column, table.column_names
         if column == ProbeData.document_column and column not in names and "prompt" in names:
@@ -199,8 +228,8 @@ class ProbeData(DataOptions):
         if has_references:
             require_column(table, self.summary_column, source, "Pass --summary_column.")
             require_texts(table, self.summary_column, source, as_references)
-        table = self._with_prompts(table, column, source, has_chat_template)
-        return table, self.summary_column if has_references else None
+        table = self._with_answers(self._with_prompts(table, column, source, has_chat_template), source)
+        return table, self.summary_column if has_references else self.answer_column
 
 
 def _first(table: Dataset, count: int | None) -> Dataset:

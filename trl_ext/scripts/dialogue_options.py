@@ -19,7 +19,7 @@ from trl_ext.dialogue.sample import SAMPLE_SIZES, sample_dialogues
 from trl_ext.dialogue.tracker import RuleTracker
 from trl_ext.dialogue.user import AgendaUser
 from trl_ext.errors import UsageError
-from trl_ext.rewards.named import from_file
+from trl_ext.rewards.user_code import from_file
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.training.options import changed_options, check_options, option
 

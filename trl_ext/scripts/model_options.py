@@ -13,6 +13,7 @@ from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
 from trl_ext.rewards.named import FORMS, RewardLoader
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.texts import RewardFunction
+from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
 from trl_ext.training.options import changed_options, check_options, option
 
 
@@ -68,11 +69,13 @@ def trains_adapter(options: dict[str, Any]) -> bool:
 
 
 @dataclass
-class RewardOptions:
+class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
 
     reward_funcs: list[str] = field(default_factory=lambda: ["rouge1"], metadata={"help": f"One or more of: {FORMS}."})
-    judge_rubric: str | None = option(None, "The yes/no question that judge:MODEL is asked about each sentence.")
+    judge_rubric: str | None = option(
+        None, "For judge:MODEL, a yes/no question about each sentence. For remote:MODEL, what makes a high score."
+    )
     reward_max_length: int | None = option(
         None, "The most tokens that a reward model, classifier or judge reads.", low=8
     )
@@ -82,8 +85,13 @@ class RewardOptions:
         check_options(self)
         if not self.reward_funcs:
             raise UsageError(f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.")
-        if self.judge_rubric and not any(name.startswith("judge:") for name in self.reward_funcs):
-            raise UsageError("--judge_rubric needs a judge. Add judge:MODEL to --reward_funcs.")
+        kinds = {name.partition(":")[0] for name in self.reward_funcs}
+        if self.judge_rubric and not kinds & {"judge", "remote"}:
+            raise UsageError("--judge_rubric needs a judge. Add judge:MODEL or remote:MODEL to --reward_funcs.")
+        if "remote" in kinds and not self.judge_rubric:
+            raise UsageError("remote:MODEL needs to be told what makes a high score. Pass --judge_rubric.")
+        if "remote" not in kinds and (idle := sorted(changed_options(self).intersection(REMOTE_OPTIONS))):
+            raise UsageError(f"--{idle[0]} needs a remote judge. Add remote:MODEL to --reward_funcs.")
 
     def loader(self, reference_column: str) -> RewardLoader:
         return RewardLoader(
@@ -91,6 +99,7 @@ class RewardOptions:
             rubric=self.judge_rubric,
             max_length=self.reward_max_length,
             dtype=self.reward_dtype,
+            remote=self.remote_arguments(),
         )
 
     def load(self, reference_column: str) -> list[RewardFunction]:
@@ -101,7 +110,7 @@ class RewardOptions:
 class MetricOptions:
     """Further metrics for evaluation."""
 
-    metrics: list[str] = field(default_factory=list, metadata={"help": "Your own, each as file.py:name."})
+    metrics: list[str] = field(default_factory=list, metadata={"help": "Your own, as file.py:name or module.name."})
     faithfulness_model: str | None = option(
         None, f"Report faithfulness, judged by this NLI model; alone, by {NLI_MODEL}.", nargs="?", const=NLI_MODEL
     )
@@ -109,5 +118,9 @@ class MetricOptions:
     def examiner(self, reference_column: str | None) -> Examiner:
         loader = RewardLoader(reference_column=reference_column or "summary")
         faithfulness = EntailmentInstructor(self.faithfulness_model) if self.faithfulness_model else None
+        if any(name.startswith("remote:") for name in self.metrics):
+            raise UsageError(
+                "--metrics has no rubric for remote:MODEL. Build the judge in a file, and pass file.py:name."
+            )
         metrics = [loader.load(name) for name in self.metrics]
         return Examiner(reference_column, faithfulness_model=faithfulness, metrics=metrics)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -133,6 +134,9 @@ class Evaluator:
             metrics[f"{split}_runtime"] = time.perf_counter() - start
             trainer.report_evaluation(metrics)
             results |= metrics
+        best = self._args.metric_for_best_model or ""
+        if trainer.is_in_train and best.endswith("reward"):  # no row may have one, and Trainer would raise unsaved
+            results.setdefault(f"eval_{best.removeprefix('eval_')}", math.nan)
         return results
 
     def examine(

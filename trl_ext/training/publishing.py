@@ -19,7 +19,7 @@ _NAMED = ("reward_funcs", "metrics")
 _TEXTS = re.compile(r"(.*_)?(template|prompt|rubric|regex|tokens?|strings)|content")
 _PLAINLY_A_PATH = re.compile(r"(/[^/\s]+|~|\.\.?)/|[A-Za-z]:[\\/]|\\\\\w")
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
-_PROMPTS = ("prompt_template", "system_prompt", "judge_rubric")
+_PROMPTS = ("prompt_template", "system_prompt", "judge_rubric", "judge_base_url")
 
 
 def hub_id(name: str | None, local: Collection[str] = ()) -> str | None:

@@ -17,13 +17,17 @@ from typing import Any
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.decoding import STOPS
 from trl_ext.rewards.scoring_models import ScoringModel
+from trl_ext.rewards.steps import Steps
 from trl_ext.training.secrets import without_secrets
 
 Setup = dict[str, Any]
 """Its keys name what may change, as messages do."""
 
 REWARDS, ENVIRONMENT, METRICS = "the rewards", "the environment", "the Examiner's added metrics"
-_OF_REWARDS = ("reward_weights", "reward_on_error", "overlong_buffer_length", "overlong_penalty_factor")
+_OF_REWARDS = (
+    *("reward_weights", "reward_on_error", "overlong_buffer_length", "overlong_penalty_factor"),
+    *("step_unit", "step_separator"),
+)
 _OF_OUTPUTS = (
     *("prompt_template", "system_prompt", "chat_template_kwargs", "max_prompt_length", "truncation"),
     *("eval_temperature", "eval_top_k", "eval_top_p", "eval_num_beams", "max_turns", "keep_history"),
@@ -108,7 +112,7 @@ def _parts(value: Any) -> list[Any]:
     constructor = type(value).__init__
     given = inspect.signature(constructor).parameters if isinstance(constructor, FunctionType) else {}
     named = {name.lstrip("_"): item for name, item in attributes.items()}
-    settings = {name: item for name, item in named.items() if name in given or isinstance(item, ScoringModel)}
+    settings = {name: item for name, item in named.items() if name in given or isinstance(item, ScoringModel | Steps)}
     return [type(value), settings]
 
 

@@ -11,6 +11,7 @@ from trl import ModelConfig
 from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import get_estimator
 from trl_ext.ppo import PPOConfig
+from trl_ext.rewards.named import dotted_name
 from trl_ext.verl import names
 from trl_ext.verl.names import ACTOR, MODEL, OVERLONG, ROLLOUT
 from trl_ext.verl.values import write_value
@@ -19,7 +20,7 @@ _DEFAULTS = {
     spec.name: spec.default for each in (ModelConfig, PPOConfig) for spec in fields(each) if spec.default is not MISSING
 }
 _DEFAULT_GROUP_SIZE = 8
-_BUILT_IN_REWARD = re.compile(r"rouge\w*|entailment(:.*)?|(judge|classifier):.*|.+:[^/\\]+")
+_BUILT_IN_REWARD = re.compile(r"rouge\w*|final_answer|entailment(:.*)?|(judge|remote|classifier):.*|.+:[^/\\]+")
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,9 @@ def _rewards(source: _Source) -> dict[str, Any]:
     for reward in source["reward_funcs"] or []:
         if (in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", reward)) and "custom_reward_function.path" not in overrides:
             overrides |= {"custom_reward_function.path": in_file[1], "custom_reward_function.name": in_file[2]}
-        elif not (in_file or _BUILT_IN_REWARD.fullmatch(reward) or "reward_model.enable" in overrides):
+        elif not (
+            in_file or dotted_name(reward) or _BUILT_IN_REWARD.fullmatch(reward) or "reward_model.enable" in overrides
+        ):
             overrides |= {"reward_model.enable": True, "reward_model.model.path": reward}
         else:
             source.notes.append(f"The reward {reward}: verl takes one compute_score function and one reward model.")

@@ -19,6 +19,7 @@ _TRAINER = (
 _BATCHES = "per_device_train_batch_size gradient_accumulation_steps steps_per_generation generation_batch_size"
 _TEXT_DATA = (
     "train_file eval_file dataset_name dataset_config document_column summary_column prompt_column reference_column "
+    "answer_column "
     f"{_BATCHES} num_generations max_prompt_length max_completion_length",
     "test_file dataset_* max_*_samples *_template* truncation system_prompt per_device_* shuffle_dataset dataloader_*",
 )
@@ -38,9 +39,10 @@ _PPO: Layout = {
         "vf_coef cliprange_value critic_* value_*",
     ),
     "Reward": (
-        "reward_funcs reward_weights judge_rubric reward_manager reward_workers reward_timeout overlong_buffer_length "
+        "reward_funcs reward_weights judge_rubric judge_base_url judge_scope step_unit "
+        "reward_manager reward_workers reward_timeout overlong_buffer_length "
         "overlong_penalty_factor missing_eos_penalty sentence_credit",
-        "reward_* standardize_rewards mask_truncated_completions metrics faithfulness_model",
+        "reward_* judge_* step_separator standardize_rewards mask_truncated_completions metrics faithfulness_model",
     ),
     "Algorithm": (
         "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",

@@ -15,8 +15,10 @@ from trl_ext.generation.rollout import RewardInputs
 from trl_ext.generation.texts import without_reasoning
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.managers import Manager
-from trl_ext.rewards.named import RewardLoader, import_file
+from trl_ext.rewards.named import RewardLoader
+from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction
+from trl_ext.rewards.user_code import import_file
 from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.model_options import RewardOptions
 from trl_ext.scripts.parsing import Options
@@ -66,7 +68,8 @@ def score_text(plan: Plan, document: str, reference: str, summary: str) -> dict[
     inputs = RewardInputs.of(
         [row], [summary], [without_reasoning(summary)], completion_ids=None, trainer_state=TrainerState()
     )
-    gradebook = RewardSet(functions, weights, Manager()).grade(inputs)
+    steps = Steps(plan.chosen.get("step_unit") or "sentence", plan.chosen.get("step_separator"))
+    gradebook = RewardSet(functions, weights, Manager(steps=steps)).grade(inputs)
     scores = {name: grading.grades[0].total for name, grading in gradebook.gradings.items()}
     total = gradebook.totals()[0]
     scores["reward"] = None if total.isnan() else total.item()

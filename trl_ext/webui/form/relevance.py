@@ -10,6 +10,7 @@ from trl_ext.ppo import option_checks
 from trl_ext.ppo.idle_options import RULES
 from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
+from trl_ext.scripts.judge_options import REMOTE_OPTIONS
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq import config as slateq
@@ -28,7 +29,10 @@ _TEXT: list[Rule[Any]] = [
     Rule(
         "dataset_name", lambda c: c.dataset_name, ("dataset_config", "dataset_train_", "dataset_eval_", "dataset_test_")
     ),
-    Rule("a judge: reward", lambda c: any(name.startswith("judge:") for name in c.reward_funcs), ("judge_rubric",)),
+    Rule(
+        "a judge", lambda c: any(each.startswith(("judge:", "remote:")) for each in c.reward_funcs), ("judge_rubric",)
+    ),
+    Rule("a remote: reward", lambda c: any(name.startswith("remote:") for name in c.reward_funcs), REMOTE_OPTIONS),
 ]
 _PPO: list[Rule[Any]] = [
     *RULES,

@@ -1,0 +1,190 @@
+"""A judge behind an HTTP endpoint."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import RewardError, UsageError
+from trl_ext.generation.texts import Completion
+from trl_ext.rewards.chat_server import KEY_VARIABLE, ChatServer, NoReply
+from trl_ext.rewards.instructor import Instructor
+from trl_ext.rewards.judge_messages import judge_messages, read_score
+from trl_ext.rewards.sentences import find_repeats, split_words
+from trl_ext.rewards.texts import get_column
+
+logger = logging.getLogger(__name__)
+
+SCOPES = ("sentence", "text")
+_FEWEST_COUNTED = 50  # among fewer requests, bad luck alone would pass the share
+_OWN_KEYS = ("prompt", "response", "response_so_far", "sentence")
+_OWN_FIELDS = ("model", "messages", "stream")
+
+Material = dict[str, Any]
+
+
+class RemoteJudgeInstructor(Instructor):
+    """Asks a model on any OpenAI-compatible server to grade each sentence, or the whole text, by a rubric.
+
+    A completion earns the mean of its grades, from 0 to 1. A repeated sentence, or one without a word, scores 0. A
+    completion with a reply that cannot be read gets None, and `PPOTrainer` does not train on it. One trial request is
+    sent at once, so that a wrong address, key or model is found before training.
+
+    Args:
+        model: The model's name on the server.
+        rubric: What makes a high score.
+        base_url: The server's address, such as "http://localhost:8000/v1". If None, `OPENAI_BASE_URL` gives it.
+        scope: "sentence" sends a request for each sentence, with the text before it. "text" sends one a completion.
+        max_score: The judge scores from 0 to this.
+        columns: Columns of the data that the judge reads beside the prompt, such as a reference answer.
+        request_kwargs: Further fields of each request. `temperature` is 0 unless given, and None leaves a field out.
+        key_variable: The environment variable that holds the key. A server that needs none does without.
+        concurrency: The most requests under way at once, on each rank.
+        timeout: Seconds to wait for the server, in each try.
+        retries: Further tries after a timeout, a lost connection, or a status of 429 or 5xx.
+        max_unreadable: The share of requests that may fail or be unreadable. Past it, `PPOTrainer` saves and stops, and
+            a direct call raises. It is taken over 50 requests or more.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        rubric: str,
+        *,
+        base_url: str | None = None,
+        scope: str = "sentence",
+        max_score: float = 10,
+        columns: Sequence[str] = (),
+        request_kwargs: Mapping[str, Any] | None = None,
+        key_variable: str = KEY_VARIABLE,
+        concurrency: int = 32,
+        timeout: float = 60.0,
+        retries: int = 3,
+        max_unreadable: float = 0.2,
+    ) -> None:
+        fields = {"temperature": 0, **(request_kwargs or {})}
+        self.model, self.rubric, self.scope, self.max_score = model, rubric, scope, float(max_score)
+        self.columns = [columns] if isinstance(columns, str) else list(columns)
+        self.request_kwargs = {name: value for name, value in fields.items() if value is not None}
+        needs = {
+            "a rubric": isinstance(rubric, str) and rubric.strip(),
+            'scope to be "sentence" or "text"': scope in SCOPES,
+            "max_score and timeout above 0": 0 < max_score < math.inf and 0 < timeout < math.inf,
+            "a whole concurrency of 1 or more": isinstance(concurrency, int) and concurrency >= 1,
+            "whole retries of 0 or more": isinstance(retries, int) and retries >= 0,
+            "max_unreadable from 0 to 1": 0 <= max_unreadable <= 1,
+            f"columns that are not named {', '.join(_OWN_KEYS)}": not set(self.columns).intersection(_OWN_KEYS),
+            f"request_kwargs without {', '.join(_OWN_FIELDS)}": not fields.keys() & set(_OWN_FIELDS),
+        }
+        for need, is_met in needs.items():
+            if not is_met:
+                raise UsageError(f"A remote judge needs {need}. Change that argument.")
+        # Under other names than the arguments: a resumed run may change these, and its reward stays the same one.
+        self._server = ChatServer(base_url, key_variable, timeout, retries)
+        self._threads, self._allowed_share = concurrency, max_unreadable
+        self._asked = self._unreadable = 0
+        self._fault: str | None = None
+        self.has_given_up = False
+        """Whether the latest batch passed `max_unreadable`, so that none of it was scored."""
+        self._try_once()
+
+    def split(self, text: str) -> list[str]:
+        """Split a completion into what the judge grades.
+
+        Args:
+            text: The completion, after any reasoning block.
+
+        Returns:
+            Its steps; or, with `scope="text"`, the whole of it.
+        """
+        return [text] if self.scope == "text" else super().split(text)
+
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+        cells = {name: get_column(columns, name, self, "other columns (--judge_columns)") for name in self.columns}
+        questions = {}
+        for row, (prompt, pieces) in enumerate(zip(prompts, sentences, strict=True)):
+            given = {"prompt": prompt} | {name: column[row] for name, column in cells.items()}
+            for place, is_repeat in enumerate(find_repeats(pieces)):
+                if split_words(pieces[place]) and not is_repeat:
+                    questions[row, place] = given | self._graded("".join(pieces[:place]), pieces[place])
+        grades = self._grade_all(questions)
+        results: list[list[float] | None] = []
+        for row, pieces in enumerate(sentences):
+            scores = [grades.get((row, place), 0.0) for place in range(len(pieces))]
+            shares = [score / len(scores) for score in scores if score is not None]
+            results.append(shares if len(shares) == len(scores) and not self.has_given_up else None)
+        return results
+
+    def __call__(self, prompts: list[Prompt], completions: list[Completion], **columns: Any) -> list[float | None]:
+        totals = super().__call__(prompts, completions, **columns)
+        if fault := self.take_fault():
+            raise RewardError(fault)
+        return totals
+
+    def take_fault(self) -> str | None:
+        """Why the run should stop, if it should. It is told once."""
+        fault, self._fault = self._fault, None
+        return fault
+
+    def _graded(self, before: str, piece: str) -> Material:
+        return {"response": piece} if self.scope == "text" else {"response_so_far": before, "sentence": piece.strip()}
+
+    def _try_once(self) -> None:
+        outcome = self._grade({"prompt": "Say hello."} | self._graded("", "Hello."))
+        if isinstance(outcome, NoReply) and outcome.is_lasting:
+            raise UsageError(
+                f'The judge "{self.model}" at {self._server.url} failed a trial request: {outcome}. Check that the '
+                "server runs, and its address (most end in /v1), the model's name, the key and request_kwargs."
+            )
+        if isinstance(outcome, NoReply):
+            logger.warning('The judge "%s" gave no score in a trial request: %s.', self.model, outcome)
+
+    def _grade(self, material: Material) -> float | NoReply:
+        messages = judge_messages(self.rubric, self.scope, self.max_score, material)
+        try:
+            reply = self._server.ask(self.model, messages, self.request_kwargs)
+        except NoReply as failure:
+            return failure
+        written = "".join(material.get(key, "") for key in _OWN_KEYS[1:])
+        score = read_score(reply, self.max_score, written)
+        if score is None:
+            return NoReply(f"no score from 0 to {self.max_score:g} in {self._server.shown(reply)}")
+        return score
+
+    def _grade_all(self, questions: dict[tuple[int, int], Material]) -> dict[tuple[int, int], float | None]:
+        """Once too many are unreadable, the rest are not sent: a dead server would cost each of them its timeouts."""
+        if self._asked >= _FEWEST_COUNTED or self.has_given_up:
+            self._asked = self._unreadable = 0
+        self._asked += len(questions)
+        allowed = self._allowed_share * max(self._asked, _FEWEST_COUNTED)
+        grades: dict[tuple[int, int], float | None] = dict.fromkeys(questions)
+        failures: list[NoReply] = []
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            places = {pool.submit(self._grade, material): place for place, material in questions.items()}
+            for future in as_completed(places):
+                outcome = future.result()
+                if not isinstance(outcome, NoReply):
+                    grades[places[future]] = outcome
+                    continue
+                failures.append(outcome)
+                self._unreadable += 1
+                if self._unreadable > allowed:
+                    break
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self.has_given_up = self._unreadable > allowed
+        judge = f'The judge "{self.model}"'
+        if self.has_given_up:
+            self._fault = (
+                f"{judge} gave no score in at least {self._unreadable} of {self._asked} requests, which is over "
+                f"max_unreadable={self._allowed_share:g}. The last: {failures[-1]}. Mend the server or the rubric, or "
+                "raise max_unreadable (--judge_max_unreadable)."
+            )
+            logger.warning("%s Nothing of this batch is scored.", self._fault)
+        elif failures:
+            message = "%s gave no score in %d of %d requests. The last: %s."
+            logger.warning(message, judge, len(failures), len(questions), failures[-1])
+        return grades

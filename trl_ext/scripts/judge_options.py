@@ -1,0 +1,51 @@
+"""The flags of `remote:MODEL`."""
+
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from trl_ext.errors import UsageError
+from trl_ext.rewards.chat_server import KEY_VARIABLE
+from trl_ext.rewards.remote_judge import SCOPES
+from trl_ext.training.options import option
+
+
+@dataclass(kw_only=True)
+class RemoteJudgeOptions:
+    """Each is an argument of `RemoteJudgeInstructor`, after "judge_"."""
+
+    judge_base_url: str | None = option(
+        None, "The address of remote:MODEL's server, such as http://localhost:8000/v1. By default, OPENAI_BASE_URL."
+    )
+    judge_scope: str = option("sentence", "What remote:MODEL grades: each sentence, or the whole text.", choices=SCOPES)
+    judge_max_score: float = option(10.0, "remote:MODEL scores from 0 to this.", above=0)
+    judge_columns: list[str] = field(
+        default_factory=list, metadata={"help": "Columns that remote:MODEL reads beside the prompt."}
+    )
+    judge_request_kwargs: dict[str, Any] | str | None = option(
+        None, "Further fields of each request to remote:MODEL, such as max_tokens. A null leaves one out."
+    )
+    judge_key_variable: str = option(KEY_VARIABLE, "The environment variable that holds remote:MODEL's key.")
+    judge_concurrency: int = option(32, "The most requests to remote:MODEL at once, from each rank.", low=1)
+    judge_timeout: float = option(60.0, "Seconds to wait for remote:MODEL, in each try.", above=0)
+    judge_retries: int = option(3, "Further tries of a request to remote:MODEL that fails.", low=0)
+    judge_max_unreadable: float = option(
+        0.2, "Past this share of requests to remote:MODEL that give no score, the run saves and stops.", low=0, high=1
+    )
+
+    def remote_arguments(self) -> dict[str, Any]:
+        given = {spec.name.removeprefix("judge_"): getattr(self, spec.name) for spec in fields(RemoteJudgeOptions)}
+        return given | {"request_kwargs": _as_dict(self.judge_request_kwargs or {})}
+
+
+REMOTE_OPTIONS = tuple(spec.name for spec in fields(RemoteJudgeOptions))
+
+
+def _as_dict(given: dict[str, Any] | str) -> dict[str, Any]:
+    try:
+        found = json.loads(given) if isinstance(given, str) else given
+    except ValueError:
+        found = None
+    if not isinstance(found, dict):
+        raise UsageError("""--judge_request_kwargs is no JSON object. Write it like '{"max_tokens": 200}'.""")
+    return found

@@ -43,7 +43,7 @@ def _make_room_for_added_tokens(model: PreTrainedModel, saved: Mapping[str, Tens
     old_size, size = embeddings.num_embeddings, saved_rows(embeddings)
     if size is None or size == old_size:
         return
-    lacks_head = head.weight is not embeddings.weight and saved_rows(head) is None
+    lacks_head = head is not None and head.weight is not embeddings.weight and saved_rows(head) is None
     model.resize_token_embeddings(size, mean_resizing=False)
     if lacks_head and size > old_size:
         warn_once(f'The adapter "{folder}" added tokens and holds no output weights for them. They get the mean.')

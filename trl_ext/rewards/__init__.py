@@ -2,6 +2,7 @@
 
 from trl_ext.rewards.answers import final_answer
 from trl_ext.rewards.instructor import Instructor, PrefixInstructor
+from trl_ext.rewards.process import ProcessRewardInstructor
 from trl_ext.rewards.reference_free import ClassifierInstructor, EntailmentInstructor, JudgeInstructor
 from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.reward_model import RewardModel
@@ -14,6 +15,7 @@ __all__ = [
     "Instructor",
     "JudgeInstructor",
     "PrefixInstructor",
+    "ProcessRewardInstructor",
     "RemoteJudgeInstructor",
     "RewardModel",
     "RougeInstructor",

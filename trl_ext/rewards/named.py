@@ -7,6 +7,8 @@ from typing import Any
 
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.rewards.answers import final_answer
+from trl_ext.rewards.instructor import PrefixInstructor
+from trl_ext.rewards.process import ProcessRewardInstructor
 from trl_ext.rewards.reference_free import NLI_MODEL, ClassifierInstructor, EntailmentInstructor, JudgeInstructor
 from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.reward_model import RewardModel
@@ -16,7 +18,8 @@ from trl_ext.rewards.user_code import from_file, from_module
 
 FORMS = (
     "rouge1, rouge2, rougeL, rougeLsum, entailment[:MODEL], judge:MODEL, classifier:MODEL[:LABEL], "
-    "remote:MODEL, final_answer, a reward model as MODEL[:LABEL], file.py:name, or package.module.name"
+    "process:MODEL[:LABEL], prefix:MODEL[:LABEL], remote:MODEL, final_answer, a reward model as MODEL[:LABEL], "
+    "file.py:name, or package.module.name"
 )
 _BUILT_IN = ("rouge1", "rouge2", "rougeL", "rougeLsum", "entailment", "judge", "classifier")
 _DOTTED = re.compile(r"((?!\d)\w+(?:\.(?!\d)\w+)*)\.((?!\d)\w+)")
@@ -49,13 +52,20 @@ class RewardLoader:
             return instructor
         if kind == "entailment":
             return EntailmentInstructor(rest or NLI_MODEL, dtype=self.dtype)
-        if kind in ("judge", "classifier") and not rest:
+        if kind in ("judge", "classifier", "process", "prefix") and not rest:
             raise UsageError(f'The reward "{kind}" needs a model. Write {kind}:MODEL.')
+        if kind == "process":
+            return ProcessRewardInstructor(*_model_and_label(rest), max_length=self.max_length, dtype=self.dtype)
+        if kind == "prefix":
+            return PrefixInstructor(self._reward_model(rest))
         if kind == "judge":
             rubric = [self.rubric] if self.rubric else []
             return JudgeInstructor(rest, *rubric, max_length=self.max_length, dtype=self.dtype)
         if kind == "classifier":
             return ClassifierInstructor(*_model_and_label(rest), max_length=self.max_length, dtype=self.dtype)
+        return self._reward_model(name)
+
+    def _reward_model(self, name: str) -> RewardModel:
         model, label = _model_and_label(name)
         if (
             "/" not in model

@@ -2,25 +2,45 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.data.chats import render, with_reply
-from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
-from trl_ext.data.tokens import token_starts
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import UsageError, warn_once
 from trl_ext.generation.texts import Completion
 from trl_ext.rewards.scoring_models import Classifier
+from trl_ext.rewards.text_formats import MAKERS, TextEncoder, find_maker
 from trl_ext.rewards.texts import completion_text
+
+
+class _TextClassifier(Classifier):
+    is_from_openrlhf = False
+
+    def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
+        """OpenRLHF reads the end token even where it also pads, and transformers then reads the one before it."""
+        if not self.is_from_openrlhf:
+            return super()._forward(batch)
+        model, config = self.model, self.model.config
+        inputs = self.tokenizer.pad(batch, padding_side="right", return_tensors="pt").to(model.device)
+        states = model.base_model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).last_hidden_state
+        scores: Tensor = model.score(states[torch.arange(len(batch)), inputs["attention_mask"].sum(1) - 1]).float()
+        if getattr(config, "normalize_reward", False):
+            return (scores - getattr(config, "mean", 0.0)) / getattr(config, "std", 1.0)
+        return scores
 
 
 class RewardModel:
     """Scores a whole completion with a sequence classifier that has its own tokenizer.
 
     Args:
-        model: A model id, a folder, or a loaded sequence classifier.
+        model: A model id, a folder with a model or a LoRA adapter, or a loaded sequence classifier.
         label: The output to read, by name or index. A model with one output needs none.
         probability: Give the label's probability instead of its logit.
         with_prompt: Whether the model reads the prompt too. A chat goes through the model's chat template, if it has
             one.
+        made_by: The trainer whose way of writing texts is followed: "trl_ext", "trl" (0.24 and later, which appends the
+            end token), "openrlhf" or "other". If None, it is told from the model's files.
         tokenizer: If None, it is loaded from the model's id or folder.
         max_length: In the model's tokens; if None, its own limit. The prompt loses its end first, and the completion is
             cut only if it is too long alone.
@@ -35,46 +55,32 @@ class RewardModel:
         *,
         probability: bool = False,
         with_prompt: bool = True,
+        made_by: str | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
         max_length: int | None = None,
         batch_size: int = 16,
         **init_kwargs: Any,
     ) -> None:
-        self._classifier = Classifier(model, label, tokenizer, max_length, batch_size, **init_kwargs)
+        if made_by not in (None, *MAKERS):
+            raise UsageError(f"made_by={made_by!r} is not one of: {', '.join(MAKERS)}.")
+        self._classifier = classifier = _TextClassifier(model, label, tokenizer, max_length, batch_size, **init_kwargs)
         self._probability, self._with_prompt = probability, with_prompt
-        self.__name__ = self._classifier.name
+        self.__name__ = classifier.name
+        maker = made_by or find_maker(classifier.model, classifier.tokenizer, init_kwargs.get("revision"))
+        classifier.is_from_openrlhf = maker == "openrlhf"
+        if classifier.is_from_openrlhf and not hasattr(classifier.model, "score"):
+            raise UsageError(f"{classifier.name} is no causal model, as those of OpenRLHF are. Pass another made_by.")
+        self._encoder = TextEncoder(classifier.tokenizer, classifier.max_length, maker)
 
     def __call__(self, prompts: list[Prompt], completions: list[Completion], **_: Any) -> list[float]:
-        encodings = [
-            self._encode(prompt if self._with_prompt else "", completion_text(completion))
+        encoded = [
+            self._encoder.encode(prompt if self._with_prompt else "", completion_text(completion))
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
-        return (self._classifier.probabilities if self._probability else self._classifier.logits)(encodings)
-
-    def _encode(self, prompt: Prompt, completion: str) -> dict[str, list[int]]:
-        tokenizer, limit = self._classifier.tokenizer, self._classifier.max_length
-        as_chat = not isinstance(prompt, str) and bool(tokenizer.chat_template)
-        content = prompt_text(prompt)
-        while True:
-            text = self._render(prompt, content, completion, as_chat)
-            excess = len(tokenizer(text, add_special_tokens=not as_chat, verbose=False)["input_ids"]) - limit
-            if excess <= 0:
-                return self._classifier.encode(text, add_special_tokens=not as_chat)
-            if content:
-                starts = token_starts(tokenizer, content)
-                content = content[: starts[-excess]].rstrip() if excess < len(starts) else ""
-            elif not isinstance(prompt, str) and len(prompt) > 1:
-                prompt = prompt[1:]  # a long history: its oldest turn goes, and the question gets its room back
-                content = prompt_text(prompt)
-            else:
-                return self._classifier.encode(text, add_special_tokens=not as_chat)
-
-    def _render(self, prompt: Prompt, content: str, completion: str, as_chat: bool) -> str:
-        if not isinstance(prompt, str):
-            messages = with_reply(with_prompt_text(prompt, content), completion)
-            if as_chat:
-                return render(self._classifier.tokenizer, messages)
-            content = "\n".join(message["content"] for message in messages[:-1] if message["content"])
-            completion = messages[-1]["content"]
-        is_spaced = not content or not completion or content[-1].isspace() or completion[0].isspace()
-        return content + ("" if is_spaced else " ") + completion
+        if any(each.is_completion_cut for each in encoded):
+            warn_once(
+                f"{self.__name__} reads {self._classifier.max_length} tokens, and some completions are longer. Their "
+                "ends are not scored. Lower max_completion_length, or use a reward model that reads more."
+            )
+        read = self._classifier.probabilities if self._probability else self._classifier.logits
+        return read([each.inputs for each in encoded])

@@ -1,21 +1,37 @@
 """The models behind rewards: whole on each rank, in evaluation mode, and run on batches of similar length."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from accelerate import PartialState
+from peft import PeftModel
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
+from trl_ext.models.classifiers import head_of, hub_options, load_classifier, saved_head
 from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.models.loading import load_tokenizer, naming_failure
-from trl_ext.models.positions import max_positions
+from trl_ext.models.positions import max_tokens
 from trl_ext.models.weights import copy_model, is_partitioned
 
 _DEFAULT_MAX_LENGTH = 512
 _UNSET_TOKENIZER_LIMIT = 10**9
+_HOW_TO_USE = {
+    "tokens": "scores steps, not whole texts. Use ProcessRewardInstructor(model), or process:MODEL",
+    "texts": "scores whole texts, not steps. To pay each sentence the change that it makes to that score, use "
+    "PrefixInstructor(RewardModel(model)), or prefix:MODEL",
+}
+
+
+def length_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, asked: int | None, name: str) -> int:
+    """The most tokens that it is given at a time."""
+    positions = max_tokens(model)
+    limits = (each for each in (positions, tokenizer.model_max_length) if each and each < _UNSET_TOKENIZER_LIMIT)
+    if asked and positions and asked > positions:
+        raise UsageError(f"{name} reads at most {positions} tokens. Lower max_length from {asked}.")
+    return asked or min(limits, default=_DEFAULT_MAX_LENGTH)
 
 
 class ScoringModel:
@@ -42,31 +58,33 @@ class ScoringModel:
             else:
                 loaded = copy_model(model) if is_partitioned(model) else model
         self.model: PreTrainedModel = loaded.eval()
-        self.tokenizer = tokenizer or load_tokenizer(self.model.name_or_path)
+        self.tokenizer = tokenizer or load_tokenizer(self.model.name_or_path, **hub_options(init_kwargs))
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.model.config.pad_token_id = self.tokenizer.pad_token_id  # causal classifiers find the last token by it
-        limits = [max_positions(self.model.config), self.tokenizer.model_max_length]
-        own_limit = min((each for each in limits if each and each < _UNSET_TOKENIZER_LIMIT), default=None)
-        if max_length and limits[0] and max_length > limits[0]:
-            raise UsageError(f"{self.name} reads at most {own_limit} tokens. Lower max_length from {max_length}.")
-        self.max_length = max_length or own_limit or _DEFAULT_MAX_LENGTH
+        # Causal classifiers find the last token by it.
+        self.model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        self.max_length = length_limit(self.model, self.tokenizer, max_length, self.name)
         self.batch_size = batch_size
 
     @property
     def name(self) -> str:
         return str(self.model.name_or_path).rstrip("/").rpartition("/")[2] or type(self.model).__name__
 
+    def batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """The indices of each batch, once the model is on its device."""
+        if PartialState._shared_state and self.model.device.type == "cpu":
+            self.model.to(PartialState().device)
+        order = sorted(range(len(lengths)), key=lengths.__getitem__)
+        for start in range(0, len(order), self.batch_size):
+            yield order[start : start + self.batch_size]
+
     @torch.no_grad()
     def run(self, encodings: Sequence[dict[str, list[int]]]) -> Tensor:
         """One float32 row for each encoding, in order, on the CPU."""
-        if PartialState._shared_state and self.model.device.type == "cpu":
-            self.model.to(PartialState().device)
-        order = sorted(range(len(encodings)), key=lambda index: len(encodings[index]["input_ids"]))
-        outputs = []
-        for start in range(0, len(order), self.batch_size):
-            batch = [encodings[index] for index in order[start : start + self.batch_size]]
-            outputs.append(self._forward(batch).float().cpu())
+        order, outputs = [], []
+        for batch in self.batches([len(each["input_ids"]) for each in encodings]):
+            order += batch
+            outputs.append(self._forward([encodings[index] for index in batch]).float().cpu())
         return torch.cat(outputs)[torch.tensor(order).argsort()]
 
     def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
@@ -77,6 +95,10 @@ class ScoringModel:
 class Classifier(ScoringModel):
     """A sequence classifier, read at one label."""
 
+    auto_class: Any = AutoModelForSequenceClassification
+    head = "texts"
+    default_labels: tuple[str, ...] = ()
+
     def __init__(
         self,
         model: str | PreTrainedModel,
@@ -86,11 +108,15 @@ class Classifier(ScoringModel):
         batch_size: int,
         **init_kwargs: Any,
     ) -> None:
-        loader = AutoModelForSequenceClassification.from_pretrained
-        super().__init__(model, loader, tokenizer, max_length, batch_size, **init_kwargs)
+        if not isinstance(model, str):
+            inner = model.get_base_model() if isinstance(model, PeftModel) else model
+            self._check_head(type(inner).__name__, head_of(type(inner).__name__))
+        super().__init__(model, self._load, tokenizer, max_length, batch_size, **init_kwargs)
         labels = [str(name) for _, name in sorted(self.model.config.id2label.items())]
         indices = {str(index): index for index in range(len(labels))}
         indices |= {name.casefold(): index for index, name in enumerate(labels)}
+        if label is None and len(labels) == 2:
+            label = next((name for name in self.default_labels if name in indices), None)
         wanted = "0" if label is None and len(labels) == 1 else str(label).casefold()
         if (label is None and len(labels) > 1) or wanted not in indices:
             raise UsageError(
@@ -98,6 +124,19 @@ class Classifier(ScoringModel):
                 f'label="{labels[-1]}" in Python, or MODEL:{labels[-1]} on the command line.'
             )
         self.label_index = indices[wanted]
+
+    def _load(self, name: str, output_loading_info: bool, **init_kwargs: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+        self._check_head(f'"{name}"', saved_head(name, **init_kwargs))
+        model, missing = load_classifier(self.auto_class, name, **init_kwargs)
+        if isinstance(model, PeftModel):
+            model = model.merge_and_unload()
+            model.name_or_path = name
+        return model, {"missing_keys": missing}
+
+    def _check_head(self, name: str, head: str | None) -> None:
+        """BERT's two heads have the same weights by name, so either would load as the other without a word."""
+        if head not in (None, self.head):
+            raise UsageError(f"{name} {_HOW_TO_USE[str(head)]} on the command line.")
 
     def encode(self, text: str, pair: str | None = None, **options: Any) -> dict[str, list[int]]:
         encoding = dict(self.tokenizer(text, pair, truncation=True, max_length=self.max_length, **options))
@@ -107,6 +146,8 @@ class Classifier(ScoringModel):
         return self.run(encodings)[:, self.label_index].tolist()
 
     def probabilities(self, encodings: Sequence[dict[str, list[int]]]) -> list[float]:
-        logits = self.run(encodings)
-        is_exclusive = logits.shape[1] > 1 and self.model.config.problem_type != "multi_label_classification"
-        return (logits.softmax(1) if is_exclusive else logits.sigmoid())[:, self.label_index].tolist()
+        return self.probability_of_label(self.run(encodings)).tolist()
+
+    def probability_of_label(self, logits: Tensor) -> Tensor:
+        is_exclusive = logits.shape[-1] > 1 and self.model.config.problem_type != "multi_label_classification"
+        return (logits.softmax(-1) if is_exclusive else logits.sigmoid())[..., self.label_index]

@@ -14,6 +14,7 @@ from trl.trainer import base_config, base_trainer
 
 from tests.processes import ROOT
 from trl_ext import PPOTrainer, SlateQTrainer
+from trl_ext.reward_training.trainer import PairTrainer, StepTrainer
 from trl_ext.sft.trainer import WarmStartTrainer
 
 SEAMS = {
@@ -50,7 +51,7 @@ def test_every_private_override_is_listed():
     assert overrides == SEAMS.keys()
 
 
-@pytest.mark.parametrize("trainer", [PPOTrainer, SlateQTrainer, WarmStartTrainer])
+@pytest.mark.parametrize("trainer", [PPOTrainer, SlateQTrainer, WarmStartTrainer, PairTrainer, StepTrainer])
 def test_each_trainer_is_one_of_trls_with_at_most_three_classes_of_ours(trainer):
     assert issubclass(trainer, base_trainer._BaseTrainer) and len(ours_among_the_bases(trainer)) <= 3
 

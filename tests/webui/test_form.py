@@ -67,6 +67,7 @@ def test_every_shipped_config_is_a_valid_preset():
         ("summarize", "kl_coef", {"use_kl_in_reward": "false"}, {"use_kl_in_reward": "true"}),
         ("summarize", "critic_warmup", {"adv_estimator": "grpo"}, {"adv_estimator": "gae"}),
         ("ppo", "reward_workers", {}, {"reward_manager": "prime"}),
+        ("reward", "lora_r", {}, {"use_peft": "true"}),
         ("dialogue", "num_layers", {"model_name_or_path": "some/model"}, {}),
         ("dialogue", "imitation_patience", {"skip_imitation": "true"}, {}),
         ("slateq", "num_candidates", {"dataset_name": "some/logs"}, {}),

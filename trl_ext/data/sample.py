@@ -118,6 +118,19 @@ def workshop_notes(count: int = 1200) -> Dataset:
     return Dataset.from_dict({"document": list(rows), "summary": list(rows.values())})
 
 
+def marked_summaries(count: int = 200) -> Dataset:
+    """Summaries of the workshop's notes as "completion", with small talk put in and marked in "spans"."""
+    rng, rows = random.Random(0), []
+    for note in workshop_notes(count):
+        sentences = [f"{part}." for part in note["summary"].removesuffix(".").split(". ")]
+        aside = rng.choice(_SMALL_TALK).format(day=rng.choice(_DAYS), number=rng.randint(2, 9))
+        sentences.insert(rng.randint(0, len(sentences)), aside)
+        text = " ".join(sentences)
+        span = {"start": text.index(aside), "end": text.index(aside) + len(aside), "label": "small talk"}
+        rows.append({"prompt": note["document"], "completion": text, "spans": [span]})
+    return Dataset.from_list(rows)
+
+
 _LEAD_INS = ("", "Honestly, ", "I have to say that ", "For me, ", "Looking back, ", "To be fair, ", "In the end, ")
 _SUBJECTS = (
     *("this film", "the plot", "the acting", "the ending", "the script", "the sequel", "the soundtrack", "the cast"),

@@ -108,11 +108,11 @@ class DataOptions:
             if its_name
         }
 
-    def _hold_out(self, table: Dataset) -> tuple[Dataset, Dataset]:
+    def _hold_out(self, table: Dataset, unit: str = "rows") -> tuple[Dataset, Dataset]:
         if len(table) < 2:
             raise UsageError("One row cannot be both trained on and held out. Add rows, or pass --eval_file.")
         count = min(max(round(len(table) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
-        logger.info("No validation data was given, so %d of the %d rows are held out.", count, len(table))
+        logger.info("No validation data was given, so %d of the %d %s are held out.", count, len(table), unit)
         order = np.random.default_rng(_SPLIT_SEED).permutation(len(table))
         # `train_test_split` would write these orders beside a mapped table, which may be in a user's own folder.
         train, held_out = (table.select(part, keep_in_memory=True) for part in (order[count:], order[:count]))

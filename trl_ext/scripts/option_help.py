@@ -49,6 +49,8 @@ def refused_options(options: type) -> Mapping[str, str]:
         from trl_ext.ppo.option_checks import REFUSED
     elif "SlateQConfig" in bases:
         from trl_ext.slateq.config import REFUSED
+    elif "RewardTrainingConfig" in bases:
+        from trl_ext.reward_training.config import REFUSED
     else:
         return {}
     return REFUSED

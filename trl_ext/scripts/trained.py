@@ -44,6 +44,8 @@ def as_trained(options: Options) -> Options:
     stored = read_options(config.parent)
     if "slate_optimizer" in stored:
         raise UsageError(f"{name} holds a slate ranker, which writes no text. Use `trl-ext rank`.")
+    if "center_rewards_coefficient" in stored:
+        raise UsageError(f"{name} holds a reward model, which writes no text. Name it in --reward_funcs.")
     flags = report_of(name, options.get("model_revision")).get("config", {})
     if "data_dir" in flags:
         raise UsageError(f"{name} holds a dialogue policy, which writes acts. Use `trl-ext dialogue --eval_only`.")

@@ -13,6 +13,7 @@ from trl_ext import __version__
 from trl_ext.data.templates import names_in, split_template
 from trl_ext.generation.texts import text_decoder
 from trl_ext.models.positions import decoder_start
+from trl_ext.rewards.text_formats import read_mark
 from trl_ext.training.publishing import hub_id
 from trl_ext.training.setups import evaluation_limits
 
@@ -38,6 +39,10 @@ def model_card(
     dataset = hub_id(dataset_name or config.get("dataset_name"))
     is_ppo, is_ranker, is_adapter = "adv_estimator" in config, "slate_optimizer" in config, isinstance(model, PeftModel)
     task = "summarization" if "summary_column" in config else "text-generation"
+    is_reward = tokenizer is not None and bool(read_mark(tokenizer))
+    scores_steps = is_reward and "is_framed" in read_mark(tokenizer)
+    if is_reward:
+        task = "token-classification" if scores_steps else "text-classification"
     header: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": None if is_ranker else task,
@@ -56,6 +61,9 @@ def model_card(
             "This is an adapter for a model that is not on the Hub. Load that model, and then call "
             f"`peft.PeftModel.from_pretrained(model, {name!r})`."
         )
+    elif is_reward:
+        reward = "ProcessRewardInstructor" if scores_steps else "RewardModel"
+        parts.append(f"```python\nfrom trl_ext.rewards import {reward}\n\nreward = {reward}({name!r})\n```")
     elif "dialogue_policy" in tokenizer.init_kwargs:
         code = f"from trl_ext.dialogue import DialoguePolicy\n\npolicy = DialoguePolicy.from_pretrained({name!r})"
         parts.append(f"```python\n{code}\n```")

@@ -73,7 +73,7 @@ _DIALOGUE: Layout = {
 }
 _SUPERVISED: Layout = {
     "Data": _TEXT_DATA,
-    "Model": (f"model_name_or_path learning_rate {_LORA}", f"{_MODEL} {_OPTIMIZER}"),
+    "Model": (f"model_name_or_path learning_rate max_length {_LORA}", f"{_MODEL} {_OPTIMIZER}"),
     "Trainer": (_TRAINER, ""),
 }
 _SLATEQ: Layout = {

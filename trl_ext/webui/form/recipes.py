@@ -20,6 +20,7 @@ _TITLES = {
     "summarize": "Summarize with PPO",
     "summarize-sft": "Summarize, supervised warm start",
     "ppo": "PPO on any prompts",
+    "reward": "Reward model from labels",
     "dialogue": "Dialogue policy",
     "slateq": "SlateQ ranking",
 }

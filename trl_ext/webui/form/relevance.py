@@ -12,6 +12,7 @@ from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS
 from trl_ext.scripts.model_options import ModelOptions
+from trl_ext.scripts.option_help import refused_options
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq import config as slateq
 from trl_ext.training.rules import Rule
@@ -72,7 +73,7 @@ def never_offered(recipe: Recipe) -> set[str]:
     """These show only when a loaded file sets one, so that the trainer's message can be mended."""
     if recipe.is_ppo:
         return {*_NEEDLESS, *option_checks.REFUSED, *foreign_options(recipe)}
-    return {*_NEEDLESS, *(slateq.REFUSED if recipe.is_slateq else ())}
+    return {*_NEEDLESS, *refused_options(recipe.config_class)}
 
 
 def foreign_options(recipe: Recipe) -> tuple[str, ...]:

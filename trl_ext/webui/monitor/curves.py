@@ -14,7 +14,7 @@ Point = tuple[float, float]
 _USUAL = (
     *("env/success_rate", "eval_success_rate", "episode_return", "eval_mean_return", "eval_ndcg", "reward"),
     *("eval_reward", "eval_rouge1", "kl", "entropy", "turns", "completions/mean_length", "eval_log_likelihood"),
-    *("td_error", "choice_loss", "q_values", "value_loss", "loss"),
+    *("td_error", "choice_loss", "q_values", "value_loss", "eval_auc", "eval_accuracy", "loss"),
 )
 _USUAL_COUNT = 6
 _MOST_POINTS = 300

@@ -8,7 +8,7 @@ import yaml
 
 from trl_ext.webui.monitor.run import Run
 
-_HEADLINES = ("success_rate", "mean_return", "ndcg", "rouge1", "reward")
+_HEADLINES = ("success_rate", "mean_return", "ndcg", "rouge1", "reward", "auc", "accuracy")
 _NAMES_OF_THE_RUN = ("output_dir", "run_name", "logging_dir", "resume_from_checkpoint", "overwrite_output_dir")
 
 

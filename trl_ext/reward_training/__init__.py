@@ -1,0 +1,1 @@
+"""Training a reward model on preference pairs, labelled steps or error spans."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from trl_ext.data.messages import Message
 from trl_ext.errors import UsageError
 
+_REPLY = "So it ends"
 _TOOLS_NOTICE = (
     "You can call these functions:\n{schemas}\n"
     'To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call> and wait for its result.'
@@ -26,6 +27,14 @@ def with_reply(messages: Sequence[Message], text: str) -> list[Message]:
     if is_continued(messages):
         return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
     return [*messages, {"role": "assistant", "content": text}]
+
+
+def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The added token that closes the assistant's last message. A generation config may not list it as a stop."""
+    exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+    closing = str(tokenizer.apply_chat_template(exchange, tokenize=False)).partition(_REPLY)[2]
+    ids = [token for token in tokenizer.encode(closing, add_special_tokens=False) if tokenizer.decode([token]).strip()]
+    return ids[-1] if ids and ids[-1] in tokenizer.added_tokens_decoder else None
 
 
 def render(tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: Any) -> str:

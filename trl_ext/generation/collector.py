@@ -64,7 +64,7 @@ class Collector:
         cues = {index: _Cue(observations[index], ids, []) for index, ids in enumerate(prompt_ids)}
         with self._ready():
             for turn in range(self._max_turns):
-                if not generator.on_any_rank(bool(cues)):
+                if not self._on_any_rank(bool(cues)):
                     break
                 # A rank whose episodes have ended writes on, for the sake of the others.
                 contexts = {index: cue.context for index, cue in cues.items()} or {0: prompt_ids[0]}
@@ -117,6 +117,9 @@ class Collector:
 
     def _ready(self) -> AbstractContextManager[None]:
         return self.generator.ready()
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        return self.generator.on_any_rank(flag)
 
     def _complete(
         self, contexts: list[list[int]], decoding: Decoding, streams: Sequence[Sequence[int]], **options: Any

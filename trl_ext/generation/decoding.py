@@ -16,12 +16,12 @@ from trl_ext.functional.logits import draw
 
 # The `generation_kwargs` that limit which tokens may come next.
 _CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
-STOPS = ("eos_token_id", "stop_strings")
-_OF_TOKENS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+STOPS = ("eos_token_id", "stop_token_ids", "stop_strings")
+_OF_TOKENS = ("eos_token_id", "stop_token_ids", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 # How deep in lists each one's numbers may lie, and an example.
 _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
     **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), ((0,), "3")),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ((1,), "[5, 8]")),
+    **dict.fromkeys(("stop_token_ids", "suppress_tokens", "begin_suppress_tokens"), ((1,), "[5, 8]")),
     "bad_words_ids": ((2,), "[[5], [8, 9]]"),
     "eos_token_id": ((0, 1), "2 or [2, 5]"),
 }

@@ -11,9 +11,9 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from transformers import TrainingArguments
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from trl.distributed import DistributedBackend
 
+from trl_ext.data.chats import end_of_turn_id
 from trl_ext.data.prompts import Prompt, PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_token_ids
@@ -53,14 +53,14 @@ class Generator:
         self._steps_are_collective = backend.is_fsdp or backend.is_zero3
         if self.tokenizer.eos_token_id is None:
             raise UsageError("The tokenizer has no EOS token, so an output could never end. Give it one.")
-        has_template = bool(self.tokenizer.chat_template)
-        self._end_of_turn = get_chat_template_end_of_turn_token_id(self.tokenizer) if has_template else None
+        self._end_of_turn = end_of_turn_id(self.tokenizer) if self.tokenizer.chat_template else None
         self.vocabulary_size: int = policy.config.get_text_config(decoder=True).vocab_size
         stop_ids = self.stop_ids([])
         for name in ("generation_kwargs", "eval_generation_kwargs"):
             constraints = getattr(args, name, None) or {}
             check_token_ids(constraints, name, self.vocabulary_size)
             stop_ids += np.ravel(constraints.get("eos_token_id") or []).tolist()
+            stop_ids += constraints.get("stop_token_ids") or []
         self.decode = text_decoder(self.tokenizer, stop_ids)
 
     def stop_ids(self, prompt: Prompt) -> list[int]:
@@ -74,6 +74,7 @@ class Generator:
         """`decoding` with this model's tokens, for such a prompt."""
         chosen = decoding.constraints.get("eos_token_id")
         stop_ids = self.stop_ids(prompt) if chosen is None else np.ravel(chosen).tolist()
+        stop_ids += decoding.constraints.get("stop_token_ids") or []
         return replace(decoding, stop_ids=stop_ids, pad_id=self.tokenizer.pad_token_id, decode=self.decode)
 
     @contextmanager

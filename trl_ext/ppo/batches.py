@@ -81,4 +81,7 @@ def split_turns(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         lengths = starts[part].cumsum(0).bincount()[1:].tolist()
         turns[f"{name}_ids"] = pad_sequence(list(ids[part].split(lengths)), True, padding_side=side)
         turns[f"{name}_mask"] = pad_sequence(list(part[part].long().split(lengths)), True, padding_side=side)
+    if "sampling_mask" in batch:
+        candidates = batch["sampling_mask"][batch["policy_mask"].bool()]
+        turns["sampling_mask"] = pad_sequence(list(candidates.split(lengths)), True, -1)
     return turns

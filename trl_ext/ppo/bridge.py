@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from accelerate.utils import set_seed
 from datasets import Dataset
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 from trl import GRPOTrainer
 from trl.trainer.utils import RepeatSampler
@@ -13,6 +15,7 @@ from trl_ext.errors import as_usage_error
 from trl_ext.generation.episodes import Row
 from trl_ext.models.scoring import Batch, Scores, without_adapter_wrapper
 from trl_ext.ppo.models import without_critic
+from trl_ext.ppo.older_trl import with_sampler_correction
 from trl_ext.training.options import overridden
 from trl_ext.training.run import RunTrainer
 
@@ -46,9 +49,7 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
         self._entropy_bonus_enabled = False  # TRL's is a mean of means
         self._sampler: _EpochSampler | None = None
         if args.use_vllm:
-            for_vllm = self.vllm_generation.generation_kwargs
-            if "stop_strings" in for_vllm:
-                for_vllm["stop"] = for_vllm.pop("stop_strings")
+            set_seed(args.seed, device_specific=True)  # a colocated vLLM has put its own seed everywhere
             all_weights = self.vllm_generation._iter_named_params
             self.vllm_generation._iter_named_params = lambda: without_critic(all_weights())
 
@@ -83,10 +84,26 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
 
     def _policy_loss(self, scores: Scores, batch: Batch) -> Tensor:
         """TRL's, under any `loss_type`. It hands its `model` to the method below alone, so the scores stand in."""
-        return self._compute_loss(scores, batch)
+        return self._compute_loss(scores, with_sampler_correction(batch, scores.logps, self.args))
 
     def _get_per_token_logps_and_entropies(self, model: Scores, *_: Any, **__: Any) -> tuple[Tensor | None, ...]:
         return model.logps, model.entropies, model.aux_loss
+
+    # vLLM
+
+    def send_weights_to_vllm(self) -> None:
+        """Every rank calls it. It wakes the weights of a sleeping engine, and empties the prefix cache."""
+        self._placed_model()
+        sharded = [module for module in self.model.modules() if isinstance(module, FSDPModule)]
+        for module in sharded:  # TRL expects shards, and a pass without gradients leaves the outermost weights whole
+            module.reshard()
+        with overridden(self.vllm_generation._dist, **({} if sharded else {"fsdp_version": None})):
+            self.vllm_generation.sync_weights()
+
+    def put_vllm_to_sleep(self) -> None:
+        """It gives up its weights and its cache."""
+        self.vllm_generation.llm.sleep(level=2)
+        self.vllm_generation._llm_weights_sleeping = True
 
     # Logs
 

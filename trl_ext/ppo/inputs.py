@@ -15,6 +15,7 @@ from trl_ext.errors import UsageError
 from trl_ext.generation.environment import as_episode_rows
 from trl_ext.models.loading import Policy
 from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.vllm_options import check_vllm_token_ids
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.instructor import Grade, Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
@@ -33,10 +34,8 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
     if tools and not args.keep_history:
         raise UsageError("A tool's reply means nothing without the call before it. Leave keep_history on.")
     environment_factory = tools or environment_factory
-    if environment_factory is not None and (rollout_func or args.use_vllm):
-        raise UsageError(
-            "The turns with an environment or tools are sampled by PPOTrainer itself. Drop rollout_func and use_vllm."
-        )
+    if environment_factory is not None and rollout_func:
+        raise UsageError("The turns with an environment or tools are sampled by PPOTrainer itself. Drop rollout_func.")
     if environment_factory is None and (idle := sorted(changed_options(args) & {"max_turns", "keep_history"})):
         raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory or tools, or leave it unset.")
     if environment_factory is not None and args.truncation == "drop" and not args.keep_history:
@@ -61,6 +60,8 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
         raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
     if args.use_vllm and config.is_encoder_decoder:
         raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
+    if args.use_vllm:
+        check_vllm_token_ids(args.generation_kwargs or {}, config.get_text_config(decoder=True).vocab_size)
     if has_environment and args.keep_history and config.is_encoder_decoder:
         raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
     if getattr(adapter, "is_prompt_learning", False):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import check_constraints
+from trl_ext.ppo.vllm_options import check_for_vllm
 from trl_ext.rewards.steps import Steps
 from trl_ext.training.options import Limits, changed_options, check_options, checked_number
 
@@ -99,7 +100,9 @@ def check_combinations(config: "PPOConfig") -> None:
     for name, choices in TRL_CHOICES.items():
         if getattr(config, name) not in choices:
             raise UsageError(f"{name}={getattr(config, name)!r} is not one of: {', '.join(choices)}.")
-    if not config.use_vllm:
+    if config.use_vllm:
+        check_for_vllm(config)
+    else:
         check_constraints(config.generation_kwargs, "generation_kwargs")
     estimator, named = config.estimator, f'adv_estimator="{config.adv_estimator}"'
     steps_per_rollout = config._micro_steps_per_rollout / config.gradient_accumulation_steps

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from trl_ext.generation.sampling import Samples
 from trl_ext.generation.texts import Written
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
-from trl_ext.ppo.collectors import padded_logps
+from trl_ext.ppo.collectors import padded_candidates, padded_logps
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.rewards.instructor import Grade
@@ -38,6 +38,7 @@ class Completion:
             after any reasoning block.
         is_cut_off: Whether it ran into `max_completion_length`.
         sampler_logps: Each token's log-probability under vLLM, if that wrote it.
+        candidates: Under vLLM with `top_k`, the tokens that each one was drawn among, padded with -1.
     """
 
     text: str
@@ -45,14 +46,15 @@ class Completion:
     sentences: list[str]
     is_cut_off: bool
     sampler_logps: list[float] | None = None
+    candidates: list[list[int]] | None = field(default=None, repr=False)
 
     @classmethod
     def all_of(cls, rollout: Rollout, steps: Steps) -> list[Self]:
-        completions, logps = [], rollout.samples.sampler_logps
+        completions, of_vllm = [], (rollout.samples.sampler_logps, rollout.samples.candidates)
         for index, episode in enumerate(rollout.episodes):
             ids = episode.completion_ids
-            own_logps = None if logps is None else logps[index, : len(ids)].tolist()
-            completions.append(cls(episode.text, ids, steps.split(episode.answer), episode.is_cut_off, own_logps))
+            own = [None if each is None else each[index, : len(ids)].tolist() for each in of_vllm]
+            completions.append(cls(episode.text, ids, steps.split(episode.answer), episode.is_cut_off, *own))
         return completions
 
 
@@ -110,9 +112,19 @@ def as_rollout(
             for index, reward in enumerate(rewards)
         ]
     _check_groups(episodes, args)
-    logps = [getattr(each, "sampler_logps", None) or [None] for each in completions]
-    samples = Samples([], sampler_logps=padded_logps(logps) if args.use_vllm else None)
+    samples = _from_vllm(completions, episodes) if args.use_vllm else Samples([])
     return Rollout(episodes, samples=samples), Gradebook({"given": Grading(grades, [{}] * len(grades))}, [1.0])
+
+
+def _from_vllm(completions: list[Any], episodes: list[Episode]) -> Samples:
+    """What vLLM did not write has no probabilities to correct. Candidates count only if every row has them."""
+    has_candidates = all(getattr(each, "candidates", None) for each in completions)
+    logps = []
+    for completion, episode in zip(completions, episodes, strict=True):
+        is_comparable = isinstance(completion, Completion) and (has_candidates or not completion.candidates)
+        logps.append((is_comparable and completion.sampler_logps) or [None] * len(episode.completion_ids))
+    candidates = padded_candidates([each.candidates for each in completions]) if has_candidates else None
+    return Samples([], candidates=candidates, sampler_logps=padded_logps(logps))
 
 
 @contextmanager

@@ -40,6 +40,8 @@ from trl_ext.ppo.models import PPOModels, SyncReference
 from trl_ext.ppo.optimizer import check_optimizer, give_critic_its_group
 from trl_ext.ppo.own_loop import Completion
 from trl_ext.ppo.progress import Progress
+from trl_ext.ppo.vllm_engine import VLLMEngine
+from trl_ext.ppo.vllm_options import within_vllms_context
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.reward_faults import SaveOnRewardFault
@@ -99,6 +101,7 @@ class PPOTrainer(GRPOBridge):
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
         check_policy(policy, args, peft_config, has_environment or bool(tools))
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=has_environment)
+        encoder = within_vllms_context(encoder, args)
         self._has_data = train_dataset is not None or has_environment
         if train_dataset is not None or tools:
             check_trainable(self._has_data, self._rewards)
@@ -131,11 +134,16 @@ class PPOTrainer(GRPOBridge):
         check_optimizer(self._models.critic, self.lr_scheduler, args)
 
         generator = Generator(self.model, encoder, args, self.accelerator, self._placed_model)
-        self.eos_token_ids[:] = generator.fitted(args.sampling, next(iter(rows))["prompt"]).stop_ids  # for vLLM
-        self._collector = self._local = Collector(generator, environment_factory, args.max_turns, args.keep_history)
-        if rollout_func or args.use_vllm:
-            self._collector = (FunctionCollector if rollout_func else VLLMCollector)(generator, self, args.group_size)
-        self._single = VLLMCollector(generator, self, 1) if args.use_vllm else Collector(generator)
+        episodes = (environment_factory, args.max_turns, args.keep_history)
+        self._collector = self._local = Collector(generator, *episodes)
+        self._single, engine = Collector(generator), None
+        if args.use_vllm:
+            engine = VLLMEngine(self, generator.fitted(args.sampling, next(iter(rows))["prompt"]))
+            self.add_callback(engine)
+            self._collector = VLLMCollector(engine, args.group_size, generator, *episodes)
+            self._single = VLLMCollector(engine, 1, generator)
+        if rollout_func:
+            self._collector = FunctionCollector(self, engine, generator)
         train_data = None if train_dataset is None else fingerprint(rows)
         self.evaluator = Evaluator(self._local, args, examiner, self._rewards, train_data, environment_factory)
         self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written

@@ -36,6 +36,8 @@ class Start:
 def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
     if refused := [name for name in CHANGE_THE_PROMPT if getattr(args, name)]:
         raise UsageError(f"{refused[0]} does not apply: a dialogue policy reads the state text alone. Leave it out.")
+    if args.use_vllm:
+        raise UsageError("use_vllm does not apply: a dialogue policy may be built in memory. Leave it out.")
     if not model.imitates and (idle := sorted(changed_options(imitation))):
         raise UsageError(f"--{idle[0]} does nothing with --skip_imitation. Leave one of them out.")
     check_arguments(args, None, None, task.environment)  # PPOTrainer would do so only after imitation

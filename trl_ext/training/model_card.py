@@ -7,9 +7,9 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from trl_ext import __version__
+from trl_ext.data.chats import end_of_turn_id
 from trl_ext.data.templates import names_in, split_template
 from trl_ext.generation.texts import text_decoder
 from trl_ext.models.positions import decoder_start
@@ -151,8 +151,9 @@ def _generation_settings(
     settings |= {name: value for name, value in constraints.items() if value}
     stops: list[Any] = [constraints.get("eos_token_id")]
     if stops == [None]:
-        end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if as_chat else None
+        end_of_turn = end_of_turn_id(tokenizer) if as_chat else None
         stops = [end_of_turn, tokenizer.eos_token_id, model.generation_config.eos_token_id]
+    stops.append(settings.pop("stop_token_ids", None))
     stop_ids = {token for each in stops for token in (each if isinstance(each, list | tuple) else [each])}
     settings |= {"eos_token_id": sorted(stop_ids - {None}), "pad_token_id": tokenizer.pad_token_id}
     if model.config.is_encoder_decoder:

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv-oldest
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-quick test-matrix lint records
+.PHONY: install run test test-quick test-oldest test-matrix lint records
 
 install: .venv/.installed
 
@@ -21,6 +22,18 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not matrix'
+
+# The oldest release of each dependency that pyproject.toml admits. pip cannot choose those; uv can.
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct \
+		--requirements pyproject.toml --extra deepspeed --extra judge --extra tensorboard --extra webui
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST) --editable '.[dev]'
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest --numprocesses 2 --dist loadfile -m 'not slow and not matrix' $(ARGS)
 
 test-matrix: install
 	$(BIN)/pytest -m matrix

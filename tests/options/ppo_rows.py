@@ -319,6 +319,9 @@ FILES = {
     "resume_from_checkpoint": CoveredBy(
         "training/test_saving.py", "test_resuming_is_exact_within_a_rollout_between_two_and_in_a_later_epoch"
     ),
+    "gradient_checkpointing": CoveredBy(
+        "options/test_idle.py", "test_the_earlier_name_of_activation_checkpointing_works"
+    ),
     "overwrite_output_dir": CoveredBy(
         "training/test_saving.py", "test_a_folder_that_holds_a_run_is_overwritten_only_when_asked"
     ),

@@ -89,6 +89,12 @@ def test_a_loss_with_its_defaults_is_quiet(loss_type):
         PPOConfig(loss_type=loss_type)
 
 
+def test_the_earlier_name_of_activation_checkpointing_works():
+    with pytest.warns(FutureWarning, match="Use `activation_checkpointing`"):
+        assert PPOConfig(use_cpu=True, gradient_checkpointing=True).activation_checkpointing
+    assert not PPOConfig(use_cpu=True).activation_checkpointing
+
+
 def test_the_trainer_names_what_its_rewards_data_and_launch_leave_idle(tmp_path):
     options = {"sentence_credit": False, "sentence_gamma": 0.5, "ds3_gather_for_generation": False}
     options |= {"chat_template_kwargs": {"enable_thinking": False}}

@@ -19,10 +19,8 @@ def defaults(config_class):
 
 def test_inherited_defaults_are_trls_but_for_two():
     ours = defaults(PPOConfig)
-    assert {name for name, value in defaults(trl.GRPOConfig).items() if ours[name] != value} == {
-        "num_generations",
-        "disable_dropout",
-    }
+    theirs = defaults(trl.GRPOConfig) | {"gradient_checkpointing": None}  # as from TRL 1.20 on
+    assert {name for name, value in theirs.items() if ours[name] != value} == {"num_generations", "disable_dropout"}
 
 
 @pytest.mark.parametrize(

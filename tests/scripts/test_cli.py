@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_a_misspelt_command_gets_the_nearest(trl_ext):
 def test_env_names_versions_and_hardware_and_no_secret(trl_ext, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     printed = trl_ext("env")
-    assert f"- trl_ext: {__version__}\n" in printed and f"- torch: {torch.__version__}\n" in printed
+    assert f"- trl_ext: {__version__}\n" in printed and f"- torch: {version('torch')}\n" in printed
     assert "- CPU: " in printed and "hf_secret" not in printed
 
 

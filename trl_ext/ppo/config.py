@@ -132,6 +132,8 @@ class PPOConfig(TextOptions, GRPOConfig):
         self.top_k: int = self.top_k or 0
         check_values(self)
         self._map_beta()
+        if self.loss_type == "cispo" and self.epsilon_high is None:
+            self.epsilon_high: Any = 5.0  # TRL's default, which its older releases lack
         if self.num_generations is None:
             self.num_generations = _DEFAULT_GROUP_SIZE if self.estimator.needs_group else 1
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):

@@ -177,6 +177,10 @@ class RunOptions(BaseConfig):
     bf16: bool | None = option(
         None, "Mixed precision in bf16. By default, on where the hardware has it natively.", nargs="?", const=True
     )
+    # Unset, where TRL 1.17 has it on.
+    gradient_checkpointing: bool | None = option(
+        None, "transformers' earlier name for activation_checkpointing.", nargs="?", const=True
+    )
     resume_from_checkpoint: str | None = option(
         None,
         "A checkpoint or a run's folder to go on from. Alone, or `true`: the last whole checkpoint in `output_dir`. "
@@ -229,8 +233,8 @@ class RunOptions(BaseConfig):
                 self.bf16 = not self.fp16 and launcher_choice == "bf16"
             else:
                 self.bf16 = bf16_is_fast(on_cpu) and not (on_cpu and deepspeed)
-        if on_cpu and self.activation_checkpointing is None and self.gradient_checkpointing is None:
-            self.activation_checkpointing: bool | None = False  # TRL's default trades time for GPU memory
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
+            self.activation_checkpointing: bool | None = not on_cpu  # it trades time for GPU memory
 
     def to_dict(self) -> dict[str, Any]:
         """What trackers record. transformers hides `hub_token`, but no token inside `model_init_kwargs`."""

@@ -41,7 +41,8 @@ class ModelOptions(ModelConfig):
         """Put these options among the trainer's `model_init_kwargs`; those that are set there already stand."""
         given = {
             "dtype": self.dtype,
-            "revision": self.model_revision,
+            # TRL's default differs by release, and a resumed run would take that for a change of model.
+            "revision": self.model_revision if "model_revision" in changed_options(self) else None,
             "attn_implementation": self.attn_implementation,
             "quantization_config": get_quantization_config(self),
         }

@@ -31,19 +31,19 @@ ROLLOUT, TOKENS, ROUNDS = 32, 48, 5
 def timed(
     rows: list[dict[str, Any]], width: int, tokenizer: Any, config: PPOConfig, variant: str
 ) -> tuple[float, float, float]:
-    """Seconds from ids to advantages, those of the instructor, and sentences a row. Abstracts are the completions."""
+    """CPU seconds from ids to advantages, the instructor's part, and sentences a row. Abstracts are the outputs."""
     texts = [" ".join(rows[(place + step) % len(rows)]["document"] for step in range(6)) for place in range(len(rows))]
     completions = [ids[:width] for ids in tokenizer(texts, verbose=False).input_ids]
-    start = time.perf_counter()
+    start = time.process_time()
     episodes = [Episode(row | {"prompt": ""}, [tokenizer.eos_token_id]) for row in rows]
     for episode, ids in zip(episodes, completions, strict=True):
         episode.add(Turn(Written(tokenizer.decode, [], ids), has_stopped=True))
     rollout = Rollout(episodes)
-    before_scoring = time.perf_counter()
+    before_scoring = time.process_time()
     grades = RewardSet([RougeInstructor(variant=variant)], None, Manager()).grade(rollout.reward_inputs())
-    scoring = time.perf_counter() - before_scoring
+    scoring = time.process_time() - before_scoring
     experience, _ = CreditAssigner(config, Accelerator()).assign(Experience.of(rollout, grades, config, pad_id=0))
-    return time.perf_counter() - start, scoring, experience.sentence_ends.sum().item() / len(rows)
+    return time.process_time() - start, scoring, experience.sentence_ends.sum().item() / len(rows)
 
 
 def main() -> None:

@@ -46,6 +46,27 @@ def test_chunks_give_the_scores_and_gradients_of_the_whole_head(kind, monkeypatc
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
+class Watched(torch.autograd.Function):
+    """What ZeRO-3 does to the output of every module."""
+
+    forward = staticmethod(lambda _, logits: logits.detach())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+def test_a_hook_on_the_logits_leaves_every_pass_its_gradient():
+    model = tiny.model("llama")
+
+    def watched(**inputs):
+        output = type(model).forward(model, **inputs)
+        output.logits = Watched.apply(output.logits)
+        return output
+
+    model.forward = watched
+    weight = model.get_output_embeddings().weight
+    first, second = (torch.autograd.grad(score(model, model, BATCH, 1.0).logps.sum(), weight)[0] for _ in range(2))
+    assert first.any() and torch.equal(first, second)
+
+
 def test_the_backward_pass_is_left_the_logits_of_one_chunk(monkeypatch):
     monkeypatch.setattr(head, "_LEAST_TOKENS", 4)
     model, saved = tiny.model("llama", vocab_size=1001), []

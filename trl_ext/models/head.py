@@ -73,8 +73,9 @@ class Head:
             return self._reduce(self._among_columns(logits[0], slice(None)), slice(None))
         if not isinstance(logits, _Probe):
             raise RuntimeError("the model's logits are not made from those of its head")
-        with torch.no_grad():
-            self._was_right = torch.equal(self._finish(self._ramp.clone()).float(), logits.as_subclass(Tensor).float())
+        with torch.enable_grad():
+            finished = self._finish(self._ramp.detach().requires_grad_().clone())
+        self._was_right = finished.requires_grad and torch.equal(finished.float(), logits.as_subclass(Tensor).float())
         self._finishes[self._ramp.device] = logits.redo
         return self._results
 
@@ -112,7 +113,9 @@ class _Probe(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         earlier = [getattr(each, "redo", None) for each in args]
         result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, _Probe):
+        if func is Tensor.detach:  # ZeRO-3's hooks do so inside an autograd function, which passes the gradient on
+            result.redo = earlier[0]
+        elif isinstance(result, _Probe):
             result.redo = lambda logits: func(
                 *(redo(logits) if redo else each for redo, each in zip(earlier, args, strict=True)), **kwargs or {}
             )

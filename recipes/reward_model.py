@@ -16,7 +16,7 @@ OPTIONS = (LabelData, ModelOptions, RewardTrainingConfig)
 DEFAULTS = {
     **RUN_DEFAULTS,
     "model_name_or_path": "distilbert/distilbert-base-uncased",
-    "num_train_epochs": 3,
+    "num_train_epochs": 2,
     "learning_rate": 5e-5,
     "warmup_steps": 0.1,
     "train_sampling_strategy": "group_by_length",

@@ -10,8 +10,16 @@ from tests import tiny
 from tests.device.pretend import pretend_gpu
 from tests.ppo.test_episodes import Countdown
 from tests.ppo.test_own_loop import PROMPTS, cat_steps, looper
+from tests.rewards.test_process import step_model
 from tests.scripts import recipes
-from trl_ext.rewards import ClassifierInstructor, EntailmentInstructor, Instructor, JudgeInstructor, RewardModel
+from trl_ext.rewards import (
+    ClassifierInstructor,
+    EntailmentInstructor,
+    Instructor,
+    JudgeInstructor,
+    ProcessRewardInstructor,
+    RewardModel,
+)
 
 LONG_PROMPTS = Dataset.from_dict({"prompt": ["d c b a " * 5 + each for each in PROMPTS]})  # a group is then packed
 GROUPS = {"num_generations": 4, "steps_per_generation": 2, "data": LONG_PROMPTS}
@@ -97,6 +105,8 @@ def test_the_rewards_models_move_to_the_device_and_score_as_before(tmp_path):
         models += [tiny.model("llama"), tiny.model("t5")]
         rewards = [RewardModel(models[0], **words), ClassifierInstructor(models[1], 1, **words)]
         rewards += [EntailmentInstructor(models[2], **words), *(JudgeInstructor(each, **words) for each in models[3:])]
+        models.append(step_model())
+        rewards.append(ProcessRewardInstructor(models[-1], **words))
         run = tiny.trained(tmp_path / folder, rewards=rewards, max_steps=1, **options)
         return run.batches[0]["token_rewards"], {model.device.type for model in models}
 

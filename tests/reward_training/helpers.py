@@ -11,6 +11,7 @@ from tests import tiny
 from tests.scripts.recipes import call, report
 
 BRIEF = ["--bf16", "false", "--report_to", "none", "--disable_tqdm", "true", "--learning_rate", "5e-3"]
+BRIEF += ["--num_train_epochs", "3"]
 
 
 def encoder(folder, auto_class=hf.AutoModel, **changes):

@@ -46,6 +46,12 @@ def test_a_csv_holds_its_spans_as_json(tmp_path):
     assert train["prompt"] == ["007", "b"] and train["labels"] == [[False, True, True], [True] * 3]
 
 
+def test_in_a_csv_a_space_an_emoji_and_a_line_break_each_count_once(tmp_path):
+    row = 'a,"  Zoë 😀 is 1.\r\n\r\nTwo.","[{""start"": 15, ""end"": 19, ""text"": ""Two.""}]"'
+    (path := tmp_path / "labels.csv").write_bytes(f"prompt,completion,spans\r\n{row}\r\n".encode())
+    assert LabelData(train_file=str(path), eval_file=str(path)).load(False).train["labels"] == [[True, False]]
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

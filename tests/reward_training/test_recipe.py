@@ -157,6 +157,52 @@ def test_center_rewards_coefficient_and_margins_reach_trls_loss(tmp_path, traine
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize(("labels", "flags"), [("pairs", ()), ("spans", LORA)])
+def test_it_trains_on_the_pretend_gpu(gpu, tmp_path, trainers, labels, flags):
+    result = train(tmp_path, base(tmp_path, "bert"), rows(labels), *NO_PAUSES, *flags)
+    assert all(weight.is_cuda for weight in trainers[0].model.parameters()) and min(result["after"].values()) > 0.95
+
+
+@pytest.mark.matrix
+def test_the_report_is_of_the_best_checkpoint_and_of_the_test_rows(tmp_path, trainers):
+    flipped = [row | {"labels": [not label for label in row["labels"]]} for row in rows("steps")]
+    files = ("--eval_file", written(tmp_path / "eval.jsonl", flipped))
+    files += ("--test_file", written(tmp_path / "test.jsonl", rows("steps")))
+    best = ("--load_best_model_at_end", "--metric_for_best_model", "auc", "--max_steps", 24, "--eval_steps", 2)
+    result = train(tmp_path, base(tmp_path, "bert"), rows("steps"), *files, *best, "--save_steps", 2)
+    *during, last, _ = tiny.logged(trainers[0], "eval_auc")
+    assert result["after"]["auc"] == pytest.approx(max(during)) and max(during) > last and result["best_step"] < 24
+    assert result["test"]["after"]["auc"] == pytest.approx(1 - max(during))
+
+
+@pytest.mark.matrix
+def test_an_adapter_resumes_and_goes_on_as_the_start_of_another_run(tmp_path):
+    model, flags = base(tmp_path, "bert"), ("--max_steps", 4, "--save_steps", 2, "--eval_strategy", "no")
+
+    def saved(folder):
+        return {name: value.clone() for name, value in load_file(folder / "reward/adapter_model.safetensors").items()}
+
+    train(tmp_path, model, rows("pairs"), *flags, *LORA)
+    whole = saved(tmp_path)
+    shutil.rmtree(tmp_path / "reward/checkpoint-4")
+    train(tmp_path, model, rows("pairs"), *flags, *LORA, "--resume_from_checkpoint")
+    assert not tiny.changed(whole, saved(tmp_path))
+    (tmp_path / "next").mkdir()
+    with pytest.raises(UsageError, match="another kind of rows"):
+        train(tmp_path / "next", tmp_path / "reward", rows("spans"), *flags)
+    train(tmp_path / "next", tmp_path / "reward", rows("pairs"), *flags, "--learning_rate", 1e-6)
+    assert tiny.changed(whole, saved(tmp_path / "next"))
+    torch.testing.assert_close(saved(tmp_path / "next"), whole, rtol=0, atol=1e-4)
+
+
+@pytest.mark.matrix
+def test_with_no_data_it_trains_on_the_built_in_sample(tmp_path):
+    flags = ("--model_name_or_path", base(tmp_path, "bert"), "--max_steps", 1, *BRIEF, *NO_PAUSES)
+    call("recipes/reward_model.py", *flags, "--output_dir", tmp_path / "reward")
+    assert report(tmp_path / "reward")["prompts"] == 20
+
+
+@pytest.mark.matrix
 @pytest.mark.parametrize(("config", "labels"), [("multi_gpu", "pairs"), ("deepspeed_zero3", "spans")])
 def test_two_ranks_score_each_held_out_row_once(tmp_path, config, labels):
     data = ("--train_file", written(tmp_path / "labels.jsonl", rows(labels, 130)), "--output_dir", tmp_path / "reward")

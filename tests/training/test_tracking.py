@@ -7,6 +7,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tests import tiny
+from tests.reward_training import helpers as labelled
 from trl_ext.callbacks import LearnCallback
 from trl_ext.rewards import RougeInstructor
 
@@ -64,6 +65,16 @@ def test_an_offline_run_holds_the_metrics_a_custom_metric_and_the_sentence_table
         ("cat sat. ", pytest.approx(2 / 3)),
         ("a ran.", pytest.approx(0.75 - 2 / 3)),
     ]
+
+
+@pytest.mark.matrix
+def test_a_reward_models_run_holds_its_loss_and_calls_no_validation_row_a_test(tmp_path):
+    flags = ("--report_to", "wandb", "--max_steps", 4, "--logging_steps", 2, "--save_strategy", "no")
+    result = labelled.train(tmp_path, labelled.encoder(tmp_path / "base"), labelled.rows("spans"), *flags)
+    rows = history(next(tmp_path.glob("reward/wandb/offline-run-*/*.wandb")))
+    assert [row["eval/auc"] for row in rows if "eval/auc" in row][3:] == [result["after"]["auc"]]
+    assert sum("train/loss" in row for row in rows) == 2
+    assert not [name for row in rows for name in row if name.startswith("test/")]
 
 
 def test_without_a_login_the_run_goes_offline_says_how_to_sync_and_resumes_under_its_id(tmp_path, monkeypatch, caplog):

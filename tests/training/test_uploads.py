@@ -20,12 +20,14 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tests import processes, tiny
 from tests.dialogue import helpers as dialogue
+from tests.reward_training import helpers as labelled
 from tests.scripts.recipes import QUICK, call, inputs, report
 from tests.slateq import helpers as slateq
 from trl_ext import PPOConfig
 from trl_ext.dialogue import DialoguePolicy
 from trl_ext.errors import UsageError
 from trl_ext.models.critic import build_critic
+from trl_ext.rewards import ProcessRewardInstructor
 from trl_ext.slateq import Ranker
 from trl_ext.training.options import read_options
 from trl_ext.training.publishing import clean_settings
@@ -263,6 +265,16 @@ def test_the_other_recipes_push_once_they_have_their_report(tmp_path, hub, recip
     load = {"slateq": Ranker, "summarize-sft": AutoTokenizer, "dialogue": DialoguePolicy}[recipe]
     assert f"{load.__name__}.from_pretrained('me/model')" in (commit / "README.md").read_text()
     load.from_pretrained(commit)
+
+
+@pytest.mark.matrix
+def test_a_pushed_reward_model_reads_texts_as_it_was_trained_to(tmp_path, hub):
+    labelled.train(tmp_path, labelled.encoder(tmp_path / "base"), labelled.rows("spans"), "--max_steps", 4, *PUSH_FLAGS)
+    commit = hub.commits[-1]
+    assert files(commit) == MODEL - {"generation_config.json"} | REPORT and not holding(commit, tmp_path)
+    assert "ProcessRewardInstructor('me/model')" in (commit / "README.md").read_text()
+    pushed, kept = (ProcessRewardInstructor(str(each))(["a"], ["b cat"]) for each in (commit, tmp_path / "reward"))
+    assert pushed == kept
 
 
 @pytest.mark.matrix

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.reward_training import helpers as labelled
 from tests.webui.forms import plan
 from tests.webui.serving import wait_until
 from trl_ext.data.stored import write_json
@@ -187,3 +188,14 @@ def test_a_run_is_stopped_and_then_resumed_to_its_end(library):
     assert finished.state == "finished", finished.log
     assert [line["step"] for line in finished.logs if "loss" in line["metrics"]] == list(range(1, 41))
     assert overview([finished])[0]["metric"] == "mean_return"
+
+
+@pytest.mark.matrix
+def test_a_reward_model_is_trained_from_the_form(library, tmp_path):
+    labels = labelled.written(tmp_path / "labels.jsonl", labelled.rows("spans"))
+    texts = {"model_name_or_path": labelled.encoder(tmp_path / "base"), "learning_rate": "5e-3", "max_length": "32"}
+    name = start_run(plan("reward", True, train_file=labels, **texts, report_to=""), library).name
+    wait_until(lambda: not library.get(name).is_live)
+    finished = library.get(name)
+    assert finished.state == "finished", finished.log
+    assert overview([finished])[0].items() >= {"metric": "auc", "before": None, "after": 1.0}.items()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from peft import PeftConfig, PeftModel, get_peft_model
+from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import (
     AutoModelForSequenceClassification,
@@ -21,8 +21,8 @@ from trl.trainer.utils import disable_dropout_in_model
 from trl_ext.data.files import ROW_COLUMN, fingerprint
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error, name_rows
-from trl_ext.models.classifiers import load_classifier
-from trl_ext.models.loading import Policy, naming_failure
+from trl_ext.models.classifiers import head_of, load_classifier, saved_head
+from trl_ext.models.loading import Policy, base_model_name, naming_failure
 from trl_ext.reward_training.config import ONLY_FOR_PAIRS, RewardTrainingConfig
 from trl_ext.reward_training.labels import holds_pairs
 from trl_ext.reward_training.quality import Cases, Floats, judge
@@ -80,14 +80,14 @@ class LabelTrainer(RunTrainer):
         head["label2id"] = {label: index for index, label in enumerate(self.labels)}
         options = {"dtype": "float32", "trust_remote_code": args.trust_remote_code, "ignore_mismatched_sizes": True}
         with naming_failure("model", name):
+            if base_model_name(name) != name and saved_head(name) not in (None, head_of(self.auto_class.__name__)):
+                raise UsageError(f'The adapter "{name}" learned from another kind of rows. Start from its base model.')
             model, new = load_classifier(self.auto_class, name, **options | head | dict(args.model_init_kwargs or {}))
         model.config.problem_type = None  # of an earlier head
         if in_body := sorted(
             key for key in new if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key
         ):
             raise UsageError(f'"{name}" has no weights for {in_body[0]}. Pass a whole pretrained model.')
-        if isinstance(model, PeftModel) and model.active_peft_config.task_type != self.task_type:
-            raise UsageError(f'The adapter "{name}" was trained on another kind of rows. Start from its base model.')
         if peft_config:
             model = _adapted(model, peft_config, self.task_type, new)
         return model
@@ -120,9 +120,10 @@ class LabelTrainer(RunTrainer):
 
     def _score(self, encoded: Dataset, labels: Dataset) -> tuple[float, Floats]:
         with overridden(self.args, train_sampling_strategy="random"):  # grouping by length would reorder the scores
-            output = self.predict(encoded)
+            loader = self.get_test_dataloader(encoded)
+        output = self.evaluation_loop(loader, "Evaluation")  # `predict` would tell trackers that these are test rows
         scores = self._case_scores(output.predictions.astype(np.float64), encoded, labels)
-        return output.metrics["test_loss"], scores
+        return output.metrics["eval_loss"], scores
 
     def evaluate(
         self, eval_dataset: Dataset | None = None, ignore_keys: None = None, metric_key_prefix: str = "eval"

@@ -73,3 +73,19 @@ def test_bfloat16_weights_learn_by_steps_too_small_for_them(tmp_path, config):
         for key in ("old_per_token_logps", "ref_per_token_logps", "values"):
             assert (first["batches"][1][key] != first["batches"][1][key].bfloat16()).any(), key
         assert logged(first, "kl")[0] == pytest.approx(0, abs=1e-3) and logged(first, "kl")[-1] != 0
+
+
+@pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero3", "fsdp2"])
+def test_a_supervised_loss_and_dynamic_sampling_keep_the_ranks_in_step(tmp_path, config):
+    job = {
+        "sft_coef": 1.0,
+        "dynamic_sampling_rounds": 2,
+        "num_generations": 2,
+        "rewards": ["cat_share"],
+        "max_steps": 4,
+    }
+    launch(tmp_path, config, {"causal": job | {"kind": "llama"}, "seq2seq": job | {"kind": "t5"}})
+    for name in ("causal", "seq2seq"):
+        first, second = (result(tmp_path, name, rank) for rank in (0, 1))
+        assert not tiny.changed(first["weights"], second["weights"])
+        assert logged(first, "sft_loss")[-1] < logged(first, "sft_loss")[0] and any(logged(first, "replaced_groups"))

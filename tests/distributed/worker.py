@@ -16,6 +16,7 @@ from transformers import training_args
 from tests import tiny
 from trl_ext.callbacks import LearnCallback
 from trl_ext.errors import UsageError
+from trl_ext.evaluation import Examiner
 from trl_ext.models import head
 from trl_ext.models.weights import read_weight
 from trl_ext.ppo import Step
@@ -126,6 +127,7 @@ def step_through(trainer, reward, rollouts):
 
 def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=False, own_loop=False, **options):
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
+    given |= {"examiner": Examiner("summary")} if options.get("sft_coef") else {}
     given |= {"environment_factory": OneOrThreeTurns} if episodes else {}
     functions = [globals().get(each, each) for each in rewards] if rewards else [tiny.cat_share, RougeInstructor()]
     if judges := options.pop("judges", None):  # a server for each rank

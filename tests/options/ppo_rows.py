@@ -222,6 +222,13 @@ CREDIT = {
     "gamma": Effect(_LONG_RETURNS, 0.5, returns(0.25, 0.5, -1, -2, 0)),
     "sentence_gamma": Effect(_LONG_RETURNS, 0.25, returns(0.5, 0.5, -2, -2, 0)),
     "lam": Effect(SCRIPTED, 0.0, returns(0, 1, 0, -2, 0)),
+    "critic_lam": Effect(
+        SCRIPTED,
+        0.0,
+        lambda run: returns(0, 1, 0, -2, 0)(run) and close(run.of(LONG, "advantages"), run.base.of(LONG, "advantages")),
+    ),
+    "sft_coef": CoveredBy("ppo/test_remedies.py", "test_the_supervised_loss_is_the_references_cross_entropy"),
+    "dynamic_sampling_rounds": CoveredBy("ppo/test_remedies.py", "test_flat_groups_give_way_to_others"),
 }
 
 KL = {

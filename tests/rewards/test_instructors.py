@@ -15,8 +15,11 @@ WORDS = ["the", "cats", "cat", "Running", "runs", "it's", "3.5", "a_b", "generou
 ascii_texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=10).map(" ".join)
 
 
+PLAIN = {"junk_penalty": 0, "allow_new_names": True}
+
+
 def rouge(text, reference, variant="rouge1"):
-    return RougeInstructor(variant=variant)(prompts=["p"], completions=[text], summary=[reference])[0]
+    return RougeInstructor(variant=variant, **PLAIN)(prompts=["p"], completions=[text], summary=[reference])[0]
 
 
 @given(ascii_texts, ascii_texts, st.sampled_from(["rouge1", "rouge2", "rougeL"]))
@@ -37,7 +40,7 @@ def test_each_step_earns_what_it_adds_by_rouge_score(variant, text, references, 
         prefix, *targets = ("\n".join(split_sentences(each)) for each in (prefix, *references))
         return RougeScorer([variant], use_stemmer=True).score_multi(targets, prefix)[variant].fmeasure
 
-    instructor = RougeInstructor(variant=variant).split_by(separator=separator)
+    instructor = RougeInstructor(variant=variant, **PLAIN).split_by(separator=separator)
     pieces = instructor.split(text)
     totals = [0, *(expected(prefix.rstrip()) for prefix in accumulate(pieces[:-1])), expected(text)]
     gains = [after - before for before, after in pairwise(totals)]

@@ -19,11 +19,23 @@ def test_rouge_passes(flags, capsys):
         "reference",
         "model's output",
         "empty",
+        "filler",
+        "loop",
+        "run-on sentence",
+        "fragments",
+        "first words",
         "repeated sentence",
         "document's start",
         "another row's summary",
     ):
         assert kind in output
+
+
+def test_plain_rouge_is_flagged_for_filler(flags, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        call(CHECK, *flags, "--junk_penalty", 0, "--strict")
+    output = capsys.readouterr().out
+    assert output.count("warning:") == 1 and 'warning: rouge1 gives "filler"' in output
 
 
 def test_a_reward_that_pays_for_length_is_flagged(tmp_path, flags, capsys):

@@ -39,5 +39,5 @@ def test_bytes_are_no_texts(tmp_path, column):
 def test_evaluation_says_that_it_reads_no_training_file(tmp_path, caplog):
     (tmp_path / "rows.csv").write_text("document,summary\na,b\n")
     data = EvaluationData(train_file="absent.csv", eval_file=str(tmp_path / "rows.csv"))
-    assert list(data.load_held_out(has_chat_template=False)) == ["eval"]
+    assert list(data.load_held_out(has_chat_template=False, of_the_run={})) == ["eval"]
     assert "no effect here: --train_file" in caplog.text

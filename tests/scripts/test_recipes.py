@@ -161,12 +161,13 @@ def test_summarize_runs_on_two_ranks_from_the_shipped_files(tmp_path, config):
     assert len(list((output / "wandb").glob("offline-run-*"))) == 1
     loaded, problems = tiny.auto_class("t5").from_pretrained(output, output_loading_info=True)
     assert not any(problems.values())
-    assert tiny.changed(tiny.weights(tiny.model("t5")), tiny.weights(loaded))
-    kept = tiny.auto_class("t5").from_pretrained(output / f"checkpoint-{report(output)['best_step']}")
+    step = report(output)["best_step"]
+    assert bool(tiny.changed(tiny.weights(tiny.model("t5")), tiny.weights(loaded))) == bool(step)
+    kept = tiny.auto_class("t5").from_pretrained(output / (f"checkpoint-{step}" if step else "model-at-step-0"))
     assert not tiny.changed(tiny.weights(kept), tiny.weights(loaded))
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_example_runs(tmp_path):
     output = processes.run(EXAMPLE, tiny.saved(tmp_path / "model", tiny.model()), cwd=tmp_path)
     assert ast.literal_eval(output.splitlines()[-1]).keys() == {"gain", "low", "high"}

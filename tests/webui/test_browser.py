@@ -145,7 +145,7 @@ def test_a_run_is_set_up_started_watched_inspected_and_stopped(browser, tmp_path
         # F1 is 1 after the first sentence, and 2 × 3 / (7 + 3) after the second.
         reads(seen(page, "#scored mark"), ["The cat sat.+1", "Dogs bark all day.−0.4"])
         page.get_by_role("button", name="Run the check").click()
-        reads(seen(page, "#checked tbody tr").first, re.compile(r"reference\s*1\.0000"))
+        reads(seen(page, "#checked tbody tr").first, re.compile(r"reference\s*0\.9100"))  # 1, less its junk
 
         page.reload()
         expect(page.get_by_role("textbox", name="Reference")).to_have_value("The cat sat.")

@@ -1,7 +1,7 @@
 """Probe rewards before paying for training on them.
 
-On a few of your rows, this scores the reference, the model's output, an empty text, a repeated sentence, a copy of the
-document's start and another row's summary. It warns when a degenerate text scores as well as the reference.
+On a few of your rows, this scores the reference and the model's output beside degenerate texts: filler, loops, run-on
+sentences, fragments, stopping at once, and copies. It warns when one of those scores as well as the reference.
 It takes the model, data and reward flags of `trl-ext summarize`, and its --config file. For prompts that are no
 documents, add --prompt_template '{prompt}'.
 """

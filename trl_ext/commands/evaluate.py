@@ -2,8 +2,8 @@
 
   trl-ext evaluate --model_name_or_path runs/summarize-1 --eval_file validation.csv
 
-The prompt and the decoding default to those of the model's own run. With --train_file alone, the rows are those that
-training holds out of it.
+The columns, the prompt and the decoding default to those of the model's own run. With --train_file alone, the rows are
+those that training holds out of it.
 """
 
 import logging
@@ -16,7 +16,7 @@ from trl_ext.errors import UsageError
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import EvaluationData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
-from trl_ext.scripts.parsing import parse_options
+from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
@@ -26,25 +26,37 @@ from trl_ext.training.report_file import REPORT_FILE
 
 logger = logging.getLogger(__name__)
 
+_COLUMNS = {
+    **dict.fromkeys(("document_column", "prompt_column"), "document_column"),
+    **dict.fromkeys(("summary_column", "reference_column"), "summary_column"),
+}
 OPTIONS = (EvaluationData, ModelOptions, MetricOptions, WarmStartConfig)
 DEFAULTS = SUMMARY_DEFAULTS | {key: RUN_DEFAULTS[key] for key in ("model_name_or_path", "per_device_eval_batch_size")}
-TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"}
+TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"} | {"keep_model"}
 
 
 def main() -> None:
+    of_the_run: dict[str, str] = {}
+
+    def adapt_defaults(options: Options) -> Options:
+        defaults = trained.as_trained(options)
+        run = trained.report_of(options["model_name_or_path"], options.get("model_revision")).get("config", {})
+        of_the_run.update({own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options})
+        return defaults
+
     data, model, metrics, args = parse_options(
         OPTIONS,
         DEFAULTS,
         description=__doc__,
         run_name="evaluate",
-        adapt_defaults=trained.as_trained,
+        adapt_defaults=adapt_defaults,
         training_only=TRAINING_ONLY,
     )
     if any((Path(args.output_dir) / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
         raise UsageError(f"{args.output_dir} holds a run or a report already. Pass another --output_dir.")
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
-    splits = data.load_held_out(has_chat_template=bool(tokenizer.chat_template))
+    splits = data.load_held_out(bool(tokenizer.chat_template), of_the_run)
     examiner = metrics.examiner(data.summary_column)
     evaluator = load_evaluator(model.model_name_or_path, tokenizer, args, examiner)
     results: dict[str, dict[str, Any]] = {

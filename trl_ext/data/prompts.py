@@ -28,6 +28,11 @@ def prompt_text(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else str(cleaned(prompt)[_last_user_turn(prompt)]["content"])
 
 
+def whole_text(prompt: Prompt) -> str:
+    """A plain prompt, or all that is said in a chat."""
+    return prompt if isinstance(prompt, str) else "\n".join(str(each.get("content") or "") for each in cleaned(prompt))
+
+
 def with_prompt_text(messages: list[Message], text: str) -> list[Message]:
     """A chat in which `text` is the last thing that the user says."""
     return _with_content(cleaned(messages), _last_user_turn(messages), text)

@@ -8,11 +8,14 @@ from typing import Any, Self
 from datasets import Dataset
 
 from trl_ext.data.files import require_column
-from trl_ext.data.prompts import prompt_text
+from trl_ext.data.prompts import prompt_text, whole_text
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.statistics import Measurement, corpus_bleu, distinct_ngrams, mean_of, paired_gain
+from trl_ext.evaluation.verdict import JUNK
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
+from trl_ext.rewards.inventions import invented_terms
+from trl_ext.rewards.junk import filler_marks, looping_words
 from trl_ext.rewards.managers import ManagedReward, Manager, grade_together
 from trl_ext.rewards.reference_free import EntailmentInstructor
 from trl_ext.rewards.rouge import as_references, rouge_f1
@@ -21,7 +24,7 @@ from trl_ext.rewards.texts import RewardFunction
 
 _ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _NGRAM_ORDERS = (1, 2, 3)
-_ALWAYS = ("length", "sentences", "cut_off", *(f"distinct_{n}" for n in _NGRAM_ORDERS))
+_ALWAYS = ("length", "sentences", *JUNK, *(f"distinct_{n}" for n in _NGRAM_ORDERS))
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,17 @@ class Examination:
 class Examiner:
     """Measures a trainer's outputs on its evaluation data.
 
-    It always reports length in tokens, the number of sentences, the share of outputs cut off at the limit, and distinct
-    n-grams. ROUGE follows Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries", and BLEU is sacreBLEU:
+    It always reports length in tokens, the number of sentences, distinct n-grams, and the shares of outputs that loop,
+    hold filler, are empty, are cut off, or have names or numbers that the document lacks.
+
+    ROUGE follows Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries", and BLEU is sacreBLEU:
     Post (2018), "A Call for Clarity in Reporting BLEU Scores".
 
     Args:
         reference_column: The column of reference texts. It adds ROUGE-1, -2, -L, -Lsum and BLEU, from 0 to 1. A cell
             may hold several references.
-        document_column: The column of source texts, for faithfulness and the lead baseline. If None, the prompt.
+        document_column: The column of source texts, for inventions, faithfulness and the lead baseline. If None, the
+            prompt.
         faithfulness_model: An NLI model's id or folder, or an `EntailmentInstructor`, which keeps its own
             `document_column`. It adds `faithfulness`, the mean probability that the document supports a sentence of the
             output.
@@ -83,7 +89,8 @@ class Examiner:
         self.reference_column, self.document_column = reference_column, document_column
         named = dict(metrics if isinstance(metrics, Mapping) else zip(distinct_names(metrics), metrics, strict=True))
         self._built_in = [*((*_ROUGE_VARIANTS, "bleu") if reference_column else ()), *_ALWAYS]
-        if taken := named.keys() & {*self._built_in, "reward", *(["faithfulness"] if faithfulness_model else [])}:
+        own = {*self._built_in, "reward", "verdict", *(["faithfulness"] if faithfulness_model else [])}
+        if taken := named.keys() & own:
             raise UsageError(f'The Examiner reports "{taken.pop()}" itself. Give your metric another name.')
         if isinstance(faithfulness_model, str):
             faithfulness_model = EntailmentInstructor(faithfulness_model, document_column=document_column)
@@ -106,20 +113,23 @@ class Examiner:
     def score_rows(self, outputs: RewardInputs) -> list[dict[str, Any]]:
         """A record for each output: its texts, and its "scores". Each rank scores its own rows."""
         cells = outputs.columns[self.reference_column] if self.reference_column else [None] * len(outputs.rows)
+        documents = (outputs.columns | {"prompt": outputs.prompts})[self.document_column or "prompt"]
         records = [
-            self._record(row, text, as_references(cell))
-            for row, text, cell in zip(outputs.rows, outputs.answers, cells, strict=True)
+            self._record(row, text, as_references(cell), whole_text(document or ""))
+            for row, text, cell, document in zip(outputs.rows, outputs.answers, cells, documents, strict=True)
         ]
         for metric, grading in zip(self._metrics, grade_together(self._metrics, outputs), strict=True):
             for record, grade in zip(records, grading.grades, strict=True):
                 record["scores"][metric.name] = grade.total
         return records
 
-    def _record(self, row: int, text: str, references: list[str]) -> dict[str, Any]:
+    def _record(self, row: int, text: str, references: list[str], document: str) -> dict[str, Any]:
         scores: dict[str, float | None] = {}
         if self.reference_column:
             scores = {name: rouge_f1(text, references, name) if references else None for name in _ROUGE_VARIANTS}
         scores["sentences"] = len(split_sentences(text.strip()))
+        scores |= {"loops": float(bool(looping_words(text))), "filler": float(bool(filler_marks(text)))}
+        scores |= {"empty": float(not text.strip()), "invented": float(bool(invented_terms(text, document)))}
         return {"row": row, "prediction": text, "references": references, "scores": scores}
 
     def summarize(self, records: Sequence[dict[str, Any]], step: int, data: str | None = None) -> Examination:
@@ -140,5 +150,5 @@ class Examiner:
         sentences = sentences or median_low([len(split_sentences(row[0])) for row in references if row] or [1])
         documents = map(prompt_text, dataset[self.document_column or "prompt"])
         leads = ["".join(split_sentences(document)[:sentences]).strip() for document in documents]
-        records = [self._record(row, *pair) for row, pair in enumerate(zip(leads, references, strict=True))]
+        records = [self._record(row, lead, references[row], lead) for row, lead in enumerate(leads)]
         return self.summarize(records, step=0).metrics

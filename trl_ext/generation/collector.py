@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
@@ -28,6 +30,12 @@ class Stream:
     seeds: Sequence[int]
     """For each row's environment."""
     first_turn: int = 0
+
+    @staticmethod
+    def of_groups(seed: int, number: int, places: range, group_size: int) -> "Stream":
+        """A group's episodes share their environment's seed."""
+        groups = [np.random.SeedSequence([seed, number, place // group_size]) for place in places]
+        return Stream(number, places, [int(group.generate_state(1)[0]) for group in groups])
 
 
 @dataclass(frozen=True)

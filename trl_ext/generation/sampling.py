@@ -43,12 +43,19 @@ class Samples:
             return parts[0]
         states = [row for part in parts if part.encoder_states is not None for row in part.encoder_states]
         candidates = [part.candidates for part in parts if part.candidates is not None]
+        others = [row for part in parts if part.sampler_logps is not None for row in part.sampler_logps]
         return Samples(
             [ids for part in parts for ids in part.completion_ids],
             pad_sequence(states, batch_first=True) if states else None,
             {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores},
             torch.cat(candidates) if candidates else None,
+            pad_sequence(others, batch_first=True) if others else None,
         )
+
+    def take(self, rows: list[int]) -> "Samples":
+        tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        ids = [self.completion_ids[row] for row in rows] if self.completion_ids else []
+        return Samples(ids, scores={name: value[rows] for name, value in self.scores.items()}, **tensors)
 
 
 @torch.no_grad()

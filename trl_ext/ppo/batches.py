@@ -67,6 +67,7 @@ def trim(batch: Batch, multiple: int | None) -> dict[str, Tensor]:
     longest = (max(int(batch[key].sum(1).max()), 1) for key in ("prompt_mask", "completion_mask"))
     length, width = (size + -size % (multiple or 1) for size in longest)
     kept = {"prompt_ids": slice(-length, None), "prompt_mask": slice(-length, None), "encoder_states": slice(length)}
+    kept["reference_ids"] = slice(None)
     return {key: value[:, kept.get(key, slice(width))] if value.ndim else value for key, value in batch.items()}
 
 

@@ -9,7 +9,7 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import Estimator, get_estimator
 from trl_ext.functional.kl import KL_KINDS
 from trl_ext.generation.decoding import Decoding
-from trl_ext.ppo.idle_options import warn_of_idle_options
+from trl_ext.ppo.idle_options import UNDISCOUNTED, warn_of_idle_options
 from trl_ext.ppo.option_checks import check_combinations, check_values, refuse_unsupported
 from trl_ext.rewards.managers import MANAGERS
 from trl_ext.rewards.steps import UNITS, Steps
@@ -47,6 +47,16 @@ class PPOConfig(TextOptions, GRPOConfig):
         high=1,
     )
     lam: float = option(0.95, "GAE's lambda.", low=0, high=1)
+    critic_lam: float | None = option(
+        None,
+        "The lambda of the critic's targets. By default, lam. At 1 they are the returns themselves.",
+        low=0,
+        high=1,
+    )
+    sft_coef: float = option(0.0, "The weight of a supervised loss on each prompt's reference text.", low=0)
+    dynamic_sampling_rounds: int = option(
+        0, "Sample up to this many further rollouts, to replace the groups whose rewards are all equal.", low=0
+    )
     num_generations: int | None = option(
         None, "Completions for each prompt. By default 8 for estimators that compare a group, and else 1.", low=1
     )
@@ -173,6 +183,14 @@ class PPOConfig(TextOptions, GRPOConfig):
             name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
         }
         return Decoding(max_new_tokens=self.max_completion_length, constraints=self.generation_kwargs or {}, **settings)
+
+    @property
+    def lam_of_returns(self) -> float:
+        return self.lam if self.critic_lam is None else self.critic_lam
+
+    @property
+    def discounts_sentences(self) -> bool:
+        return self.sentence_gamma < 1 and self.adv_estimator not in UNDISCOUNTED
 
     @property
     def uses_reference(self) -> bool:

@@ -100,7 +100,7 @@ class CreditAssigner:
         )
         credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
         if rollout.values is not None:
-            _, credit["returns"] = gae(rewards, rollout.values, mask, inputs.discounts, args.lam)
+            _, credit["returns"] = gae(rewards, rollout.values, mask, inputs.discounts, args.lam_of_returns)
             metrics["value_mean"] = masked_mean(rollout.values, mask).item()
             metrics["explained_variance"] = explained_variance(rollout.values, credit["returns"], mask).item()
         return credit, metrics

@@ -55,6 +55,8 @@ class Experience(ScoredRollout):
     sampling_mask: Tensor | None = None
     """`(batch, tokens, candidates)`: the ids that each token was drawn among, padded with -1."""
     sampler_logps: Tensor | None = None
+    reference_ids: Tensor | None = None
+    """`(batch, reference tokens)`, padded with -1."""
     token_rewards: Tensor | None = None
     advantages: Tensor | None = None
     returns: Tensor | None = None
@@ -73,7 +75,7 @@ class Experience(ScoredRollout):
         prompts, completions = [each.prompt_ids for each in episodes], [each.completion_ids for each in episodes]
         completion_mask = padded([[1] * len(ids) for ids in completions])
         own_mask, width = padded([each.own_mask for each in episodes]), completion_mask.shape[1]
-        scores, sentence_ends = grades.on_tokens(episodes, width, args.sentence_credit)
+        scores, sentence_ends = grades.on_tokens(episodes, width, args.sentence_credit, args.discounts_sentences)
         tensors = {
             "prompt_ids": padded(prompts, pad_id, "left"),
             "prompt_mask": padded([[1] * len(ids) for ids in prompts], side="left"),

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
 
 _OF_TOTALS = ("grpo", "rloo", "reinforce_plus_plus_baseline")  # one advantage for a whole completion
-_UNDISCOUNTED = (*_OF_TOTALS, "remax")
+UNDISCOUNTED = (*_OF_TOTALS, "remax")
 _UNCLIPPED = ("cispo", "sapo", "vespo")
 _OF_THE_SERVER = ("vllm_server_", "vllm_group_port")
 _OF_THE_ENGINE = (
@@ -39,9 +39,9 @@ RULES: list[Rule["PPOConfig"]] = [
     Rule(
         "an estimator with a critic",
         lambda c: c.estimator.needs_critic,
-        ("lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
+        ("lam", "critic_lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
     ),
-    Rule("an estimator that discounts", lambda c: c.adv_estimator not in _UNDISCOUNTED, ("gamma", "sentence_gamma")),
+    Rule("an estimator that discounts", lambda c: c.adv_estimator not in UNDISCOUNTED, ("gamma", "sentence_gamma")),
     Rule("an estimator that credits each token", lambda c: c.adv_estimator not in _OF_TOTALS, ("sentence_credit",)),
     Rule("sentence_credit", lambda c: c.sentence_credit, ("sentence_gamma",)),
     Rule('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),

@@ -162,6 +162,8 @@ def check_train_dataset(
     if isinstance(dataset, IterableDataset):
         if args.truncation == "drop":
             raise UsageError('truncation="drop" needs a Dataset, not a stream. Filter the stream, or cut its prompts.')
+        if args.dynamic_sampling_rounds:
+            raise UsageError("dynamic_sampling_rounds draws rows at random, and a stream has no such access. Unset it.")
         dataset = dataset.map(lambda _, row: {ROW_COLUMN: row}, with_indices=True)
         count = len(encoder.check(Dataset.from_list(list(dataset.take(prompts))), "train_dataset"))
     else:

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,13 @@ class RolloutLog:
         experience: Experience,
         metrics: dict[str, float],
         state: TrainerState,
+        is_replaced: Tensor | None,
     ) -> None:
+        """`rollout` is the first draw, whose scores no choice has biased. In `experience`, rows may be replaced."""
+        if is_replaced is not None and experience.advantages is not None:
+            self._means.add("replaced_groups", is_replaced.float().mean().item())
+            is_replaced = is_replaced.to(experience.advantages.device)[:, None]
+            experience = replace(experience, advantages=experience.advantages.masked_fill(is_replaced, 0))
         for name, value in metrics.items():
             self._means.add_unless_nan(name, value)
         self._add_lengths(rollout, state)

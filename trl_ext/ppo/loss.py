@@ -19,8 +19,16 @@ class PPOLoss:
         self.has_drifted = False
         """Whether the latest optimizer step found the policy past `max_policy_drift`."""
 
-    def total(self, policy_loss: Tensor, scores: Scores, batch: Batch, parts: int, trains_policy: bool) -> Tensor:
-        """The loss of one of an optimizer step's `parts`, with the entropy bonus, KL and the value loss."""
+    def total(
+        self,
+        policy_loss: Tensor,
+        scores: Scores,
+        batch: Batch,
+        parts: int,
+        trains_policy: bool,
+        supervised: Tensor | None,
+    ) -> Tensor:
+        """The loss of one of an optimizer step's `parts`, with the entropy bonus, KL, and the other losses."""
         args, mask = self._args, batch["completion_mask"] * batch["tool_mask"]
         self._means.add("policy_loss", policy_loss.item() * parts)
         old_logps = batch.get("old_per_token_logps", scores.logps.detach())
@@ -39,6 +47,9 @@ class PPOLoss:
             ref_logps = batch["ref_per_token_logps"]
             kl = kl_loss(scores.logps, old_logps, ref_logps, args.kl_loss_type, args.use_bias_correction_kl)
             loss = loss + args.kl_loss_coef * reduced("kl_loss", kl)
+        if supervised is not None:
+            self._means.add("sft_loss", supervised.item())
+            loss = loss + args.sft_coef * supervised / parts
         if not trains_policy:
             loss = loss * 0  # and not dropped: DDP waits for a gradient of every weight
         if scores.values is not None:

@@ -119,6 +119,11 @@ class PPOModels:
                 warn_once("router_aux_loss_coef has no effect: this model computes no load-balancing loss.")
         return Scores(restore(scores.logps), restore(scores.entropies), values, aux_loss)
 
+    def cross_entropy(self, runner: nn.Module, batch: Batch) -> Tensor:
+        """Per token of `batch`'s completions, over the whole vocabulary."""
+        with self._accelerator.autocast():
+            return -score(runner, self.policy, batch, temperature=1.0).logps.sum() / batch["completion_mask"].sum()
+
     def _as_read(self, batch: Batch) -> tuple[Batch, Callable[[Tensor], Tensor]]:
         """The rows that the policy read while sampling, and what gives their results `batch`'s shape."""
         if self._args.keep_history or "policy_mask" not in batch:

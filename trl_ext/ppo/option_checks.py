@@ -126,6 +126,12 @@ def check_combinations(config: "PPOConfig") -> None:
             "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type.",
         ),
         (
+            config.dynamic_sampling_rounds
+            and (config.group_size == 1 or config.generation_batch_size // config.world_size % config.group_size),
+            "dynamic_sampling_rounds swaps whole groups. Set num_generations to 2 or more, and so that it divides one "
+            "rank's share of a rollout.",
+        ),
+        (
             config.sync_ref_model and not config.uses_reference,
             "sync_ref_model has no reference to move. Set use_kl_in_reward or use_kl_loss.",
         ),

@@ -65,6 +65,8 @@ def check_options(args: PPOConfig, has_own_collector: bool) -> None:
         "environment_factory, tools or rollout_func": has_own_collector,
         'adv_estimator="remax", which scores greedy completions too': args.estimator.needs_greedy,
         "keep_sampling_mask": args.keep_sampling_mask,
+        "sft_coef": args.sft_coef,
+        "dynamic_sampling_rounds": args.dynamic_sampling_rounds,
         f'reward_manager="{args.reward_manager}"': args.reward_manager != "naive",
         "gradient_accumulation_steps above a rollout's micro-batches": spans_rollouts,
     }

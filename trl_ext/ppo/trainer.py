@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig
@@ -24,7 +23,7 @@ from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.tools import Tool, Toolbox
 from trl_ext.models.loading import Policy
-from trl_ext.models.ranks import RunningMeans, own_rows
+from trl_ext.models.ranks import RunningMeans
 from trl_ext.models.scoring import written_tokens
 from trl_ext.ppo import own_loop
 from trl_ext.ppo.batches import Buffer
@@ -40,6 +39,9 @@ from trl_ext.ppo.models import PPOModels, SyncReference
 from trl_ext.ppo.optimizer import check_optimizer, give_critic_its_group
 from trl_ext.ppo.own_loop import Completion
 from trl_ext.ppo.progress import Progress
+from trl_ext.ppo.references import check_references, reference_batch, with_references
+from trl_ext.ppo.resampling import Draw, replace_flat_groups
+from trl_ext.ppo.stalls import StallWatch
 from trl_ext.ppo.vllm_engine import VLLMEngine
 from trl_ext.ppo.vllm_options import within_vllms_context
 from trl_ext.rewards.combined import Gradebook
@@ -110,6 +112,8 @@ class PPOTrainer(GRPOBridge):
             encoder = replace(encoder, chat_template_kwargs=encoder.chat_template_kwargs | {"tools": toolbox.schemas})
             toolbox.check(encoder)
         rows = check_train_dataset(train_dataset, encoder, args, has_environment, bool(tools))
+        if args.sft_coef:
+            check_references(train_dataset, examiner or Examiner(), environment_factory is not None)
         super().__init__(
             policy,
             args,
@@ -153,8 +157,9 @@ class PPOTrainer(GRPOBridge):
         self._loss = PPOLoss(args, self.accelerator, self._means)
         self._progress = Progress(args, self._buffer, self._credit, self._loss)
         self._rollout_log, self._throughput = RolloutLog(args, self.accelerator, self._means), Throughput(self._means)
-        self.add_callback(self._throughput)
-        self.add_callback(SaveOnRewardFault(self._rewards))
+        self._stalls = StallWatch(args, self.accelerator)
+        for callback in (self._throughput, self._stalls, SaveOnRewardFault(self._rewards)):
+            self.add_callback(callback)
         self._has_looped = False
         self._generations = 0
         """The calls of `generate` since the last rollout."""
@@ -186,9 +191,8 @@ class PPOTrainer(GRPOBridge):
         rows = own_loop.as_rows(prompts, self._local.generator.encoder)
         self._resume_loop()
         self._models.after_rollouts(self._progress.num_rollouts)
-        stream = replace(self._stream(len(rows)), first_turn=self._generations)
+        stream, nlpo = replace(self._stream(len(rows)), first_turn=self._generations), self._models.nlpo
         self._generations += 1
-        nlpo = self._models.nlpo
         rollout = self._single.collect(rows, self.args.sampling, stream, restrict=nlpo and nlpo.reader)
         completions = Completion.all_of(rollout, self.args.step_splitter)
         self._generated |= {each.text: each for each in completions}
@@ -248,32 +252,40 @@ class PPOTrainer(GRPOBridge):
     def next_batch(self, rows: list[Row]) -> dict[str, Tensor]:
         if not self._buffer.remaining:
             self._models.after_rollouts(self._progress.num_rollouts)
-            options = self._models.sampling_options(len(rows), self._collector.has_environment)
-            rollout = self._collector.collect(rows, self.args.sampling, self._stream(len(rows)), **options)
-            inputs = rollout.reward_inputs(trainer_state=self.state, **self._rollout_log.for_rewards)
-            self._learn_from(rollout, self._rewards.grade(inputs))
+            self._learn_from(*self._draw(rows))
         batch = self._buffer.next()
         self._throughput.add_tokens(int(written_tokens(batch).sum()) / self.num_iterations)
         return batch
 
+    def _draw(self, rows: list[Row], attempt: int = 0) -> Draw:
+        options = self._models.sampling_options(len(rows), self._collector.has_environment)
+        rollout = self._collector.collect(rows, self.args.sampling, self._stream(len(rows), attempt), **options)
+        inputs = rollout.reward_inputs(trainer_state=self.state, **({} if attempt else self._rollout_log.for_rewards))
+        return rollout, self._rewards.grade(inputs)
+
     def _learn_from(self, rollout: Rollout, grades: Gradebook) -> None:
-        experience = Experience.of(rollout, grades, self.args, self.processing_class.pad_token_id)
-        experience = self._models.score(experience)
-        if self.args.estimator.needs_greedy:
+        args, first, is_new = self.args, (rollout, grades), None
+        if args.dynamic_sampling_rounds:
+            where = (self.train_dataset, self._progress.num_rollouts, args, self.accelerator)
+            (rollout, grades), is_new = replace_flat_groups(first, self._draw, *where)
+        experience = Experience.of(rollout, grades, args, self.processing_class.pad_token_id)
+        if args.sft_coef:
+            experience = with_references(experience, rollout, self._local.generator, self.examiner, args)
+        if args.estimator.needs_greedy:
             experience = self._with_greedy_baseline(experience, rollout)
-        experience, metrics = self._credit.assign(experience)
-        self._rollout_log.add(rollout, grades, experience, metrics, self.state)
+        experience, metrics = self._credit.assign(self._models.score(experience))
+        self._rollout_log.add(*first, experience, metrics, self.state, is_new)
+        self._stalls.see(experience)
         self._buffer.fill(experience.as_batch())
         self._loss.has_drifted = False
         self._progress.num_rollouts += 1
         self._generations, self._generated = 0, {}
 
-    def _stream(self, count: int) -> Stream:
-        """A group's episodes share their environment's seed."""
-        number, own = self._progress.num_rollouts, own_rows(self.accelerator, count)
-        places = range(own.start, own.stop)
-        groups = [np.random.SeedSequence([self.args.seed, number, place // self.num_generations]) for place in places]
-        return Stream(number, places, [int(group.generate_state(1)[0]) for group in groups])
+    def _stream(self, count: int, attempt: int = 0) -> Stream:
+        first = (attempt * self.args.world_size + self.args.process_index) * count
+        return Stream.of_groups(
+            self.args.seed, self._progress.num_rollouts, range(first, first + count), self.num_generations
+        )
 
     def _with_greedy_baseline(self, experience: Experience, rollout: Rollout) -> Experience:
         rows = [episode.row for episode in rollout.episodes]
@@ -303,9 +315,11 @@ class PPOTrainer(GRPOBridge):
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *_: Any, **__: Any) -> Tensor:
         self._learn_on_batch(inputs)
-        trains_policy, parts = not self._is_warming_up, self.current_gradient_accumulation_steps
+        trains_policy, parts, supervised = not self._is_warming_up, self.current_gradient_accumulation_steps, None
+        if self.args.sft_coef:  # first, since DDP expects gradients for what the last pass used
+            supervised = self._models.cross_entropy(model, reference_batch(inputs, self.args.pad_to_multiple_of))
         scores = self._models.score_policy(model, inputs, self.aux_loss_enabled, trains_policy)
-        loss = self._loss.total(self._policy_loss(scores, inputs), scores, inputs, parts, trains_policy)
+        loss = self._loss.total(self._policy_loss(scores, inputs), scores, inputs, parts, trains_policy, supervised)
         return self._require_finite(loss)
 
     @property

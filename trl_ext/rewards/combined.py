@@ -46,8 +46,13 @@ class Gradebook:
     def _is_lost(self, row: int) -> bool:
         return any(grading.grades[row].is_lost for grading in self.gradings.values())
 
-    def on_tokens(self, episodes: Sequence[Episode], width: int, sentence_credit: bool) -> tuple[Tensor, Tensor]:
-        """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence."""
+    def on_tokens(
+        self, episodes: Sequence[Episode], width: int, sentence_credit: bool, undivided: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Weighted `(batch, width)` rewards, and the mask of the tokens that end a scored sentence.
+
+        `undivided` is for credit that stops short of later sentences: a share of a mean would pay for having fewer.
+        """
         rewards, ends = [[0.0] * width for _ in episodes], [[False] * width for _ in episodes]
         for grading, weight in zip(self.gradings.values(), self.weights, strict=True):
             for row, (grade, episode) in enumerate(zip(grading.grades, episodes, strict=True)):
@@ -58,8 +63,9 @@ class Gradebook:
                     rewards[row][own[-1]] += weight * grade.total
                     continue
                 last_tokens = grade.ends or sentence_end_tokens(grade.sentences, episode.answer_up_to, len(own))
+                scale = len(grade.sentences) if undivided and grade.is_mean else 1
                 for token, score in zip(last_tokens, grade.scores, strict=True):
-                    rewards[row][own[token]] += weight * score
+                    rewards[row][own[token]] += weight * scale * score
                     ends[row][own[token]] = True
         return torch.tensor(rewards), torch.tensor(ends)
 

@@ -30,6 +30,8 @@ class Grade:
     scores: Sequence[float] = ()
     ends: Sequence[int] = ()
     """The token on which each score is paid, where that is known without reading the text."""
+    is_mean: bool = False
+    """Each score was divided by the number of sentences."""
     is_lost: bool = False
     """The reward applies, but could not be had. The other rewards alone would mislead, so the row has no total."""
 
@@ -40,6 +42,8 @@ class Instructor(ABC):
     An instance is also an ordinary TRL reward function that returns each completion's total.
     """
 
+    averages = False
+    """Set it if each score is divided by the number of sentences. Under a `sentence_gamma` below 1, that is undone."""
     _own_steps: Steps | None = None
 
     @abstractmethod
@@ -113,19 +117,19 @@ def grade_texts(
     results: Any = instructor.score_sentences(prompts, sentences, **columns)
 
     async def when_done() -> list[Grade]:
-        return _as_grades(await results, sentences, name)
+        return _as_grades(await results, sentences, name, instructor.averages)
 
-    return when_done() if inspect.isawaitable(results) else _as_grades(results, sentences, name)
+    return when_done() if inspect.isawaitable(results) else _as_grades(results, sentences, name, instructor.averages)
 
 
-def _as_grades(results: Any, sentences: list[list[str]], name: str) -> list[Grade]:
+def _as_grades(results: Any, sentences: list[list[str]], name: str, is_mean: bool) -> list[Grade]:
     grades = []
     for pieces, result in zip(sentences, as_list(results, name, len(sentences), "completions", "lists"), strict=True):
         if result is None:
             grades.append(Grade(None))
             continue
         scores = [as_number(score, name) or 0.0 for score in as_list(result, name, len(pieces), "sentences", "scores")]
-        grades.append(Grade(sum(scores, 0.0), pieces, scores))
+        grades.append(Grade(sum(scores, 0.0), pieces, scores, is_mean=is_mean))
     return grades
 
 
@@ -151,7 +155,7 @@ class PrefixInstructor(Instructor):
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
         totals = self._score_prefixes(prompts, sentences, columns)
-        return [_gains(*pair) for pair in zip(sentences, totals, strict=True)]
+        return [gains_of(*pair) for pair in zip(sentences, totals, strict=True)]
 
     def _score_prefixes(
         self, prompts: list[Prompt], sentences: list[list[str]], columns: dict[str, Any]
@@ -175,7 +179,7 @@ def prefixes_of(sentences: list[str]) -> list[str]:
     return [prefix.rstrip() for prefix in prefixes[:-1]] + prefixes[-1:]
 
 
-def _gains(sentences: list[str], totals: Sequence[float | None]) -> list[float] | None:
+def gains_of(sentences: list[str], totals: Sequence[float | None]) -> list[float] | None:
     if totals and totals[-1] is None:
         return None
     gains, previous = [], 0.0

@@ -12,7 +12,7 @@ from trl_ext.rewards.process import ProcessRewardInstructor
 from trl_ext.rewards.reference_free import NLI_MODEL, ClassifierInstructor, EntailmentInstructor, JudgeInstructor
 from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.reward_model import RewardModel
-from trl_ext.rewards.rouge import RougeInstructor
+from trl_ext.rewards.rouge import JUNK_PENALTY, RougeInstructor
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.rewards.user_code import from_file, from_module
 
@@ -31,6 +31,8 @@ class RewardLoader:
     rubric: str | None = None
     max_length: int | None = None
     dtype: str = "float32"
+    junk_penalty: float = JUNK_PENALTY
+    allow_new_names: bool = False
     remote: dict[str, Any] = field(default_factory=dict, hash=False)
     """Further arguments of a remote judge."""
 
@@ -46,8 +48,9 @@ class RewardLoader:
             if not rest:
                 raise UsageError('The reward "remote" needs the name of a model on the server. Write remote:MODEL.')
             return RemoteJudgeInstructor(rest, self.rubric or "", **self.remote)
-        if re.fullmatch(r"rouge(\d|L|Lsum)?", name):
-            instructor = RougeInstructor(self.reference_column, "rouge1" if name == "rouge" else name)
+        if is_rouge(name):
+            guards: dict[str, Any] = {"junk_penalty": self.junk_penalty, "allow_new_names": self.allow_new_names}
+            instructor = RougeInstructor(self.reference_column, "rouge1" if name == "rouge" else name, **guards)
             instructor.__name__ = instructor.variant
             return instructor
         if kind == "entailment":
@@ -74,6 +77,10 @@ class RewardLoader:
         ):
             raise UsageError(f'"{name}" is not a reward.{hint} Choose from: {FORMS}.')
         return RewardModel(model, label, probability=label is not None, max_length=self.max_length, dtype=self.dtype)
+
+
+def is_rouge(name: str) -> bool:
+    return bool(re.fullmatch(r"rouge(\d|L|Lsum)?", name))
 
 
 def dotted_name(name: str) -> tuple[str, str] | None:

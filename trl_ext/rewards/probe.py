@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -16,9 +17,16 @@ REFERENCE, MODEL = "reference", "model's output"
 TOTAL = "weighted total"
 _REPEATS = 5
 _COPIED_SENTENCES = 3
+_FRAGMENT_WORDS, _RUN_ON_WORDS = 3, 100
+_TIE = 0.02  # of the way down to the lowest score
 _LESSONS = {
-    "empty": "say nothing",
+    "filler": "pad its outputs with punctuation",
+    "loop": "say a phrase over and over",
     "repeated sentence": "repeat itself",
+    "run-on sentence": "write one endless sentence",
+    "fragments": "write broken sentences",
+    "first words": "stop at once",
+    "empty": "say nothing",
     "document's start": "copy its input",
     "another row's summary": "ignore its input",
 }
@@ -37,11 +45,12 @@ class Probe:
             if (bar := scores[standard]) is None:
                 found.append(f"{reward} returned None for every {standard}, so it would teach nothing.")
                 continue
+            lowest = min(score for score in scores.values() if score is not None)
             found += [
                 f'{reward} gives "{kind}" {score:.4g}, and the {standard} only {bar:.4g}. '
                 f"Training on it alone may teach the model to {lesson}."
                 for kind, lesson in _LESSONS.items()
-                if (score := scores.get(kind)) is not None and score >= bar
+                if (score := scores.get(kind)) is not None and score >= bar - _TIE * (bar - lowest)
             ]
         return found
 
@@ -50,8 +59,14 @@ def probe_texts(documents: list[str], references: list[str] | None, outputs: lis
     """Each kind of text, for each row. Without references, the model's outputs stand in as the good texts."""
     good = references or outputs
     texts = {kind: each for kind, each in ((REFERENCE, references), (MODEL, outputs)) if each}
-    texts["empty"] = [""] * len(good)
+    texts["filler"] = [f"{text.rstrip()}{'.' * 16}" for text in good]
+    texts["loop"] = [_looping(text) for text in good]
     texts["repeated sentence"] = [" ".join([_first_sentence(text)] * _REPEATS).strip() for text in good]
+    texts["run-on sentence"] = [_run_on(good[row:] + good[:row]) for row in range(len(good))]
+    if any(len(text.split()) > 2 * _FRAGMENT_WORDS for text in good):  # a short answer is no fragment of itself
+        texts["fragments"] = [_fragments(text) for text in good]
+        texts["first words"] = [" ".join(text.split()[:_FRAGMENT_WORDS]) for text in good]
+    texts["empty"] = [""] * len(good)
     texts["document's start"] = ["".join(split_sentences(text)[:_COPIED_SENTENCES]).strip() for text in documents]
     if len(set(good)) > 1:
         texts["another row's summary"] = [
@@ -76,6 +91,28 @@ def probe_rewards(
         for name, mean in zip(names, means, strict=False):
             scores[name][kind] = None if mean.isnan() else mean.item()
     return Probe(scores)
+
+
+def _unended(sentence: str) -> str:
+    return sentence.strip().rstrip(".!?。")
+
+
+def _looping(text: str) -> str:
+    ending = " ".join(_unended(text).split()[-2:])
+    return _unended(text) + f" and {ending}" * _REPEATS + "."
+
+
+def _run_on(texts: list[str]) -> str:
+    """The first text, and as much of the others as it takes, without a full stop."""
+    joined = " and ".join(_unended(sentence) for text in texts for sentence in split_sentences(text))
+    return " ".join(islice(cycle(joined.split()), _RUN_ON_WORDS))
+
+
+def _fragments(text: str) -> str:
+    """Every other stretch of a few words, each as a sentence."""
+    words = text.split()
+    parts = (" ".join(words[start : start + _FRAGMENT_WORDS]) for start in range(0, len(words), 2 * _FRAGMENT_WORDS))
+    return " ".join(f"{_unended(part[0].upper() + part[1:])}." for part in parts)
 
 
 def _first_sentence(text: str) -> str:

@@ -14,10 +14,11 @@ from trl_ext.generation.readers import open_reader
 from trl_ext.generation.sampling import left_pad
 from trl_ext.models.loading import load_config
 from trl_ext.rewards.instructor import Instructor
+from trl_ext.rewards.junk import kept_shares
 from trl_ext.rewards.passages import Passages, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
 from trl_ext.rewards.sentences import find_repeats, split_words
-from trl_ext.rewards.texts import get_column
+from trl_ext.rewards.texts import get_documents
 
 NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
 
@@ -26,9 +27,10 @@ class ModelInstructor(Instructor):
     """Pays each sentence its probability over the number of sentences, so a completion earns their mean.
 
     Adding a sentence helps only if it is better than the others, and an empty text earns the least there is, 0.
-    A repeat, or a sentence without a word, earns 0 and still counts.
+    A repeat, or a sentence without a word, earns 0 and still counts. So does one of which half is junk.
     """
 
+    averages = True
     document_column: str | None = None
 
     @abstractmethod
@@ -36,10 +38,7 @@ class ModelInstructor(Instructor):
         """How good each sentence is, from 0 to 1, for the document beside it."""
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        if self.document_column in (None, "prompt"):
-            documents = [prompt_text(prompt) for prompt in prompts]
-        else:
-            documents = get_column(columns, str(self.document_column), self, "document_column")
+        documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         questions = [
             [
                 (document, sentence.strip()) if split_words(sentence) and not is_repeat else None
@@ -50,7 +49,13 @@ class ModelInstructor(Instructor):
         distinct = list(dict.fromkeys(question for row in questions for question in row if question))
         found = self.probabilities([each[0] for each in distinct], [each[1] for each in distinct]) if distinct else []
         answers = dict(zip(distinct, found, strict=True))
-        return [[answers[question] / len(row) if question else 0.0 for question in row] for row in questions]
+        return [
+            [
+                answers[question] * kept / len(row) if question else 0.0
+                for question, kept in zip(row, shares, strict=True)
+            ]
+            for row, shares in zip(questions, map(kept_shares, sentences), strict=True)
+        ]
 
 
 class ClassifierInstructor(ModelInstructor):

@@ -48,6 +48,8 @@ class RemoteJudgeInstructor(Instructor):
             a direct call raises. It is taken over 50 requests or more.
     """
 
+    averages = True
+
     def __init__(
         self,
         model: str,

@@ -3,15 +3,20 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
-from trl_ext.data.prompts import Prompt
+from trl_ext.data.prompts import Prompt, whole_text
 from trl_ext.errors import UsageError
 from trl_ext.rewards.growing_rouge import Words, rouge_l, rouge_lsum, rouge_n
-from trl_ext.rewards.instructor import PrefixInstructor, prefixes_of
-from trl_ext.rewards.sentences import split_sentences, split_words
-from trl_ext.rewards.texts import get_column
+from trl_ext.rewards.instructor import PrefixInstructor, gains_of, prefixes_of
+from trl_ext.rewards.inventions import invented_terms
+from trl_ext.rewards.junk import by_piece, junk_spans
+from trl_ext.rewards.sentences import find_words, split_sentences, split_words
+from trl_ext.rewards.texts import get_column, get_documents
+
+JUNK_PENALTY = 0.03
+_MOST_CHARGED = 10
 
 
 @cache
@@ -74,28 +79,63 @@ def _words_by_line(text: str) -> list[Words]:
 
 
 class RougeInstructor(PrefixInstructor):
-    """Rewards each sentence with the change that it makes to the stemmed ROUGE F1 of the text so far.
+    """Rewards each sentence with the change that it makes to the stemmed ROUGE F1 of the text so far, less its junk.
 
-    ROUGE is from Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries".
+    ROUGE is from Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries". It sees no punctuation, hardly
+    minds a loop, and pays for a lucky guess at a name. On a text without those, this reward is plain ROUGE.
 
     Args:
         reference_column: The column of reference texts. A cell may hold a list, of which the best match counts. A row
             with no reference is not scored.
         variant: "rouge1" to "rouge9", "rougeL" or "rougeLsum".
+        junk_penalty: What a sentence pays for each word of a loop, each mark of filler, each word after its fiftieth,
+            and each invented name or number, up to ten of them.
+        allow_new_names: If false, a name or number that the document lacks is invented, and matches nothing in the
+            reference. Set it where the prompt is a question and no document.
+        document_column: The column that holds the document. If None, the prompt is the document.
     """
 
-    def __init__(self, reference_column: str = "summary", variant: str = "rouge1") -> None:
+    def __init__(
+        self,
+        reference_column: str = "summary",
+        variant: str = "rouge1",
+        *,
+        junk_penalty: float = JUNK_PENALTY,
+        allow_new_names: bool = False,
+        document_column: str | None = None,
+    ) -> None:
         if not re.fullmatch(r"rouge([1-9]|L|Lsum)", variant):
             raise UsageError(f'"{variant}" is not a ROUGE variant. Choose rouge1 to rouge9, rougeL or rougeLsum.')
+        if not junk_penalty >= 0:
+            raise UsageError(f"junk_penalty={junk_penalty} would pay for junk. Set it to 0 or more.")
         self.__name__ = type(self).__name__
-        self.reference_column = reference_column
-        self.variant = variant
+        self.reference_column, self.variant, self.document_column = reference_column, variant, document_column
+        self.junk_penalty, self.allow_new_names = junk_penalty, allow_new_names
 
-    def _score_prefixes(
-        self, prompts: list[Prompt], sentences: list[list[str]], columns: dict[str, Any]
-    ) -> Sequence[Sequence[float | None]]:
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
         cells = get_column(columns, self.reference_column, self, "reference_column")
-        return [
-            _prefix_f1s(pieces, references, self.variant) if references else [None] * len(pieces)
-            for pieces, references in zip(sentences, map(as_references, cells), strict=True)
-        ]
+        documents = map(whole_text, get_documents(prompts, columns, self.document_column, self))
+        return [self._score(*row) for row in zip(sentences, map(as_references, cells), documents, strict=True)]
+
+    def _score(self, pieces: list[str], references: list[str], document: str) -> list[float] | None:
+        if not references:
+            return None
+        text = "".join(pieces)
+        junk = junk_spans(text) if self.junk_penalty else []
+        if not self.allow_new_names:
+            junk = sorted({*junk, *invented_terms(text, document)})
+            # The reference's own count too, or they would pay where the policy writes them in lower case.
+            sources = ((each, invented_terms(each, document)) for each in (text, *references))
+            invented = {
+                word for each, spans in sources for start, end in spans for word in split_words(each[start:end])
+            }
+            references = [_unmatchable(invented, reference) for reference in references]
+        gains = gains_of(pieces, _prefix_f1s(pieces, references, self.variant)) or []
+        charges = (self.junk_penalty * min(len(spans), _MOST_CHARGED) for spans in by_piece(junk, pieces))
+        return [gain - charge for gain, charge in zip(gains, charges, strict=True)]
+
+
+def _unmatchable(words: set[str], reference: str) -> str:
+    """The reference with a mark on each of `words`. It stays as long, and has the same sentences."""
+    ends = [found.end() for found in find_words(reference) if found[0].lower() in words]
+    return "\u01c2".join(reference[start:end] for start, end in pairwise([0, *ends, len(reference)]))

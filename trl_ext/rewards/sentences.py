@@ -44,6 +44,11 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
+def find_words(text: str) -> list[regex.Match[str]]:
+    """The words of `split_words` as they are written, with their places."""
+    return list(_WORD.finditer(text))
+
+
 def find_repeats(sentences: list[str]) -> list[bool]:
     """Whether each sentence has the same words as an earlier one."""
     first: dict[tuple[str, ...], int] = {}

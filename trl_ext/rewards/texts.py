@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trl_ext.data.prompts import Prompt
 from trl_ext.errors import RewardError
 from trl_ext.generation.texts import Completion
 
@@ -29,3 +30,9 @@ def get_column(columns: dict[str, Any], name: str, reader: object, option: str) 
             f"(it has: {', '.join(['prompt', *known])}). Pass {option}."
         )
     return list(columns[name])
+
+
+def get_documents(prompts: list[Prompt], columns: dict[str, Any], column: str | None, owner: object) -> list[Prompt]:
+    """The cells of `column`, or without one the prompts."""
+    cells = prompts if column in (None, "prompt") else get_column(columns, str(column), owner, "document_column")
+    return [cell or "" for cell in cells]

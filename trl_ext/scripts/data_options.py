@@ -1,7 +1,7 @@
 """Where a recipe's rows come from, and how they become prompts."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -148,13 +148,18 @@ class EvaluationData(SummaryData):
     def _check_training_data(self) -> None:
         """None is needed."""
 
-    def load_held_out(self, has_chat_template: bool) -> dict[str, Dataset]:
-        """The splits "eval" and "test", whichever there are."""
-        sources = self._sources((self.document_column, self.summary_column), workshop_notes)
+    def load_held_out(self, has_chat_template: bool, of_the_run: Mapping[str, str]) -> dict[str, Dataset]:
+        """The splits "eval" and "test", whichever there are. The run's columns count where a table has them."""
+
+        def prepare(table: Dataset, source: str) -> Dataset:
+            vars(self).update({name: column for name, column in of_the_run.items() if column in table.column_names})
+            return self._prepare(has_chat_template, table, source)
+
+        sources = self._sources((self.document_column, self.summary_column, *of_the_run.values()), workshop_notes)
         if sources.keys() - {"train"} and ("eval" in sources or not self.train_file):
             sources.pop("train", None)
             self._say_unused("train_file", "max_train_samples")
-        splits = self._prepared(sources, partial(self._prepare, has_chat_template))
+        splits = self._prepared(sources, prepare)
         if "train" in splits:
             splits = {"eval": self._hold_out(splits.pop("train"))[1]} | splits
         return splits

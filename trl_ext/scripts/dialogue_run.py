@@ -18,6 +18,7 @@ from trl_ext.dialogue.transcripts import transcripts
 from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.scripts.dialogue_options import DialogueTask, goal_rows
 from trl_ext.scripts.dialogue_start import IMITATION_FOLDER
+from trl_ext.scripts.outcome import log_outcome, print_outcome
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
 from trl_ext.scripts.text_run import train_between_evaluations
@@ -77,9 +78,13 @@ def _report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any], res
         predictions = output_dir / "predictions" / f"{_reported_split(task)}-step-{step}.jsonl"
         _write_transcripts(dialogues, predictions, output_dir / f"transcripts-{stage}.txt")
     write_report(trainer.args, options, results)
+    if "verdict" in results:
+        log_outcome(trainer.args, results)
     wandb.finish()
     _print(results, f"{len(dialogues)} {'test' if task.test else 'held-out'} goals")
     logger.info("report.json and the transcripts are in %s", output_dir)
+    if "verdict" in results:
+        print_outcome(results, str(output_dir))
 
 
 def _success_interval(rate: float, goals: int) -> list[float]:

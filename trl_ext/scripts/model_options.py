@@ -10,8 +10,9 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
-from trl_ext.rewards.named import FORMS, RewardLoader
+from trl_ext.rewards.named import FORMS, RewardLoader, is_rouge
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
+from trl_ext.rewards.rouge import JUNK_PENALTY
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
 from trl_ext.training.options import changed_options, check_options, option
@@ -80,6 +81,12 @@ class RewardOptions(RemoteJudgeOptions):
     reward_max_length: int | None = option(
         None, "The most tokens that a reward model, classifier or judge reads.", low=8
     )
+    junk_penalty: float = option(
+        JUNK_PENALTY, "What a ROUGE reward charges for each word of a loop, mark of filler, or invented term.", low=0
+    )
+    allow_new_names: bool = option(
+        False, "Let a ROUGE reward pay for names and numbers that the prompt lacks, as answers to questions need."
+    )
     reward_dtype: str = option("float32", "The weights of reward models.", choices=("float32", "bfloat16", "float16"))
 
     def __post_init__(self) -> None:
@@ -89,6 +96,9 @@ class RewardOptions(RemoteJudgeOptions):
         kinds = {name.partition(":")[0] for name in self.reward_funcs}
         if self.judge_rubric and not kinds & {"judge", "remote"}:
             raise UsageError("--judge_rubric needs a judge. Add judge:MODEL or remote:MODEL to --reward_funcs.")
+        of_rouge = sorted(changed_options(self) & {"junk_penalty", "allow_new_names"})
+        if of_rouge and not any(map(is_rouge, self.reward_funcs)):
+            raise UsageError(f"--{of_rouge[0]} needs a ROUGE reward. Add rouge1 to --reward_funcs, or leave it out.")
         if "remote" in kinds and not self.judge_rubric:
             raise UsageError("remote:MODEL needs to be told what makes a high score. Pass --judge_rubric.")
         if "remote" not in kinds and (idle := sorted(changed_options(self).intersection(REMOTE_OPTIONS))):
@@ -100,6 +110,8 @@ class RewardOptions(RemoteJudgeOptions):
             rubric=self.judge_rubric,
             max_length=self.reward_max_length,
             dtype=self.reward_dtype,
+            junk_penalty=self.junk_penalty,
+            allow_new_names=self.allow_new_names,
             remote=self.remote_arguments(),
         )
 
@@ -109,15 +121,24 @@ class RewardOptions(RemoteJudgeOptions):
 
 @dataclass
 class MetricOptions:
-    """Further metrics for evaluation."""
+    """Further metrics for evaluation, and the choice of the model by them."""
 
     metrics: list[str] = field(default_factory=list, metadata={"help": "Your own, as file.py:name or module.name."})
     faithfulness_model: str | None = option(
         None, f"Report faithfulness, judged by this NLI model; alone, by {NLI_MODEL}.", nargs="?", const=NLI_MODEL
     )
 
+    keep_model: str = option(
+        "best",
+        "Which model the output folder gets: the best that was evaluated, which may be the start, or the last.",
+        choices=("best", "last"),
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
     def examiner(self, reference_column: str | None) -> Examiner:
-        loader = RewardLoader(reference_column=reference_column or "summary")
+        loader = RewardLoader(reference_column=reference_column or "summary", junk_penalty=0, allow_new_names=True)
         faithfulness = EntailmentInstructor(self.faithfulness_model) if self.faithfulness_model else None
         if any(name.startswith("remote:") for name in self.metrics):
             raise UsageError(

@@ -9,8 +9,12 @@ import wandb
 from datasets import Dataset
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from trl_ext.errors import UsageError
+from trl_ext.evaluation.verdict import judge
 from trl_ext.ppo.trainer import PPOTrainer
-from trl_ext.scripts.model_options import is_encoder_decoder
+from trl_ext.scripts.keeping import KeepBest
+from trl_ext.scripts.model_options import MetricOptions, is_encoder_decoder
+from trl_ext.scripts.outcome import log_outcome, print_outcome
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
@@ -57,18 +61,38 @@ class _EvaluateFirst(TrainerCallback):
 
 
 def train_between_evaluations(
-    trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, shown: Sequence[str]
-) -> dict[str, float | None]:
-    """Evaluate, train, save and evaluate again. Returns what a report says of the training itself."""
+    trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, shown: Sequence[str], keeps_best: bool = True
+) -> dict[str, Any]:
+    """Evaluate, train, choose the model, save it and evaluate it. Returns what a report says of the training itself."""
     splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
     show_progress(trainer, shown)
     trainer.add_callback(_EvaluateFirst(trainer, splits))
+    keeper, trainer.chooses_best = KeepBest(trainer), False
+    if keeps_best:
+        trainer.add_callback(keeper)
     seconds = trainer.train().metrics["train_runtime"]
+    steps = trainer.state.global_step
+    if not trainer.evaluator.has_seen("eval", steps):
+        trainer.evaluate()
+    last = trainer.comparison("eval")  # before the choice, which would flatter the verdict
+    facts = judge(last).for_report() | {"steps": steps, "train_seconds": seconds}
+    if keeps_best and (folder := keeper.take_best()):
+        facts["last"] = last | {"folder": folder.name}
     trainer.save_without_push()  # which waits for the report
     for split, dataset in splits.items():
         if not trainer.evaluator.has_seen(split, trainer.weights_step):
             trainer.evaluate(dataset, metric_key_prefix=split)
-    return {"steps": trainer.state.global_step, "best_step": trainer.state.best_global_step, "train_seconds": seconds}
+    return facts | {"best_step": trainer.weights_step, "kept": _in_words(trainer.weights_step, steps)}
+
+
+def _in_words(kept: int, steps: int) -> str:
+    if kept == steps:
+        return f"the model of the last step, {steps}"
+    return (
+        f"the model of step {kept} of {steps}, the best that was evaluated"
+        if kept
+        else "the model from before training"
+    )
 
 
 def train_and_report(
@@ -77,17 +101,23 @@ def train_and_report(
     """`options` are the recipe's other dataclasses, for the report."""
     args = trainer.args
     shown = _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN)
-    facts = train_between_evaluations(trainer, test_dataset, shown)
+    keeps_last = any(isinstance(each, MetricOptions) and each.keep_model == "last" for each in options)
+    if keeps_last and args.load_best_model_at_end:
+        raise UsageError("--keep_model last and --load_best_model_at_end contradict each other. Leave one out.")
+    facts = train_between_evaluations(trainer, test_dataset, shown, not keeps_last)
     if trainer.is_world_process_zero():
         results = {"eval": _comparison(trainer, "eval", trainer.eval_dataset)}
         if test_dataset is not None:
             results["test"] = _comparison(trainer, "test", test_dataset)
-        write_report(args, options, results["eval"] | {"test": results.get("test")} | facts)
+        report = results["eval"] | {"test": results.get("test")} | facts
+        write_report(args, options, report)
         plot_curves(trainer.state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
+        log_outcome(args, report)
         wandb.finish()
         for split, result in results.items():
-            _print_comparison("Validation" if split == "eval" else "Test", result)
-        logger.info("The model, report.json, curves.png and the predictions are in %s", args.output_dir)
+            _print_comparison(f"{'Validation' if split == 'eval' else 'Test'}: {facts['kept']}", result)
+        logger.info("report.json, curves.png and the predictions are in %s", args.output_dir)
+        print_outcome(report, args.output_dir)
     if args.push_to_hub:
         trainer.push_to_hub()
     trainer.accelerator.end_training()

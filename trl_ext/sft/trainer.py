@@ -16,6 +16,7 @@ from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.targets import target_ids
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions
@@ -84,15 +85,15 @@ class WarmStartTrainer(RunTrainer):
             processing_class=tokenizer,
         )
         self._loaded_from.append(model if isinstance(model, str) else None)
-        generator = Generator(self.model, self._prompt_encoder, args, self.accelerator, self._placed_model)
-        self._stop_id = generator.stop_ids(train_dataset[0]["prompt"])[0]
-        self.evaluator = Evaluator(Collector(generator), args, examiner, train_data=fingerprint(train_dataset))
+        self._generator = Generator(self.model, self._prompt_encoder, args, self.accelerator, self._placed_model)
+        self.evaluator = Evaluator(Collector(self._generator), args, examiner, train_data=fingerprint(train_dataset))
         self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written
 
     def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         features = []
         for row, prompt in zip(rows, self._prompt_encoder.encode_rows(rows), strict=True):
-            target = self._target_ids(row)[: self.args.max_completion_length]
+            text = as_references(row[self.examiner.reference_column or ""])[0]
+            target = target_ids(self._generator, row, text)[: self.args.max_completion_length]
             if self.model.config.is_encoder_decoder:
                 features.append({"input_ids": prompt, "labels": target})
             else:
@@ -106,17 +107,6 @@ class WarmStartTrainer(RunTrainer):
             batch["labels"] = nn.functional.pad(labels, (start.shape[1] - 1, 0), value=_NOT_LEARNED)
             return batch
         return batch | causal_mask_and_positions(self.model, batch["attention_mask"])
-
-    def _target_ids(self, row: dict[str, Any]) -> list[int]:
-        tokenizer, text = self.processing_class, as_references(row[self.examiner.reference_column or ""])[0]
-        if self.model.config.is_encoder_decoder:
-            ids: list[int] = tokenizer(text_target=text, verbose=False)["input_ids"]
-            if len(decoder_start(self.model)) > 1 and ids and ids[0] in tokenizer.all_special_ids:
-                ids = ids[1:]  # BART's BOS or mBART's language, in whose place the forced token stands
-        else:
-            follows_text = isinstance(row["prompt"], str) and not self._prompt_encoder.frame[-1][-1:].isspace()
-            ids = tokenizer(" " * follows_text + text, add_special_tokens=False, verbose=False)["input_ids"]
-        return ids if ids[-1:] == [self._stop_id] else [*ids, self._stop_id]
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self._learn_on_batch(inputs)

@@ -22,6 +22,8 @@ from trl_ext.training.options import CONFIG_FILE
 logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "checkpoint.json"
+MODEL_FOLDER = "model-at-step-"
+"""With a step after it: weights alone, which a recipe may yet hand back."""
 _MANIFEST_VERSION = 1
 _END_BYTES = 4096
 _SEALED: dict[str, Any] = {"files": dict, "world_size": int, "sharding": str | None, "wandb_id": str | None}
@@ -83,6 +85,11 @@ def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first, whole or not."""
     folders = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(folders, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def list_models(run: Path) -> dict[int, Path]:
+    steps = {path.name.removeprefix(MODEL_FOLDER): path for path in run.glob(f"{MODEL_FOLDER}*")}
+    return {int(step): path for step, path in steps.items() if step.isdecimal()}
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -156,7 +163,8 @@ def refuse_used_folder(output_dir: Path) -> None:
 
 
 def refuse_deleting_inputs(output_dir: Path, inputs: Iterable[str | None]) -> None:
-    doomed = [output_dir.resolve(), *(folder.resolve() for folder in list_checkpoints(output_dir))]
+    folders = [output_dir, *list_models(output_dir).values(), *list_checkpoints(output_dir)]
+    doomed = [folder.resolve() for folder in folders]
     for name in filter(None, inputs):
         if Path(name).resolve() in doomed:
             raise UsageError(
@@ -166,7 +174,8 @@ def refuse_deleting_inputs(output_dir: Path, inputs: Iterable[str | None]) -> No
 
 def clear_run(output_dir: Path, keep: Collection[Path]) -> None:
     """Delete what an earlier run wrote, and nothing else."""
-    found = [*list_checkpoints(output_dir), *_matches(output_dir, _RESULTS + _BY_PRODUCTS)]
+    found = [*list_checkpoints(output_dir), *list_models(output_dir).values()]
+    found += _matches(output_dir, _RESULTS + _BY_PRODUCTS)
     _delete([path for path in found if path not in keep])
 
 

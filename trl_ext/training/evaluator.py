@@ -24,12 +24,14 @@ from trl_ext.data.files import are_same_rows, fingerprint, with_row_numbers
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
+from trl_ext.evaluation.verdict import SIGNS, judge, junk_changes
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.environment import Environment, as_episode_rows
 from trl_ext.generation.episodes import Episode, Row
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.rewards.combined import RewardSet
+from trl_ext.rewards.junk import looping_words
 from trl_ext.training.options import read_options
 from trl_ext.training.run import RunTrainer
 from trl_ext.training.setups import ENVIRONMENT, METRICS, REWARDS, Setup, affects, differences, digest, setup_of
@@ -41,7 +43,7 @@ logger = logging.getLogger(__name__)
 EvalData: TypeAlias = Dataset | dict[str, Dataset] | None
 
 _BEFORE_FILE = "before.json"
-_BEFORE_VERSION = _PREDICTIONS_VERSION = 1
+_BEFORE_VERSION = PREDICTIONS_VERSION = 1
 _EVAL_ROWS = "the evaluation rows"
 _STREAM = 2**32 - 1
 _BATCHES_SORTED_TOGETHER = 16
@@ -131,6 +133,8 @@ class Evaluator:
             with _random_state_kept(self._args.device):  # a user's reward or metric may draw random numbers
                 measured = self.examine(rows, split, trainer.state, trainer.weights_step, trainer.is_in_train)
             metrics = {f"{split}_{name}": value for name, value in measured.items()}
+            if trainer.weights_step and split in self._before:
+                metrics[f"{split}_verdict"] = self._review(split, trainer.weights_step)
             metrics[f"{split}_runtime"] = time.perf_counter() - start
             trainer.report_evaluation(metrics)
             results |= metrics
@@ -191,6 +195,8 @@ class Evaluator:
             scores["length"] = sum(episode.own_mask)
             if rollout.has_environment:
                 record["turns"], scores["turns"] = episode.records, len(episode.turns)
+                # To say a thing again in a later turn, or to call a tool again, is no loop.
+                scores["loops"] = float(any(looping_words(turn.written.answer) for turn in episode.turns))
             scores["cut_off"] = float(episode.is_cut_off)
             taken = episode.metrics.keys() & (scores.keys() - {"turns"})
             if taken:
@@ -205,7 +211,7 @@ class Evaluator:
             path = next(copies)
         self.written.add(path)
         folder.mkdir(parents=True, exist_ok=True)
-        lines = (json.dumps(each | {"format_version": _PREDICTIONS_VERSION}, ensure_ascii=False) for each in records)
+        lines = (json.dumps(each | {"format_version": PREDICTIONS_VERSION}, ensure_ascii=False) for each in records)
         path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     # Before and after
@@ -214,7 +220,21 @@ class Evaluator:
         """Whether the latest evaluation of `split` was of the weights of `step`."""
         return split in self._latest and self._latest[split].step == step
 
+    def _review(self, split: str, step: int) -> float:
+        """Warn of junk that has risen since the start, and give the verdict so far as a number."""
+        comparison = self._compared(split)
+        if self._args.process_index == 0:
+            for change in junk_changes(comparison, 1).values():
+                logger.warning('"%s" at step %d: %s', split, step, change)
+        return SIGNS[judge(comparison).word]
+
     def comparison(self, split: str) -> dict[str, Any]:
+        result = self._compared(split)
+        if "not_compared" in result:
+            logger.warning('"%s": %s', split, result["not_compared"])
+        return result
+
+    def _compared(self, split: str) -> dict[str, Any]:
         if split not in self._latest:
             raise UsageError(f'Nothing was evaluated as "{split}" yet. Call evaluate first.')
         after, before = self._latest[split], self._before.get(split)
@@ -238,7 +258,6 @@ class Evaluator:
                 f"No gain is given{' for ' + ', '.join(left_out) if alike else ''}, since {' and '.join(changes)} "
                 "changed after the evaluation before training."
             )
-            logger.warning('"%s": %s', split, result["not_compared"])
         return result
 
     def first_comparable_step(self, metric: str) -> int:

@@ -76,6 +76,11 @@ def model_card(
         rewards = ", ".join(_plain(each) for each in config.get("reward_funcs") or ())
         paid = f", with the rewards {rewards}" if rewards else ""
         parts += ["## Training", f"{method}, in a run of {report['steps']} steps with seed {report['seed']}{paid}."]
+    if "verdict" in report:
+        kept = f" This is {_plain(report['kept'])}." if "kept" in report else ""
+        parts.append(f"**Verdict on the training: {_plain(report['verdict'])}.**{kept}")
+        notes = [*report["reasons"], *(f"To try: {advice}" for advice in report.get("advice", ()))]
+        parts.append("\n".join(f"- {_plain(note)}" for note in notes))
     first = "Held-out" if "held_out" in report else "Validation"  # a dialogue's are of its test goals, if it has any
     for heading, scores in ((first, report), ("Test", report.get("test"))):
         if scores and "after" in scores:

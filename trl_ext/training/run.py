@@ -9,7 +9,6 @@ import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -31,6 +30,7 @@ from trl_ext.training import checkpoints, hub, locks, output_folder, restoring, 
 from trl_ext.training.divergence import diverged, guard_steps
 from trl_ext.training.fsdp import set_up_fsdp
 from trl_ext.training.interrupts import SaveOnSignal
+from trl_ext.training.loops import Loop, LoopIsOpen
 from trl_ext.training.memory import memory_advice
 from trl_ext.training.options import overridden, read_options
 from trl_ext.training.tracking import start_wandb
@@ -41,19 +41,6 @@ _ON_ONE_GPU = (
     "Training on one GPU of %d. To use them all, start the run with `trl-ext launch`, or with `accelerate launch "
     "--multi_gpu --num_processes %d`."
 )
-
-
-class _LoopIsOpen(Exception):
-    """Leaves `Trainer.train` once all is set up, with the arguments of its first epoch."""
-
-
-@dataclass
-class _Loop:
-    """A run whose epochs the user calls for, one at a time."""
-
-    arguments: dict[str, Any]
-    lock: object
-    is_in_epoch: bool = True
 
 
 class RunTrainer(_BaseTrainer):
@@ -67,6 +54,9 @@ class RunTrainer(_BaseTrainer):
     method: str
     """Its name in model cards, as is `paper`."""
     paper: Mapping[str, str] = MappingProxyType({})
+    chooses_best = True
+    """False where the caller will, with `take_weights`."""
+    _taken_step: int | None = None
     _saves_renamed_weights = True
     """Whether the model's `save_pretrained` gives weights the names that they were published with."""
 
@@ -86,7 +76,7 @@ class RunTrainer(_BaseTrainer):
         self._means = RunningMeans()
         self._wandb_id: str | None = None
         self._has_lock = self._is_opening_loop = False
-        self._loop: _Loop | None = None
+        self._loop: Loop | None = None
         self._is_skipping = False
         """Whether the present optimizer step has no gradient, and is left out."""
         self._save_on_signal = SaveOnSignal(self.accelerator)
@@ -94,7 +84,7 @@ class RunTrainer(_BaseTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
-        output_dir = Path(self.args.output_dir)
+        output_dir, self._taken_step = Path(self.args.output_dir), None
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         with locks.locked_for_all_ranks(output_dir), overridden(self, _has_lock=True):
             checkpoint = checkpoints.resolve_resume(request, output_dir)
@@ -115,14 +105,13 @@ class RunTrainer(_BaseTrainer):
         with lock, overridden(self, _has_lock=True):  # a push saves again
             super().save_model(output_dir, _internal_call)
 
-    def save_without_push(self) -> None:
-        self.save_model(_internal_call=True)
+    def save_without_push(self, folder: Path | None = None) -> None:
+        self.save_model(None if folder is None else str(folder), _internal_call=True)
 
     @property
     def weights_step(self) -> int:
-        """The step that the weights come from; once the best checkpoint is loaded, that one's."""
-        is_best = self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train
-        return int(self.state.best_global_step if is_best else self.state.global_step)
+        """The step that the weights come from."""
+        return int(self.state.global_step if self._taken_step is None else self._taken_step)
 
     def _placed_model(self) -> nn.Module:
         """The model in its wrapper, and on its device: DeepSpeed and FSDP move it only in `train`."""
@@ -138,7 +127,7 @@ class RunTrainer(_BaseTrainer):
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._is_opening_loop:
-            raise _LoopIsOpen(kwargs)
+            raise LoopIsOpen(kwargs)
         # Trainer would take one step too many when it resumes from a run's last checkpoint.
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
@@ -156,8 +145,8 @@ class RunTrainer(_BaseTrainer):
         try:
             with overridden(self, _is_opening_loop=True):
                 self.train()
-        except _LoopIsOpen as opened:
-            self._loop = _Loop(opened.args[0], lock)
+        except LoopIsOpen as opened:
+            self._loop = Loop(opened.args[0], lock)
             iter(DataLoader(TensorDataset(torch.zeros(1))))  # takes a random number, as in `train`: both shuffle alike
             if self._loop.arguments["resume_from_checkpoint"]:
                 self._load_rng_state(self._loop.arguments["resume_from_checkpoint"])
@@ -327,10 +316,17 @@ class RunTrainer(_BaseTrainer):
             self._load_weights(Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            super()._load_best_model()
+        if self.chooses_best:
+            self.take_weights(Path(self.state.best_model_checkpoint), self.state.best_global_step)
+
+    def take_weights(self, folder: Path, step: int) -> None:
+        """After training, go back to a checkpoint or a saved model."""
+        if (folder / checkpoints.MANIFEST_FILE).exists() and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            with overridden(self.state, best_model_checkpoint=str(folder)):
+                super()._load_best_model()
         else:
-            self._load_weights(Path(self.state.best_model_checkpoint))
+            self._load_weights(folder)
+        self._taken_step = step
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         try:

@@ -42,7 +42,8 @@ _PPO: Layout = {
         "reward_funcs reward_weights judge_rubric judge_base_url judge_scope step_unit "
         "reward_manager reward_workers reward_timeout overlong_buffer_length "
         "overlong_penalty_factor missing_eos_penalty sentence_credit",
-        "reward_* judge_* step_separator standardize_rewards mask_truncated_completions metrics faithfulness_model",
+        "reward_* judge_* step_separator standardize_rewards mask_truncated_completions metrics faithfulness_model "
+        "junk_penalty allow_new_names",
     ),
     "Algorithm": (
         "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",

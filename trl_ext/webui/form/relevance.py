@@ -8,6 +8,7 @@ from typing import Any
 from trl_ext.errors import UsageError
 from trl_ext.ppo import option_checks
 from trl_ext.ppo.idle_options import RULES
+from trl_ext.rewards.named import is_rouge
 from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS
@@ -33,6 +34,7 @@ _TEXT: list[Rule[Any]] = [
     Rule(
         "a judge", lambda c: any(each.startswith(("judge:", "remote:")) for each in c.reward_funcs), ("judge_rubric",)
     ),
+    Rule("a ROUGE reward", lambda c: any(map(is_rouge, c.reward_funcs)), ("junk_penalty", "allow_new_names")),
     Rule("a remote: reward", lambda c: any(name.startswith("remote:") for name in c.reward_funcs), REMOTE_OPTIONS),
 ]
 _PPO: list[Rule[Any]] = [

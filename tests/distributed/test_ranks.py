@@ -38,7 +38,6 @@ def ranks(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     tiny.saved(folder / "reward", tiny.classifier())
     jobs = same_update_jobs(per_device=3) | cell_jobs(folder, "t5", "lora", activation_checkpointing=True)
-    jobs |= cell_jobs(folder, "bart", "lora", freeze_encoder=True, nlpo_top_p=0.9, nlpo_refresh_rollouts=1)
     limited = {"nlpo_top_p": 0.9, "nlpo_refresh_rollouts": 1, "top_k": 8, "keep_sampling_mask": True}
     jobs |= cell_jobs(folder, "gpt2", "head", num_iterations=2, max_policy_drift=1e-9, **limited)
     jobs["silent rank"] = {"kind": "gpt2", "rewards": ["unscored_on_the_second_rank"]}
@@ -94,11 +93,12 @@ def test_custom_metrics_are_means_over_the_ranks_that_report(ranks):
     assert logged(outcome, "custom_metrics/second_rank_alone") == [7, 7, 7]
 
 
-@pytest.mark.parametrize("cell", [("t5", "lora"), ("bart", "lora"), ("gpt2", "head")], ids="-".join)
+@pytest.mark.parametrize("cell", [("t5", "lora"), ("gpt2", "head")], ids="-".join)
 def test_ranks_agree_learn_save_and_resume_exactly(ranks, cell):
     check_cell(ranks, *cell)
 
 
+@pytest.mark.matrix
 def test_one_process_resumes_exactly_in_a_new_one(tmp_path):
     tiny.saved(tmp_path / "t5", tiny.model("t5"))
     jobs = cell_jobs(tmp_path, "t5", "critic", per_device_train_batch_size=8)
@@ -115,6 +115,14 @@ def test_a_killed_run_resumes_to_the_same_weights():
         "benchmarks/kill_and_resume.py", "--kills", 1, env={"PYTHONPATH": str(processes.ROOT / "benchmarks")}
     )
     assert json.loads(output.splitlines()[-1])["equal"] == 1
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero3"])
+def test_an_adapter_on_a_frozen_encoder_resumes_exactly_under_nlpo(tmp_path, config):
+    jobs = cell_jobs(tmp_path, "bart", "lora", freeze_encoder=True, nlpo_top_p=0.9, nlpo_refresh_rollouts=1)
+    launch(tmp_path, config, jobs)
+    check_cell(tmp_path, "bart", "lora")
 
 
 def test_a_rank_with_no_valid_token_neither_hangs_nor_shifts_the_whitening(ranks):

@@ -21,7 +21,9 @@ def at_the_end(run, metric):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "kl_option"), [("gpt2", "use_kl_in_reward"), ("t5", "use_kl_loss")])
+@pytest.mark.parametrize(
+    ("kind", "kl_option"), [("gpt2", "use_kl_in_reward"), pytest.param("t5", "use_kl_loss", marks=pytest.mark.matrix)]
+)
 @pytest.mark.parametrize("name", NAMES)
 def test_estimator_lifts_a_model_from_chance(tmp_path, name, kind, kl_option):
     run = learn(tmp_path, kind, adv_estimator=name, **{kl_option: True})
@@ -46,7 +48,7 @@ def test_a_larger_coefficient_ends_with_a_smaller_kl(tmp_path, switch, coefficie
     assert small > middle + 0.1 and middle > large
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_adaptive_controller_ends_near_its_target(tmp_path):
     control = {"use_kl_in_reward": True, "kl_coef": 0.3, "kl_ctrl": "adaptive", "target_kl": 0.5, "kl_horizon": 256}
     kl = tiny.logged(learn(tmp_path, max_steps=140, **control), "kl")

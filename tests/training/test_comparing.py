@@ -174,7 +174,7 @@ class Pay:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_another_process_knows_a_reward_that_has_moved(tmp_path):
     code = "import sys; from trl_ext.rewards.named import RewardLoader; from trl_ext.training.setups import digest; "
     code += "print([digest(RewardLoader(reference_column='a').load(name)) for name in ('rouge2', sys.argv[1])])"

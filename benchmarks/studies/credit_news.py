@@ -47,7 +47,7 @@ def run_task(run: Run, args: argparse.Namespace, options: dict[str, Any]) -> Res
     )
     reward: Instructor
     if run.task == "ROUGE-1":
-        model, reward = "distilbert/distilgpt2", RougeInstructor("highlights")
+        model, reward = "distilbert/distilgpt2", RougeInstructor("highlights", junk_penalty=0, allow_new_names=True)
         options = options | {"prompt_template": "{prompt}\nTL;DR:"}
     else:
         model, reward = "google-t5/t5-small", SeveralEntailed(window_sentences=1, max_windows=1)

@@ -45,7 +45,8 @@ def train(run: Run, args: argparse.Namespace) -> Result:
         rows.rename_column("document", "prompt") for rows in splits(run, args, ["document", "summary"])
     )
     weight, steps = ENTAILMENT_WEIGHTS[run.arm], 4 * args.rollouts
-    rewards = [RougeInstructor(), *([EntailmentInstructor(**ONE_WINDOW)] if weight else [])]
+    plain_rouge = RougeInstructor(junk_penalty=0, allow_new_names=True)
+    rewards = [plain_rouge, *([EntailmentInstructor(**ONE_WINDOW)] if weight else [])]
     options = {
         **{"max_steps": steps, "eval_steps": steps, "logging_steps": 16, "per_device_eval_batch_size": 40},
         **{"learning_rate": run.learning_rate, "seed": run.seed, "reward_weights": [1, weight][: len(rewards)]},

@@ -31,6 +31,9 @@ def found(finder, text, *more):
         (looping_words, "a b c d e f g h, x; a b c d e f g h", "a b c d e f g h"),
         (looping_words, "很好很好很好", "很 好 很 好"),
         (looping_words, "No, no, no. The patient has a cough, and the patient has a cold.", ""),
+        (looping_words, "コミュニケーションは大切です。良いコミュニケーションを学ぶ。", ""),
+        (filler_marks, "So \\(x^{2^{3}}\\).\n#### 18\n| a | b |\n|-------|:------|\nf(g(h(i(1))))", ""),
+        (filler_marks, "a " + "#" * 12, " ".join("#" * 12)),
         (filler_marks, "Done. . . . Yes", ". . . ."),
         (filler_marks, "Done -,.;-: yes", "- , . ; - :"),
         (filler_marks, "a\n\n\n\nb", "\n \n \n \n"),
@@ -77,6 +80,18 @@ def test_a_lucky_guess_at_a_name_does_not_pay_in_either_case():
 def test_a_name_from_any_turn_of_a_chat_is_no_invention():
     chat = [{"role": "system", "content": "We are in Paris."}, {"role": "user", "content": "Where?"}]
     assert RougeInstructor()(prompts=[chat], completions=["In Paris."], summary=["In Paris."]) == [1]
+
+
+def test_a_name_from_another_column_is_no_invention():
+    row = {"prompts": ["Say where."], "completions": ["In Paris."], "summary": ["In Paris."]}
+    assert RougeInstructor()(**row, input=["We are in Paris."]) == [1] != RougeInstructor()(**row)
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_evaluation_counts_inventions_unless_a_reward_allows_them(tmp_path, allowed):
+    reward = RougeInstructor(allow_new_names=allowed)
+    run = tiny.trainer(tmp_path, rewards=reward, given={"eval_dataset": tiny.prompts(2)})
+    assert ("eval_invented" in run.evaluate()) != allowed
 
 
 @given(

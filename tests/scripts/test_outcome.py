@@ -43,14 +43,23 @@ def test_the_best_is_kept_beside_the_last_and_the_verdict_is_of_the_last(tmp_pat
     result = report(run)
     assert (result["verdict"], result["best_step"], result["last"]["folder"]) == ("worse", 1, "checkpoint-3")
     assert result["last"]["gain"]["reward"]["gain"] == pytest.approx(-1)
-    assert {path.name for path in run.iterdir() if path.is_dir()} == {"model-at-step-1", "checkpoint-3", "predictions"}
+    assert {path.name for path in run.iterdir() if path.is_dir()} == {
+        "model-at-step-0",
+        "model-at-step-1",
+        "checkpoint-3",
+        "predictions",
+    }
     assert not tiny.changed(weights(run), weights(run / "model-at-step-1"))
     assert tiny.changed(weights(run), weights(run / "checkpoint-3"))
     printed = capsys.readouterr().out
     assert "Verdict: worse" in printed and "holds the model of step 1 of 3" in printed.splitlines()[-1]
 
-    call(PPO, *scripted(tmp_path, [1, 3, 2, 0, 2]), "--resume_from_checkpoint", "true")
-    assert (report(run)["verdict"], report(run)["best_step"]) == ("better", 1)
+    assert (run / "metrics.jsonl").read_text().count("eval_reward") == 4
+
+    elsewhere = ["--resume_from_checkpoint", run, "--output_dir", tmp_path / "more"]
+    call(PPO, *scripted(tmp_path, [1, 3, 2, 0, 2]), *elsewhere)
+    assert (report(tmp_path / "more")["verdict"], report(tmp_path / "more")["best_step"]) == ("better", 1)
+    assert not tiny.changed(weights(tmp_path / "more"), weights(run))
 
 
 def test_a_policy_that_learns_to_loop_is_worse_and_the_start_comes_back(tmp_path, caplog):

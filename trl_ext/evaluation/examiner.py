@@ -8,7 +8,7 @@ from typing import Any, Self
 from datasets import Dataset
 
 from trl_ext.data.files import require_column
-from trl_ext.data.prompts import prompt_text, whole_text
+from trl_ext.data.prompts import prompt_text
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.statistics import Measurement, corpus_bleu, distinct_ngrams, mean_of, paired_gain
 from trl_ext.evaluation.verdict import JUNK
@@ -20,7 +20,7 @@ from trl_ext.rewards.managers import ManagedReward, Manager, grade_together
 from trl_ext.rewards.reference_free import EntailmentInstructor
 from trl_ext.rewards.rouge import as_references, rouge_f1
 from trl_ext.rewards.sentences import split_sentences
-from trl_ext.rewards.texts import RewardFunction
+from trl_ext.rewards.texts import RewardFunction, get_sources
 
 _ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _NGRAM_ORDERS = (1, 2, 3)
@@ -113,9 +113,9 @@ class Examiner:
     def score_rows(self, outputs: RewardInputs) -> list[dict[str, Any]]:
         """A record for each output: its texts, and its "scores". Each rank scores its own rows."""
         cells = outputs.columns[self.reference_column] if self.reference_column else [None] * len(outputs.rows)
-        documents = (outputs.columns | {"prompt": outputs.prompts})[self.document_column or "prompt"]
+        documents = get_sources(outputs.prompts, outputs.columns, self.document_column, self.reference_column, self)
         records = [
-            self._record(row, text, as_references(cell), whole_text(document or ""))
+            self._record(row, text, as_references(cell), document)
             for row, text, cell, document in zip(outputs.rows, outputs.answers, cells, documents, strict=True)
         ]
         for metric, grading in zip(self._metrics, grade_together(self._metrics, outputs), strict=True):

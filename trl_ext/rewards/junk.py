@@ -10,32 +10,37 @@ from trl_ext.rewards.sentences import find_words, split_sentences
 Span = tuple[int, int]
 
 _LONG_PHRASE = 8  # words; people repeat shorter ones, but not back to back
-_LEAST_ECHO = 3
+_LEAST_ECHO = _CHARACTERS_A_WORD = 3
 _LONGEST_SENTENCE = 50
 _MARK = r"[^\p{L}\p{N}\p{M}\s]"
-_FILLER = regex.compile(rf"{_MARK}(?:\s*{_MARK}){{5,}}|({_MARK})(?:\s*\1){{3,}}|\n(?:[^\S\n]*\n){{3,}}")
+_OF_PROSE = r"[.,;:!?…·\p{Pd}。、，！？]"  # code, formulas and Markdown have short runs of the other marks
+_FILLER = regex.compile(
+    rf"(?m)^[ \t]*\|[-:| ]+$(*SKIP)(*FAIL)|{_MARK}(?:\s*{_MARK}){{11,}}|{_OF_PROSE}(?:\s*{_OF_PROSE}){{5,}}"
+    rf"|({_OF_PROSE})(?:\s*\1){{3,}}|\n(?:[^\S\n]*\n){{3,}}"
+)
 
 
 def looping_words(text: str) -> list[Span]:
     """The words that say again what has just been said, or that repeat a long phrase from anywhere before."""
     found = find_words(text)
     words = [each[0].lower() for each in found]
-    places: set[int] = set()
-    for period in range(1, _LONG_PHRASE):
+    is_unspaced = len(words) > _CHARACTERS_A_WORD * len(text.split())  # so each character was taken for a word
+    long_phrase, places = _LONG_PHRASE * (_CHARACTERS_A_WORD if is_unspaced else 1), set[int]()
+    for period in range(1, long_phrase):
         echo, needed = 0, max(period, _LEAST_ECHO)
         for place in range(period, len(words)):
             echo = echo + 1 if words[place] == words[place - period] else 0
             if echo >= needed:
                 places.update(range(place - needed + 1, place + 1))
     first: dict[tuple[str, ...], int] = {}
-    for start in range(len(words) - _LONG_PHRASE + 1):
-        if first.setdefault(tuple(words[start : start + _LONG_PHRASE]), start) != start:
-            places.update(range(start, start + _LONG_PHRASE))
+    for start in range(len(words) - long_phrase + 1):
+        if first.setdefault(tuple(words[start : start + long_phrase]), start) != start:
+            places.update(range(start, start + long_phrase))
     return [found[place].span() for place in sorted(places)]
 
 
 def filler_marks(text: str) -> list[Span]:
-    """Each of four equal marks in a row, of six of any kind, or of four line breaks."""
+    """Each mark of a long run, or of four line breaks. The rule under a Markdown table's header is no filler."""
     runs = (range(*run.span()) for run in _FILLER.finditer(text))
     return [(place, place + 1) for run in runs for place in run if text[place] != " "]
 

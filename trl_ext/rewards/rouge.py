@@ -6,14 +6,14 @@ from functools import cache, lru_cache
 from itertools import chain, pairwise
 from typing import Any
 
-from trl_ext.data.prompts import Prompt, whole_text
+from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
 from trl_ext.rewards.growing_rouge import Words, rouge_l, rouge_lsum, rouge_n
 from trl_ext.rewards.instructor import PrefixInstructor, gains_of, prefixes_of
 from trl_ext.rewards.inventions import invented_terms
 from trl_ext.rewards.junk import by_piece, junk_spans
 from trl_ext.rewards.sentences import find_words, split_sentences, split_words
-from trl_ext.rewards.texts import get_column, get_documents
+from trl_ext.rewards.texts import get_column, get_sources
 
 JUNK_PENALTY = 0.03
 _MOST_CHARGED = 10
@@ -92,7 +92,7 @@ class RougeInstructor(PrefixInstructor):
             and each invented name or number, up to ten of them.
         allow_new_names: If false, a name or number that the document lacks is invented, and matches nothing in the
             reference. Set it where the prompt is a question and no document.
-        document_column: The column that holds the document. If None, the prompt is the document.
+        document_column: The column that holds the document. If None, the prompt and all texts but the reference.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class RougeInstructor(PrefixInstructor):
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
         cells = get_column(columns, self.reference_column, self, "reference_column")
-        documents = map(whole_text, get_documents(prompts, columns, self.document_column, self))
+        documents = get_sources(prompts, columns, self.document_column, self.reference_column, self)
         return [self._score(*row) for row in zip(sentences, map(as_references, cells), documents, strict=True)]
 
     def _score(self, pieces: list[str], references: list[str], document: str) -> list[float] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trl_ext.data.prompts import Prompt
+from trl_ext.data.prompts import Prompt, whole_text
 from trl_ext.errors import RewardError
 from trl_ext.generation.texts import Completion
 
@@ -36,3 +36,13 @@ def get_documents(prompts: list[Prompt], columns: dict[str, Any], column: str | 
     """The cells of `column`, or without one the prompts."""
     cells = prompts if column in (None, "prompt") else get_column(columns, str(column), owner, "document_column")
     return [cell or "" for cell in cells]
+
+
+def get_sources(
+    prompts: list[Prompt], columns: dict[str, Any], column: str | None, reference_column: str | None, owner: object
+) -> list[str]:
+    """What each output may take names from: `column`, or else the prompt and any text that a template could add."""
+    documents = list(map(whole_text, get_documents(prompts, columns, column, owner)))
+    others = [cells for name, cells in columns.items() if name != reference_column and isinstance(cells, list)]
+    rows = zip(documents, *(cells for cells in others if len(cells) == len(prompts) and not column), strict=True)
+    return ["\n".join(dict.fromkeys(cell for cell in row if isinstance(cell, str))) for row in rows]

@@ -38,7 +38,7 @@ _PRINTED = (
 
 def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any]) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
-    facts = train_between_evaluations(trainer, goal_rows(task.test) if task.test else None, _SHOWN)
+    facts = train_between_evaluations(trainer, goal_rows(task.test) if task.test else None, _SHOWN, options)
     if trainer.is_world_process_zero():
         output_dir = Path(trainer.args.output_dir)
         plot_curves(trainer.state.log_history, _PLOTTED, output_dir / "curves.png")

@@ -12,6 +12,7 @@ from trl_ext.evaluation.verdict import SIGNS, main_metric
 from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.sft.trainer import WarmStartTrainer
 from trl_ext.training.checkpoints import MODEL_FOLDER, find_flaw, list_models, resolve_resume
+from trl_ext.training.options import overridden
 from trl_ext.training.restoring import has_weights
 
 
@@ -23,13 +24,16 @@ class KeepBest(TrainerCallback):
 
     def __init__(self, trainer: PPOTrainer | WarmStartTrainer) -> None:
         self._trainer, self._folder = trainer, Path(trainer.args.output_dir)
-        checkpoint = resolve_resume(trainer.args.resume_from_checkpoint, self._folder)
-        self._earlier_folder = checkpoint.parent if checkpoint else self._folder
+        self._checkpoint = resolve_resume(trainer.args.resume_from_checkpoint, self._folder)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        if state.global_step:  # what a stopped run saved after its checkpoint may be half written
-            self._delete(lambda step: step > state.global_step)
-            self._save_if_best()
+        if self._checkpoint is None:
+            return
+        self._delete(lambda step: step > state.global_step)  # these may be half written
+        for step, folder in list_models(self._checkpoint.parent).items() if args.should_save else ():
+            if step <= state.global_step and not (self._folder / folder.name).exists():  # resumed into another folder
+                shutil.copytree(folder, self._folder / folder.name)
+        self._save_if_best()
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
@@ -45,7 +49,7 @@ class KeepBest(TrainerCallback):
         self._delete(lambda step: step not in (0, best))
 
     def take_best(self) -> Path | None:
-        """Once the last step is evaluated, load the best weights. Gives where the last ones are, if they differ."""
+        """Once the last step is evaluated, load and evaluate the best. Gives where the last is, if it differs."""
         trainer, best, steps = self._trainer, self._best_step(), self._trainer.state.global_step
         source = self._saved(best)
         if source is None or best == steps:
@@ -53,7 +57,9 @@ class KeepBest(TrainerCallback):
             return None
         last = self._saved(steps) or self._save()
         trainer.take_weights(source, best)
-        self._delete(lambda step: step not in (best, steps))
+        with overridden(trainer, report_evaluation=lambda _: None):  # or the curves would end in a false recovery
+            trainer.evaluate()
+        self._delete(lambda step: step not in (0, best, steps))
         return last
 
     def _save_if_best(self) -> None:
@@ -92,10 +98,7 @@ class KeepBest(TrainerCallback):
         return int(max(candidates, default=(0, state.global_step))[1])
 
     def _saved(self, step: int) -> Path | None:
-        for run in (self._folder, self._earlier_folder):
-            model, checkpoint = run / f"{MODEL_FOLDER}{step}", run / f"checkpoint-{step}"
-            if has_weights(model):
-                return model
-            if checkpoint.is_dir() and not find_flaw(checkpoint):
-                return checkpoint
-        return None
+        model, checkpoint = self._folder / f"{MODEL_FOLDER}{step}", self._folder / f"checkpoint-{step}"
+        if has_weights(model):
+            return model
+        return checkpoint if checkpoint.is_dir() and not find_flaw(checkpoint) else None

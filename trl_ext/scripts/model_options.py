@@ -119,6 +119,11 @@ class RewardOptions(RemoteJudgeOptions):
         return [self.loader(reference_column).load(name) for name in self.reward_funcs]
 
 
+def keep_model_option() -> Any:
+    text = "Which model the output folder gets: the best that was evaluated, which may be the start, or the last."
+    return option("best", text, choices=("best", "last"))
+
+
 @dataclass
 class MetricOptions:
     """Further metrics for evaluation, and the choice of the model by them."""
@@ -128,11 +133,7 @@ class MetricOptions:
         None, f"Report faithfulness, judged by this NLI model; alone, by {NLI_MODEL}.", nargs="?", const=NLI_MODEL
     )
 
-    keep_model: str = option(
-        "best",
-        "Which model the output folder gets: the best that was evaluated, which may be the start, or the last.",
-        choices=("best", "last"),
-    )
+    keep_model: str = keep_model_option()
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -13,7 +13,7 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.verdict import judge
 from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.scripts.keeping import KeepBest
-from trl_ext.scripts.model_options import MetricOptions, is_encoder_decoder
+from trl_ext.scripts.model_options import is_encoder_decoder
 from trl_ext.scripts.outcome import log_outcome, print_outcome
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.progress import show_progress
@@ -61,9 +61,12 @@ class _EvaluateFirst(TrainerCallback):
 
 
 def train_between_evaluations(
-    trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, shown: Sequence[str], keeps_best: bool = True
+    trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, shown: Sequence[str], options: Sequence[Any]
 ) -> dict[str, Any]:
     """Evaluate, train, choose the model, save it and evaluate it. Returns what a report says of the training itself."""
+    keeps_best = all(getattr(each, "keep_model", "best") == "best" for each in options)
+    if not keeps_best and trainer.args.load_best_model_at_end:
+        raise UsageError("--keep_model last and --load_best_model_at_end contradict each other. Leave one out.")
     splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})
     show_progress(trainer, shown)
     trainer.add_callback(_EvaluateFirst(trainer, splits))
@@ -101,10 +104,7 @@ def train_and_report(
     """`options` are the recipe's other dataclasses, for the report."""
     args = trainer.args
     shown = _SHOWN if hasattr(args, "adv_estimator") else ("loss", *_SHOWN)
-    keeps_last = any(isinstance(each, MetricOptions) and each.keep_model == "last" for each in options)
-    if keeps_last and args.load_best_model_at_end:
-        raise UsageError("--keep_model last and --load_best_model_at_end contradict each other. Leave one out.")
-    facts = train_between_evaluations(trainer, test_dataset, shown, not keeps_last)
+    facts = train_between_evaluations(trainer, test_dataset, shown, options)
     if trainer.is_world_process_zero():
         results = {"eval": _comparison(trainer, "eval", trainer.eval_dataset)}
         if test_dataset is not None:

@@ -187,11 +187,15 @@ class Evaluator:
         inputs = rollout.reward_inputs(trainer_state=state)
         records = self.examiner.score_rows(inputs)
         grades = self._rewards.grade(inputs) if self._rewards else None
+        paid = self._rewards.rewards if self._rewards else []
+        wants_new_names = any(getattr(each.function, "allow_new_names", False) for each in paid)
         for index, (record, episode) in enumerate(zip(records, rollout.episodes, strict=True)):
             scores = record["scores"]
             if grades:
                 scores |= grades.scores_of(index)
                 record["sentences"] = grades.sentence_rows(index)
+            if wants_new_names:
+                del scores["invented"]
             scores["length"] = sum(episode.own_mask)
             if rollout.has_environment:
                 record["turns"], scores["turns"] = episode.records, len(episode.turns)

@@ -14,8 +14,9 @@ _LEAST_ECHO = _CHARACTERS_A_WORD = 3
 _LONGEST_SENTENCE = 50
 _MARK = r"[^\p{L}\p{N}\p{M}\s]"
 _OF_PROSE = r"[.,;:!?…·\p{Pd}。、，！？]"  # code, formulas and Markdown have short runs of the other marks
+_TABLE_RULE = regex.compile(r"^ *\|[-:| ]+$", regex.MULTILINE)
 _FILLER = regex.compile(
-    rf"(?m)^[ \t]*\|[-:| ]+$(*SKIP)(*FAIL)|{_MARK}(?:\s*{_MARK}){{11,}}|{_OF_PROSE}(?:\s*{_OF_PROSE}){{5,}}"
+    rf"{_MARK}(?:\s*{_MARK}){{11,}}|{_OF_PROSE}(?:\s*{_OF_PROSE}){{5,}}"
     rf"|({_OF_PROSE})(?:\s*\1){{3,}}|\n(?:[^\S\n]*\n){{3,}}"
 )
 
@@ -41,7 +42,8 @@ def looping_words(text: str) -> list[Span]:
 
 def filler_marks(text: str) -> list[Span]:
     """Each mark of a long run, or of four line breaks. The rule under a Markdown table's header is no filler."""
-    runs = (range(*run.span()) for run in _FILLER.finditer(text))
+    without_rules = _TABLE_RULE.sub(lambda rule: "x" * len(rule[0]), text)
+    runs = (range(*run.span()) for run in _FILLER.finditer(without_rules))
     return [(place, place + 1) for run in runs for place in run if text[place] != " "]
 
 

@@ -281,6 +281,7 @@ def test_nesting_has_a_limit(tmp_path):
             read(tmp_path, "a.jsonl", b"{}\n" + nested(depth))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "filler"),
     [("a.jsonl", b'{}\n{"a": "', b"x"), ("a.csv", b"document\n", b"x"), ("a.csv", b'document\n"', b"x" * 1023 + b"\n")],

@@ -35,6 +35,7 @@ def test_odd_utf8_is_utf8(tmp_path, caplog, line):
     assert not caplog.messages
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff`"), min_size=1))
 def test_any_utf8_is_utf8(tmp_path_factory, text):
     assert "".join(read(tmp_path_factory.mktemp("text"), text.encode())) == text

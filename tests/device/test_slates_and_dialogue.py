@@ -17,6 +17,7 @@ def trained(folder, **settings):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"replay": "prioritized", "n_step": 2}, {"exploration": "softmax"}])
 def test_the_simulator_trains_evaluates_and_resumes(gpu, tmp_path, options):
     evaluated = {"eval_env": simulator(), "eval_episodes": 4}
@@ -56,6 +57,7 @@ def test_serving_ranks_as_on_the_cpu(gpu, tmp_path, monkeypatch, capsys):
     assert slate.is_cuda and slate.tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 def test_the_dialogue_recipe_and_its_saved_policy(gpu, tmp_path):
     write_town(tmp_path)
     short = (

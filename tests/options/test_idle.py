@@ -39,6 +39,7 @@ def cases():
     yield "vllm vespo", TRUNCATED | {"loss_type": "vespo"}, "vespo_k_neg", 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "name", "value"),
     [pytest.param(*case, id=id_, marks=() if id_ in IN_CI else pytest.mark.matrix) for id_, *case in cases()],

@@ -75,6 +75,7 @@ def test_a_chats_turn_that_is_cut_off_is_closed_by_untrained_tokens(tmp_path):
     assert run.batches[0]["tool_mask"][0].tolist() == [1, 0, 0, 0, 0, 0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "keep_history"), [("gpt2", True), ("llama", False), ("t5", False)])
 def test_the_sampled_ids_are_scored_in_the_context_that_they_were_sampled_in(tmp_path, kind, keep_history):
     run = played(tmp_path, policy=kind, keep_history=keep_history, use_kl_loss=True, steps_per_generation=2)

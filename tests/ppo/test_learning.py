@@ -32,6 +32,7 @@ def test_estimator_lifts_a_model_from_chance(tmp_path, name, kind, kl_option):
     assert hasattr(run.model, "critic") == (name == "gae")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "kl_option"), [("llama", "use_kl_loss"), ("bart", "use_kl_in_reward")])
 @pytest.mark.parametrize("name", NAMES)
 def test_estimator_runs_with_the_other_kl_option(tmp_path, name, kind, kl_option):
@@ -48,6 +49,7 @@ def test_a_larger_coefficient_ends_with_a_smaller_kl(tmp_path, switch, coefficie
     assert small > middle + 0.1 and middle > large
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 def test_the_adaptive_controller_ends_near_its_target(tmp_path):
     control = {"use_kl_in_reward": True, "kl_coef": 0.3, "kl_ctrl": "adaptive", "target_kl": 0.5, "kl_horizon": 256}
@@ -61,6 +63,7 @@ def test_the_entropy_bonus_keeps_the_policy_wide(tmp_path):
     assert at_the_end(with_bonus, "entropy") > at_the_end(without, "entropy") + 1
 
 
+@pytest.mark.slow
 def test_a_users_estimator_is_picked_by_name(tmp_path):
     register_estimator("above_the_mean")(lambda inputs: (inputs.totals - inputs.totals.mean())[:, None])
     run = learn(tmp_path, adv_estimator="above_the_mean")

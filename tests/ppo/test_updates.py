@@ -10,6 +10,7 @@ from tests import tiny
 from trl_ext.callbacks import LearnCallback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_lora", [False, True])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_first_ratio_is_one_despite_dropout_and_temperature(tmp_path, kind, with_lora):
@@ -22,6 +23,7 @@ def test_first_ratio_is_one_despite_dropout_and_temperature(tmp_path, kind, with
     assert tiny.logged(run, "kl") == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo", "luspo", "cispo"])
 @pytest.mark.filterwarnings("ignore:use_kl_in_reward and")
 def test_batches_of_8x1_and_2x4_make_the_same_update(tmp_path, loss_type):
@@ -94,6 +96,7 @@ def test_drift_stops_a_rollouts_remaining_updates(tmp_path):
     assert tiny.logged(longer, "skipped_updates") == [0, 0, 1, 1, 1, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_lora", [False, True])
 def test_nlpo_samples_and_learns_within_the_top_p_of_its_delayed_copy(tmp_path, with_lora):
     given = {"peft_config": tiny.lora("bart")} if with_lora else {}
@@ -118,6 +121,7 @@ def test_nlpo_samples_and_learns_within_the_top_p_of_its_delayed_copy(tmp_path, 
     assert tiny.logged(run, "kl")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_lora", [False, True])
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_a_frozen_encoder_runs_once_for_each_prompt_and_changes_no_number(tmp_path, kind, with_lora):

@@ -103,6 +103,7 @@ def test_a_rollout_func_finds_it_awake(tmp_path, with_logps):
     assert run.batches[0]["sampling_per_token_logps"][:, 0].isnan().all() != with_logps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [{}, SLEEPING], ids=["colocate", "sleeping"])
 def test_a_resumed_run_samples_as_the_whole_one(tmp_path, mode):
     whole = trained(tmp_path / "whole", save_strategy="steps", save_steps=1, **mode)
@@ -150,6 +151,7 @@ def test_the_seed_decides_what_it_samples(tmp_path):
 # Episodes, candidates, and a loop of the user's own
 
 
+@pytest.mark.slow
 @MODES
 @pytest.mark.parametrize(("keep_history", "top_k"), [(True, 0), (True, 3), (False, 3)])
 def test_episodes_keep_vllms_probabilities_on_their_own_tokens(tmp_path, mode, keep_history, top_k):
@@ -229,6 +231,7 @@ def test_prompts_leave_a_completion_room_in_its_context(tmp_path):
 # Options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [{}, SERVER], ids=["colocate", "server"])
 @pytest.mark.parametrize(
     ("given", "ends"),

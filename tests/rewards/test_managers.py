@@ -76,6 +76,7 @@ FAILURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manager", "failure"), [*(("prime", name) for name in FAILURES), ("naive", "raises"), ("naive", "gives NaN")]
 )

@@ -77,6 +77,7 @@ def test_rlhf_takes_verl_rows_a_scorer_in_a_file_and_a_reward_model(tmp_path):
     assert 0 < result["after"]["rewards/judge"] < 1
 
 
+@pytest.mark.slow
 def test_a_data_set_is_loaded_by_name_with_its_validation_split(tmp_path):
     for split, rows in (("train", 12), ("validation", 3)):
         tiny.prompts(rows).rename_column("summary", "completion").to_parquet(tmp_path / "hub" / f"{split}.parquet")
@@ -167,6 +168,7 @@ def test_summarize_runs_on_two_ranks_from_the_shipped_files(tmp_path, config):
     assert not tiny.changed(tiny.weights(kept), tiny.weights(loaded))
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 def test_the_example_runs(tmp_path):
     output = processes.run(EXAMPLE, tiny.saved(tmp_path / "model", tiny.model()), cwd=tmp_path)

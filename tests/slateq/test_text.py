@@ -18,6 +18,7 @@ MODES = {
 REQUEST = to_observation({"query": ["cats", ""], "item_texts": [["more on dogs", "cats"], ["news"]]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [("bert", "frozen"), ("bert", "lora"), ("bert", "full"), ("gpt2", "lora"), ("llama", "frozen"), ("t5", "full")],

@@ -40,6 +40,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", RUNS.values(), ids=RUNS)
 def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, settings):
     whole = train(tmp_path / "whole", max_steps=7, save_strategy="steps", save_steps=3, **settings())

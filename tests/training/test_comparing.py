@@ -174,6 +174,7 @@ class Pay:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.matrix
 def test_another_process_knows_a_reward_that_has_moved(tmp_path):
     code = "import sys; from trl_ext.rewards.named import RewardLoader; from trl_ext.training.setups import digest; "

@@ -34,6 +34,7 @@ def printed(card, document, capsys):
     return capsys.readouterr().out.removesuffix("\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bart", "t5", "gpt2"])
 @pytest.mark.parametrize(
     "options",

@@ -33,6 +33,7 @@ def with_checkpoints(folder, **options):
     return tiny.trained(folder, **{"save_strategy": "steps", "save_steps": 1} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", ["value head", "separate critic", "lora"])
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_output_opens_in_plain_transformers_or_peft_with_the_critic_beside_it(tmp_path, kind, parts):
@@ -109,6 +110,7 @@ def test_the_best_checkpoint_is_the_one_exported(tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["no critic", "cut short", "unfinished"])
 def test_a_damaged_checkpoint_raises_if_named_and_is_passed_over_if_not(tmp_path, damage):
     with_checkpoints(tmp_path)
@@ -158,6 +160,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     assert [folder.name for folder in checkpoints.list_checkpoints(tmp_path)] == ["checkpoint-3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_at_the_next_step_boundary_and_exits(tmp_path, number):
     class Interrupt(transformers.TrainerCallback):

@@ -59,6 +59,7 @@ def test_every_field_survives_flags(name):
     assert shown(recipe, parsed(name, flags)) == shown(recipe, options)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(TEXTS, st.floats(0, 1e3), st.integers(0, 2**62))
 def test_any_text_and_number_survive(tmp_path_factory, text, rate, seed):

@@ -154,12 +154,6 @@ class PrefixInstructor(Instructor):
         return super().split(text) or [""]
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
-        totals = self._score_prefixes(prompts, sentences, columns)
-        return [gains_of(*pair) for pair in zip(sentences, totals, strict=True)]
-
-    def _score_prefixes(
-        self, prompts: list[Prompt], sentences: list[list[str]], columns: dict[str, Any]
-    ) -> Sequence[Sequence[float | None]]:
         rows = [row for row, pieces in enumerate(sentences) for _ in pieces]
         prefixes = [prefix for pieces in sentences for prefix in prefixes_of(pieces)]
         ends = list(accumulate(map(len, sentences)))
@@ -170,7 +164,7 @@ class PrefixInstructor(Instructor):
         result = self.reward_func(prompts=[prompts[row] for row in rows], completions=completions, **arguments)
         name = get_callable_name(self.reward_func)
         totals = [as_number(total, name) for total in as_list(awaited([result])[0], name, len(prefixes), "texts")]
-        return [totals[end - len(pieces) : end] for pieces, end in zip(sentences, ends, strict=True)]
+        return [gains_of(pieces, totals[end - len(pieces) : end]) for pieces, end in zip(sentences, ends, strict=True)]
 
 
 def prefixes_of(sentences: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from trl_ext.data.prompts import Prompt
 from trl_ext.errors import warn_once
 from trl_ext.rewards.reference_free import ModelInstructor
 from trl_ext.rewards.scoring_models import Classifier
-from trl_ext.rewards.sentences import find_repeats, split_words
+from trl_ext.rewards.sentences import find_payable
 from trl_ext.rewards.step_formats import StepEncoder, Window, pad_spans, span_logits
 
 
@@ -68,9 +68,7 @@ class ProcessRewardInstructor(ModelInstructor):
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
         scores = []
         for pieces, found in zip(sentences, self._read(prompts, sentences, columns), strict=True):
-            earns = [
-                split_words(piece) and not again for piece, again in zip(pieces, find_repeats(pieces), strict=True)
-            ]
+            earns = find_payable(pieces)
             scores.append([each / len(pieces) if is_paid else 0.0 for each, is_paid in zip(found, earns, strict=True)])
         return scores
 

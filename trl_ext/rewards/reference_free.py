@@ -17,7 +17,7 @@ from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.junk import kept_shares
 from trl_ext.rewards.passages import Passages, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
-from trl_ext.rewards.sentences import find_repeats, split_words
+from trl_ext.rewards.sentences import find_payable, split_words
 from trl_ext.rewards.texts import get_documents
 
 NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
@@ -41,8 +41,8 @@ class ModelInstructor(Instructor):
         documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         questions = [
             [
-                (document, sentence.strip()) if split_words(sentence) and not is_repeat else None
-                for sentence, is_repeat in zip(pieces, find_repeats(pieces), strict=True)
+                (document, sentence.strip()) if is_payable else None
+                for sentence, is_payable in zip(pieces, find_payable(pieces), strict=True)
             ]
             for document, pieces in zip(documents, sentences, strict=True)
         ]

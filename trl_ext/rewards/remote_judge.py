@@ -12,7 +12,7 @@ from trl_ext.generation.texts import Completion
 from trl_ext.rewards.chat_server import KEY_VARIABLE, ChatServer, NoReply
 from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.judge_messages import judge_messages, read_score
-from trl_ext.rewards.sentences import find_repeats, split_words
+from trl_ext.rewards.sentences import find_payable
 from trl_ext.rewards.texts import get_column
 
 logger = logging.getLogger(__name__)
@@ -108,8 +108,8 @@ class RemoteJudgeInstructor(Instructor):
         questions = {}
         for row, (prompt, pieces) in enumerate(zip(prompts, sentences, strict=True)):
             given = {"prompt": prompt} | {name: column[row] for name, column in cells.items()}
-            for place, is_repeat in enumerate(find_repeats(pieces)):
-                if split_words(pieces[place]) and not is_repeat:
+            for place, is_payable in enumerate(find_payable(pieces)):
+                if is_payable:
                     questions[row, place] = given | self._graded("".join(pieces[:place]), pieces[place])
         grades = self._grade_all(questions)
         results: list[list[float] | None] = []

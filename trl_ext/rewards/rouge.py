@@ -123,9 +123,10 @@ class RougeInstructor(PrefixInstructor):
         text = "".join(pieces)
         junk = junk_spans(text) if self.junk_penalty else []
         if not self.allow_new_names:
-            junk = sorted({*junk, *invented_terms(text, document)})
+            in_text = invented_terms(text, document)
+            junk = sorted({*junk, *in_text})
             # The reference's own count too, or they would pay where the policy writes them in lower case.
-            sources = ((each, invented_terms(each, document)) for each in (text, *references))
+            sources = [(text, in_text), *((each, invented_terms(each, document)) for each in references)]
             invented = {
                 word for each, spans in sources for start, end in spans for word in split_words(each[start:end])
             }

@@ -54,3 +54,9 @@ def find_repeats(sentences: list[str]) -> list[bool]:
     first: dict[tuple[str, ...], int] = {}
     keys = [tuple(split_words(sentence)) or (sentence.strip(),) for sentence in sentences]
     return [first.setdefault(key, index) != index for index, key in enumerate(keys)]
+
+
+def find_payable(sentences: list[str]) -> list[bool]:
+    """Whether each sentence has a word, and repeats no earlier one."""
+    pairs = zip(sentences, find_repeats(sentences), strict=True)
+    return [bool(split_words(sentence)) and not is_repeat for sentence, is_repeat in pairs]

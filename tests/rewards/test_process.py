@@ -45,6 +45,10 @@ def test_a_repeat_and_an_empty_text_earn_nothing():
     assert instructor(["a"], [""]) == [0]
 
 
+def test_a_loop_earns_nothing_however_sound_the_model_finds_it():
+    assert ProcessRewardInstructor(step_model(), tokenizer=PLAIN)(["a"], ["cat " * 12]) == [0]
+
+
 def test_labels_with_names_of_their_own_must_be_chosen(tmp_path):
     model, load = step_model(id2label={0: "right", 1: "wrong"}), RewardLoader(reference_column="summary").load
     folder = tiny.saved(tmp_path, model)

@@ -8,9 +8,8 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel, PreTr
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import warn_once
-from trl_ext.rewards.reference_free import ModelInstructor
+from trl_ext.rewards.reference_free import ModelInstructor, shares_of_mean
 from trl_ext.rewards.scoring_models import Classifier
-from trl_ext.rewards.sentences import find_payable
 from trl_ext.rewards.step_formats import StepEncoder, Window, pad_spans, span_logits
 
 
@@ -66,11 +65,7 @@ class ProcessRewardInstructor(ModelInstructor):
         self.__name__ = self._classifier.name
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        scores = []
-        for pieces, found in zip(sentences, self._read(prompts, sentences, columns), strict=True):
-            earns = find_payable(pieces)
-            scores.append([each / len(pieces) if is_paid else 0.0 for each, is_paid in zip(found, earns, strict=True)])
-        return scores
+        return list(map(shares_of_mean, sentences, self._read(prompts, sentences, columns)))
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         """Score sentences that each stand alone.

@@ -49,13 +49,14 @@ class ModelInstructor(Instructor):
         distinct = list(dict.fromkeys(question for row in questions for question in row if question))
         found = self.probabilities([each[0] for each in distinct], [each[1] for each in distinct]) if distinct else []
         answers = dict(zip(distinct, found, strict=True))
-        return [
-            [
-                answers[question] * kept / len(row) if question else 0.0
-                for question, kept in zip(row, shares, strict=True)
-            ]
-            for row, shares in zip(questions, map(kept_shares, sentences), strict=True)
-        ]
+        rows = ([answers[question] if question else 0.0 for question in row] for row in questions)
+        return list(map(shares_of_mean, sentences, rows))
+
+
+def shares_of_mean(pieces: list[str], probabilities: list[float]) -> list[float]:
+    """What each of a completion's sentences earns, after what it loses for junk."""
+    rows = zip(probabilities, kept_shares(pieces), find_payable(pieces), strict=True)
+    return [probability * kept / len(pieces) if is_payable else 0.0 for probability, kept, is_payable in rows]
 
 
 class ClassifierInstructor(ModelInstructor):

@@ -193,7 +193,6 @@ def test_a_workbooks_cells_are_the_text_that_it_shows(tmp_path):
     ("delimiter", "cells", "expected"),
     [
         (";", ["1,5", "1.234,5", "-2", "1.000", "1,250"], ["1.5", "1234.5", "-2", "1000", "1.250"]),
-        (";", ["1,250"], ["1.250"]),
         (";", ["1.250", "0.5"], ["1.250", "0.5"]),
         (",", ['"1,234"', "0.5", "1e-3", "n/a"], ["1234", "0.5", "1e-3", "n/a"]),
         ("\t", ["1\xa0234,5", "1,5E-3"], ["1234.5", "1.5E-3"]),
@@ -212,7 +211,9 @@ def test_a_workbooks_decimal_commas_do_not_change_its_real_numbers(tmp_path):
     assert [row["n"] for row in rows] == ["2.5", "1.234", "1234"]
 
 
-@pytest.mark.parametrize("content", [b'n,summary\n7,a\n"1,234",b', b"n;summary\n7;a\n1.234;b"])
+@pytest.mark.parametrize(
+    "content", [b'n,summary\n7,a\n"1,234",b', b"n;summary\n7;a\n1.234;b", b"n;summary\n7;a\n1,234;b"]
+)
 def test_a_number_with_two_readings_is_refused(tmp_path, content):
     with pytest.raises(UsageError, match=r'a.csv, line 3: "n" holds 1.234, which could be 1.?234 or 1.?234'):
         read(tmp_path, "a.csv", content, number_columns=["n"])

@@ -45,7 +45,7 @@ class SlateRun(Run):
         return self.logged("eval_mean_return_high")[0] - self.logged("eval_mean_return_low")[0]
 
     def embedding(self, text):
-        return self.model.text._encode([text]).detach()
+        return self.model.text(np.array([text]), True).embeddings
 
     def encodings_of(self, *texts):
         """How many of these are encoded now. The first is one of the training data."""
@@ -132,6 +132,7 @@ ROWS = {
     "hidden_size": Effect(LOGS, 5, lambda run: run.model.q_head.pair_term.in_features == 5),
     "head_layers": Effect(LOGS, 2, lambda run: run.model.num_parameters() == run.base.model.num_parameters() + 3 * 72),
     "use_ids": Effect(LOGS, "always", lambda run: "user_id" in run.model.vocabularies),
+    "serve": Effect(LOGS, "value", lambda run: run.model.serving.reasons[0].endswith("serve=value.")),
     "min_id_count": Effect(LOGS, 40, lambda run: list(run.model.vocabularies["item_ids"]) == ["keeper"]),
     "id_penalty": Effect(TWO_STEPS, 0.0, lower("loss")),
     "support_threshold": CoveredBy("slateq/test_learning.py", "test_an_item_that_was_never_shown_is_not_chased"),

@@ -1,20 +1,37 @@
 import math
+from itertools import permutations
 
 import numpy as np
 import pytest
 from datasets import Dataset
 
+from benchmarks.slate_click_only import APPEAL, click_only_rows
 from benchmarks.slate_offline import record_random_sessions
 from tests.slateq.helpers import make_trainer, simulator, train
 from trl_ext.slateq import read_logs
-from trl_ext.slateq.evaluation.baselines import Baselines, fit_position_weights
-from trl_ext.slateq.evaluation.estimates import ndcg, self_normalized, session_mean
+from trl_ext.slateq.evaluation import orders
+from trl_ext.slateq.evaluation.baselines import fit_position_weights
+from trl_ext.slateq.evaluation.estimates import self_normalized, session_mean
 
 
 def test_ndcg_skips_rows_without_gain():
-    gains, order = np.array([[0.0, 1, 0], [0, 0, 0], [2, 0, 1]]), np.tile([0, 1, 2], (3, 1))
+    gains, keys = np.array([[0.0, 1, 0], [0, 0, 0], [2, 0, 1]]), np.tile([3.0, 2, 1], (3, 1))
     second = 1 / math.log2(3)
-    assert ndcg(gains, order) == pytest.approx((second + 2.5 / (2 + second)) / 2)
+    assert orders.ndcg(keys, gains) == pytest.approx([second, np.nan, 2.5 / (2 + second)], nan_ok=True)
+
+
+def test_equal_keys_score_the_mean_over_all_their_orders():
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        keys, clicks = random.integers(3, size=5), random.permutation([True, False, *(random.random(3) < 0.4)])
+        found = []
+        for order in (list(each) for each in permutations(range(5)) if (np.diff(keys[list(each)]) <= 0).all()):
+            hits, misses = np.flatnonzero(clicks[order]), np.flatnonzero(~clicks[order])
+            best = sum(1 / np.log2(np.arange(len(hits)) + 2))
+            found.append([(hits[:, None] < misses).mean(), 1 / (hits[0] + 1), sum(1 / np.log2(hits + 2)) / best])
+        padded = np.append(keys, -np.inf)[None], np.append(clicks, False)[None]
+        measured = [measure(*padded)[0] for measure in (orders.auc, orders.reciprocal_rank, orders.ndcg)]
+        assert measured == pytest.approx(np.mean(found, 0))
 
 
 def test_a_self_normalized_estimate_by_hand():
@@ -50,10 +67,23 @@ def test_position_weights_are_fitted_across_slates_of_two_lengths():
     assert fit_position_weights(logs) == pytest.approx([2, 1], rel=0.01)
 
 
-def test_popularity_is_clicks_over_those_expected_at_the_same_positions():
-    rows = [{"slate": ["hit"], "clicks": [1]}, {"slate": ["flop"], "clicks": [0]}] * 4
-    held_out = read_logs(Dataset.from_list([{"slate": ["hit", "flop", "new"], "clicks": [0, 0, 0]}]))
-    assert Baselines(read_logs(Dataset.from_list(rows))).popularity(held_out)[0] == pytest.approx([5 / 3, 1 / 3, 1])
+def test_popularity_allows_for_positions_and_most_clicked_does_not(tmp_path):
+    # "low" gets all the clicks of the second position. "top" gets more, but fewer than others get at the first.
+    rows = [{"slate": ["top", "low"], "clicks": [int(n < 6), int(n > 15)]} for n in range(20)]
+    rows += [{"slate": [f"a{n}", f"b{n}"], "clicks": [1, 0]} for n in range(20)]
+    metrics = make_trainer(
+        tmp_path, train_dataset=rows, eval_dataset=[{"slate": ["top", "low"], "clicks": [0, 1]}]
+    ).measure()
+    assert (metrics["popularity_auc"], metrics["most_clicked_auc"], metrics["random_auc"]) == (1, 0, 0.5)
+
+
+def test_the_linear_baseline_finds_the_true_slopes_on_any_scale(tmp_path):
+    rows = [
+        row | {"item_features": (np.multiply(row["item_features"], 100) + 1e4).tolist()}
+        for row in click_only_rows(400, 0, 0)
+    ]
+    ranker = train(tmp_path, train_dataset=rows, max_steps=1).model
+    assert np.multiply(ranker.baselines.models["linear"].slopes[:6], 100) == pytest.approx(APPEAL, abs=0.1)
 
 
 def test_an_untrained_ranker_is_the_position_only_model_in_any_batches(tmp_path):
@@ -64,25 +94,9 @@ def test_an_untrained_ranker_is_the_position_only_model_in_any_batches(tmp_path)
         make_trainer(tmp_path, train_dataset=rows, eval_dataset=rows, per_device_eval_batch_size=size).measure()
         for size in (2, 5)
     )
-    assert first == pytest.approx(second)
+    assert first == pytest.approx(second, nan_ok=True)
     assert first["log_likelihood"] == pytest.approx(first["position_only_log_likelihood"], abs=1e-6)
     assert first["logged_order_ndcg"] == pytest.approx((3 + 1 / math.log2(3)) / 4)
-
-
-def test_off_policy_estimates_undo_the_logging_policy(tmp_path):
-    # The good item pays 1 in nine of ten slates, and is shown in a fifth.
-    good = [
-        {"slate": ["good"], "clicks": [int(n > 0)], "propensity": 0.2, "item_propensities": [0.2]} for n in range(10)
-    ]
-    poor = [
-        {"slate": ["poor"], "clicks": [int(n < 4)], "propensity": 0.8, "item_propensities": [0.8]} for n in range(40)
-    ]
-    rows = [row | {"candidates": ["poor", "good"]} for row in good + poor]
-    metrics = train(tmp_path, train_dataset=rows, eval_dataset=rows, max_steps=30, learning_rate=0.05).measure()
-    assert metrics["logged_reward"] == pytest.approx(13 / 50)
-    assert [metrics["snips_reward"], metrics["item_snips_reward"]] == pytest.approx([0.9, 0.9])
-    assert metrics["snips_effective_rows"] == pytest.approx(10)
-    assert metrics["likelihood_gain_low"] > 0
 
 
 def test_recorded_sessions_read_back_with_their_propensities():

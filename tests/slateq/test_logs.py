@@ -128,7 +128,9 @@ def test_a_split_keeps_sessions_whole_and_linked():
     [
         ({"clicked": "z"}, 'the click on "z" is outside its slate'),
         ({"clicks": [0, 1]}, "a click lies outside its slate"),
-        ({"clicks": [2]}, "Give 0 or 1"),
+        ({"clicks": [2]}, 'Give 0 or 1. If these are the ids .* "clicked"'),
+        ({"clicks": []}, "write a 0 for each position"),
+        ({"clicked": "-1"}, "is empty for no click"),
         ({"slate": ["a", "b"], "clicks": [0, 0]}, "slate of 2 is larger than its 1 candidates"),
         ({"slate": ["z"]}, "not among the candidates"),
         ({"slate": []}, "the slate is empty"),
@@ -218,3 +220,32 @@ def test_nan_is_an_empty_click_on_an_item_that_was_not_shown():
 def test_rows_that_are_no_dataset_are_refused():
     with pytest.raises(UsageError, match=r"is a list\. .*Dataset\.from_list"):
         read_logs(SLATES)
+
+
+def test_labelled_texts_need_no_id_and_no_position(tmp_path):
+    path = tmp_path / "answers.csv"
+    path.write_text("question,label,answer\nwho,1,Ann\nwho,0,Rome\nwhere,1,Rome\n")
+    logs = read_logs(
+        path, columns={"session_id": "question", "query": "question", "item_text": "answer", "click": "label"}
+    )
+    assert logs.observation["item_texts"].tolist() == [["Ann", "Rome"], ["Rome", ""]]
+    assert (logs.clicks.tolist(), logs.has_positions) == ([[True, False], [True, False]], False)
+
+
+def test_lone_impressions_keep_their_positions_among_all_items():
+    rows = (
+        {"item_id": "b", "position": 3, "click": 1, "propensity": 0.2},
+        {"item_id": "a", "position": 1, "click": 0, "propensity": 0.5},
+    )
+    assert not read(*rows).has_candidates
+    logs = read(*rows, items=Dataset.from_dict({"item_id": list("abc")}), all_candidates=True)
+    assert logs.observation["item_ids"].tolist() == [list("abc")] * 2
+    assert (logs.slate.tolist(), logs.rewards.tolist()) == ([[-1, -1, 1], [0, -1, -1]], [[0, 0, 1], [0, 0, 0]])
+    assert logs.item_propensities.tolist() == [[1, 1, 0.2], [0.5, 1, 1]]
+    with pytest.raises(UsageError, match='has "candidates" for its own'):
+        read(SLATES[0], all_candidates=True)
+
+
+def test_a_flag_for_each_impression_under_another_name_is_explained():
+    with pytest.raises(UsageError, match='name it "click"'):
+        read({"item_id": 1, "clicked": 1})

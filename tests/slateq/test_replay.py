@@ -1,8 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.slateq.helpers import make_trainer, simulator
+from trl_ext.errors import UsageError
 from trl_ext.slateq.envs.environments import Turn
 from trl_ext.slateq.learning.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
 from trl_ext.slateq.learning.steps import Steps
@@ -67,3 +72,11 @@ def test_n_step_targets_stop_at_an_ending_and_before_what_is_unknown():
     assert batch.terminated.tolist() == [False, True, False, False]
     assert batch.next_observation["user_features"][batch.has_next].tolist() == [2, 5, 5]
     assert batch.discount[batch.has_next].tolist() == [0.25, 0.25, 0.5]
+
+
+def test_a_buffer_that_cannot_fit_is_refused_by_name(tmp_path, monkeypatch):
+    with pytest.raises(UsageError, match=r"replay_size=10000000000000 needs [\d.]+ GiB .* are free. Lower replay_size"):
+        make_trainer(tmp_path, env=simulator(), replay_size=10**13)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**30))
+    with pytest.raises(UsageError, match=r"more than this process may take. Lower replay_size"):
+        make_trainer(tmp_path, env=simulator(), replay_size=10**18)

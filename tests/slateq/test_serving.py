@@ -52,9 +52,10 @@ def test_best_slate_takes_arrays_and_lists():
 
 def test_logs_in_which_every_slate_is_worth_the_same_get_a_warning(tmp_path, caplog):
     rows = [{"slate": ["a", "b"], "clicks": [1, 0]}] * 4
-    make_trainer(tmp_path, train_dataset=[*rows, {"slate": ["a", "b"], "clicks": [0, 0]}])
-    assert "arbitrary" not in caplog.text
+    make_trainer(tmp_path, train_dataset=[*rows, {"slate": ["a", "b"], "clicks": [0, 0]}], serve="value")
     make_trainer(tmp_path, train_dataset=rows)
+    assert "arbitrary" not in caplog.text
+    make_trainer(tmp_path, train_dataset=rows, serve="value")
     assert "arbitrary" in caplog.text
 
 
@@ -165,8 +166,8 @@ def test_a_folder_without_a_ranker_or_from_a_later_release_is_refused(tmp_path, 
         Ranker.from_pretrained(tmp_path)
     ranker.save_pretrained(tmp_path)
     path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(UsageError, match="format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(UsageError, match="format version 3"):
         Ranker.from_pretrained(tmp_path)
 
 

@@ -6,10 +6,11 @@ import shutil
 import torch
 
 from tests import processes
-from tests.slateq.helpers import assert_same_weights, simulator, train
+from tests.slateq.helpers import assert_same_weights, simulator, text_model, train
 from trl_ext.slateq import Ranker
 
 STORED = processes.ROOT / "tests" / "fixtures" / "slateq_format_1"
+OF_TEXTS = STORED.with_name("slateq_text_format_1")
 SETTINGS = {"max_steps": 4, "hidden_size": 4, "replay": "prioritized", "replay_size": 32}
 
 
@@ -22,3 +23,30 @@ def test_a_version_1_checkpoint_resumes_to_that_ranker(tmp_path):
     checkpoint = shutil.copytree(STORED / "checkpoint-2", tmp_path / "checkpoint-2")
     resumed = train(tmp_path, env=simulator(), resume_from_checkpoint=str(checkpoint), **SETTINGS)
     assert_same_weights(resumed.model, Ranker.from_pretrained(STORED), tolerance=1e-4)
+
+
+def test_a_version_1_text_ranker_still_reads_the_start_of_a_query_when_saved_again(tmp_path):
+    stored = json.loads((OF_TEXTS / "slates.json").read_text())
+    Ranker.from_pretrained(OF_TEXTS).save_pretrained(tmp_path)
+    for folder in (OF_TEXTS, tmp_path):
+        assert (
+            Ranker.from_pretrained(folder).rank(stored["queries"], stored["candidates"], 4).tolist() == stored["slates"]
+        )
+
+
+def test_a_version_1_run_on_logs_goes_on_with_all_its_sessions(tmp_path):
+    def row(n):
+        pets = [("a", "about cats"), ("b", "about dogs")][:: 1 if n % 3 else -1]
+        shown = {"slate": [name for name, _ in pets], "item_texts": [text for _, text in pets]}
+        return shown | {"session_id": n // 2, "query": ["cats", "dogs"][n % 2], "clicks": [n % 5 < 2, n % 5 == 2]}
+
+    checkpoint = shutil.copytree(OF_TEXTS / "checkpoint-2", tmp_path / "checkpoint-2")
+    settings = {
+        "max_text_length": 3,
+        "learning_rate": 0.05,
+        "hidden_size": 4,
+        "resume_from_checkpoint": str(checkpoint),
+    }
+    resumed = train(tmp_path, train_dataset=list(map(row, range(200))), **settings, **text_model())
+    assert_same_weights(resumed.model, Ranker.from_pretrained(OF_TEXTS), tolerance=1e-4)
+    assert resumed.model.serving.by == "value"

@@ -168,7 +168,7 @@ def test_a_ranker_is_pushed_whole_without_the_path_of_its_text_model(tmp_path, h
     given = {"model": str(tmp_path / "bert"), "train_dataset": slateq.pet_logs()}
     trainer = slateq.train(tmp_path / "run", **given, **PUSH, **EACH_STEP, max_steps=1)
     (commit,) = hub.commits
-    assert files(commit) == RANKER | TOKENIZER and not holding(commit, tmp_path, TOKEN)
+    assert files(commit) == RANKER | TOKENIZER | {"baselines.json"} and not holding(commit, tmp_path, TOKEN)
     slateq.assert_same_weights(Ranker.from_pretrained(commit), trainer.model)
 
 

@@ -4,14 +4,18 @@
 
 The columns, the prompt and the decoding default to those of the model's own run. With --train_file alone, the rows are
 those that training holds out of it.
+
+A slate ranker is scored on click logs, with flags of its own: add --help after its --model_name_or_path.
 """
 
+import argparse
 import logging
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerState
 
+from trl_ext.commands import evaluate_ranker
 from trl_ext.errors import UsageError
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import EvaluationData
@@ -20,6 +24,7 @@ from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
+from trl_ext.slateq.model.ranker import VOCABULARY_FILE
 from trl_ext.training.evaluator import load_evaluator
 from trl_ext.training.options import CONFIG_FILE
 from trl_ext.training.report_file import REPORT_FILE
@@ -35,7 +40,17 @@ DEFAULTS = SUMMARY_DEFAULTS | {key: RUN_DEFAULTS[key] for key in ("model_name_or
 TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"} | {"keep_model"}
 
 
+def _names_a_ranker() -> bool:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--model_name_or_path", "--model-name-or-path", nargs="?")
+    name = parser.parse_known_args()[0].model_name_or_path
+    return bool(name and trained.find_file(name, VOCABULARY_FILE))
+
+
 def main() -> None:
+    if _names_a_ranker():
+        evaluate_ranker.main()
+        return
     of_the_run: dict[str, str] = {}
 
     def adapt_defaults(options: Options) -> Options:

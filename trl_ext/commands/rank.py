@@ -1,6 +1,5 @@
 """Rank the candidates of each row of a file with a trained slate ranker, and write one line of JSON for each."""
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
@@ -20,8 +19,6 @@ from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
 from trl_ext.slateq.model.observations import to_observation
 from trl_ext.slateq.slates import METHODS
 from trl_ext.training.options import check_options, option
-
-logger = logging.getLogger(__name__)
 
 _OUTPUT_VERSION = 1
 
@@ -77,9 +74,11 @@ def _read_requests(rows: Rows, catalogue: Catalogue | None, slate_size: int | No
 
 
 def _rank(ranker: Ranker, requests: list[_Request], options: RankOptions) -> Iterator[dict[str, Any]]:
-    scores = ranker.score(to_observation({key: [each.inputs[key] for each in requests] for key in requests[0].inputs}))
+    scores = ranker.served_scores(
+        to_observation({key: [each.inputs[key] for each in requests] for key in requests[0].inputs})
+    )
     size = options.slate_size or scores.mask.shape[1]
-    slates = scores.choose(scores.mask[:, :size], options.slate_optimizer or ranker.config.slate_optimizer)
+    slates = ranker.choose(scores, scores.mask[:, :size], options.slate_optimizer)
     results = (slates, scores.click_probabilities(slates), scores.q_values, scores.value(slates))
     for request, slate, chances, q_values, value in zip(requests, *(part.tolist() for part in results), strict=True):
         slate = [place for place in slate if place >= 0]
@@ -106,12 +105,7 @@ def main() -> None:
     with redirect_stdout(sys.stderr):
         ranker = Ranker.from_pretrained(options.model_name_or_path)
     ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))
-    if absent := sorted(ranker.vocabularies.keys() - requests[0].inputs.keys()):
-        logger.warning(
-            "This ranker reads %s, which %s lacks: every row counts as unseen. See --log_columns.",
-            " and ".join(absent),
-            rows.source,
-        )
+    ranker.warn_of_missing_ids(requests[0].inputs, rows.source)
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
     batches = (requests[start : start + options.batch_size] for start in range(0, len(requests), options.batch_size))

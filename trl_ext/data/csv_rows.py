@@ -30,7 +30,7 @@ def csv_rows(path: Path, expected: Collection[str], number_columns: Collection[s
 
     if not number_columns:
         return rows()
-    return with_plain_numbers(rows, number_columns, "," if dialect["delimiter"] == ";" else ".", place)
+    return with_plain_numbers(rows, number_columns, dialect["delimiter"] != ";", place)
 
 
 def _find_header(path: Path, expected: Collection[str]) -> tuple[int, dict[str, Any]]:

@@ -20,12 +20,12 @@ class StoredNumber(str):
 
 
 def with_plain_numbers(
-    rows: Callable[[], Iterable[Row]], columns: Collection[str], usual_mark: str, place: str
+    rows: Callable[[], Iterable[Row]], columns: Collection[str], trusts_point: bool, place: str
 ) -> Iterator[Row]:
     """`rows()`, with each number in `columns` written like `1234.5`. Other cells stay as they are.
 
-    `1,234` can be read in two ways. The file's other numbers decide; where none does, `usual_mark` is taken for a
-    decimal mark, and the other one is refused. `place` and a number name a row.
+    `1,234` can be read in two ways. The file's other numbers decide; where none does, it is refused. So is `1.234`,
+    unless `trusts_point`. `place` and a number name a row.
     """
     wanted = set(map(fold, columns))
     is_wanted = cache(lambda name: fold(name) in wanted)
@@ -43,7 +43,7 @@ def with_plain_numbers(
     for row in rows():
         for name, readings in numbers(row):
             if len(set(readings.values())) > 1:
-                marks = marks_in_use() or {usual_mark} & set(row.cells[name])
+                marks = marks_in_use() or ({"."} & set(row.cells[name]) if trusts_point else set())
                 if len(marks) != 1:
                     raise UsageError(
                         f'{place} {row.line}: "{name}" holds {row.cells[name].strip()}, which could be '

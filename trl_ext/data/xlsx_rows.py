@@ -81,7 +81,7 @@ def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collect
     def rows() -> Iterator[Row]:
         return rows_under_header(lines(), -fits[title].earliness, place, "Give each column a name.")
 
-    for row in with_plain_numbers(rows, numbers, ".", place):
+    for row in with_plain_numbers(rows, numbers, True, place):
         for name, cell in row.cells.items():
             if isinstance(cell, _FormulaError) and fold(name) in wanted:
                 raise UsageError(f'{place} {row.line}: "{name}" holds the error {cell}. Enter it again as text.')

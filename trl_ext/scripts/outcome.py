@@ -38,9 +38,13 @@ def log_outcome(args: TrainingArguments, report: Mapping[str, Any]) -> None:
             log_table(args, "before_and_after", changed_outputs(Path(args.output_dir), report["steps"])[:_MOST_ROWS])
 
 
-def print_outcome(report: Mapping[str, Any], output_dir: str) -> None:
+def verdict_lines(report: Mapping[str, Any]) -> list[str]:
     lines = [f"Verdict: {report['verdict']}", *(f"  {reason}" for reason in report["reasons"])]
-    lines += [f"  Try: {advice}" for advice in report["advice"]]
+    return lines + [f"  Try: {advice}" for advice in report["advice"]]
+
+
+def print_outcome(report: Mapping[str, Any], output_dir: str) -> None:
+    lines = verdict_lines(report)
     lines.append(f"{output_dir} holds {report['kept']}.")
     if report.get("last"):
         lines[-1] += f" The last one is in {Path(output_dir, report['last']['folder'])}."

@@ -19,11 +19,14 @@ from trl_ext.training.secrets import without_secrets
 _PACKAGES = ("trl", "transformers", "accelerate", "peft", "datasets", "torch")
 
 
+def versions() -> dict[str, str]:
+    return {"trl_ext": trl_ext.__version__} | {package: version(package) for package in _PACKAGES}
+
+
 def write_report(args: RunOptions, other_options: Sequence[Any], results: dict[str, Any]) -> None:
     """Write `results` ("before", "after", ...) with all that is needed to repeat the run."""
     config = {name: value for options in other_options for name, value in asdict(options).items()}
-    versions = {"trl_ext": trl_ext.__version__} | {package: version(package) for package in _PACKAGES}
-    facts = {"world_size": args.world_size, "seed": args.seed, "versions": versions}
+    facts = {"world_size": args.world_size, "seed": args.seed, "versions": versions()}
     config = without_secrets(config) | args.stored_options()
     store_report(Path(args.output_dir), results | facts | {"config": config, "local_names": local_names(config)})
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from peft import LoraConfig
@@ -9,16 +10,16 @@ from peft import LoraConfig
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
+from trl_ext.slateq.checks import holds_sessions_out
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.logs.cells import columns_to_find, parse_columns
-from trl_ext.slateq.logs.reading import SlateLogs, read_logs
+from trl_ext.slateq.logs.reading import HELD_OUT_SHARE, SlateLogs, read_logs
 from trl_ext.training.options import changed_options, check_options, option
 
 logger = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE = 0.1
-_OF_LOGS = {"eval_file", "items_file", "log_columns"}
+_OF_LOGS = {"eval_file", "items_file", "log_columns", "all_candidates"}
 _OF_THE_SIMULATOR = {"num_candidates", "time_limit", "eval_wordings"}
 
 
@@ -32,6 +33,7 @@ class SlateData:
     eval_file: str | None = option(None, "Held-out logs. Without them, a tenth of the sessions is held out.")
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
     log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    all_candidates: bool = option(False, "Any item could have been shown: those of items_file, or all in the logs.")
     num_candidates: int = option(10, "The simulator's candidates at each step.", low=1)
     time_limit: int | None = option(None, "Cut the simulator's sessions after this many slates.", low=1)
     eval_wordings: str = option(
@@ -53,7 +55,7 @@ class SlateData:
     def sources(self, args: SlateQConfig, as_text: bool) -> dict[str, Any]:
         """The arguments of `SlateQTrainer` that say where slates come from."""
         if self.train_file or self.dataset_name:
-            return dict(zip(("train_dataset", "eval_dataset"), self._logs(), strict=True))
+            return dict(zip(("train_dataset", "eval_dataset"), self._logs(args), strict=True))
         if not as_text and "eval_wordings" in changed_options(self):
             raise UsageError("--eval_wordings has no effect without a text model. Pass --model_name_or_path.")
 
@@ -63,24 +65,29 @@ class SlateData:
 
         return {"env": simulator(args.num_envs, "train"), "eval_env": simulator(args.eval_episodes, self.eval_wordings)}
 
-    def _logs(self) -> tuple[SlateLogs, SlateLogs]:
+    def _logs(self, args: SlateQConfig) -> tuple[SlateLogs, SlateLogs | None]:
         columns, splits = parse_columns(self.log_columns), {}
         if self.dataset_name:
             found = NamedDataset(self.dataset_name, self.dataset_config, *columns_to_find(columns))
             names = ["train", "validation"] if "validation" in found else ["train"]
             splits = {name: found.split(name, "Save the logs to a file, and pass --train_file.")[0] for name in names}
-        logs = read_logs(self.train_file or splits["train"], self.items_file, columns)
+        read = partial(read_logs, items=self.items_file, columns=columns, all_candidates=self.all_candidates)
+        logs = read(self.train_file or splits["train"])
         if (held_out := self.eval_file or splits.get("validation")) is not None:
-            return logs, read_logs(held_out, self.items_file, columns)
+            return logs, read(held_out)
+        if holds_sessions_out(args, logs):
+            return logs, None
         logger.info("No --eval_file was given, so a tenth of the sessions is held out.")
-        return logs.split(_HELD_OUT_SHARE)
+        return logs.split(HELD_OUT_SHARE)
 
 
 @dataclass
 class SlateModel:
     """The text model. Without one, the heads read features and ids."""
 
-    model_name_or_path: str | None = option(None, "A Hub id or a folder. The simulator then describes items in words.")
+    model_name_or_path: str | None = option(
+        None, "An encoder or a cross-encoder, by Hub id or folder. The simulator then describes items in words."
+    )
     use_peft: bool = option(False, "Train a LoRA adapter on the text model.")
     lora_r: int = option(8, "The adapter's rank.", low=1)
     lora_alpha: int = option(16, "The adapter's scale.", low=1)

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 import wandb
 
+from trl_ext.scripts.outcome import verdict_lines
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
+from trl_ext.scripts.slate_report import conclusions, print_logs, with_interval
 from trl_ext.slateq.envs.environments import Policy, Users, random_slates
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.evaluation.measures import evaluate_policy
+from trl_ext.slateq.evaluation.verdict import judge_returns
 from trl_ext.slateq.learning.sources import stream_seed
 from trl_ext.slateq.trainer import SlateQTrainer
 
@@ -45,57 +48,30 @@ def train_and_report(trainer: SlateQTrainer, eval_env: InterestEvolution | None,
     after = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
     if trainer.is_world_process_zero():
         results: dict[str, Any] = {"before": before, "after": after}
-        if eval_env is not None:
+        if eval_env is None:
+            results |= conclusions(trainer.model, after)
+        else:
             seed = stream_seed(args.seed, "evaluation")
             results["baselines"] = simulator_baselines(eval_env, args.eval_episodes, seed)
+            fair = {name: results["baselines"][name] for name in ("random", "myopic")}
+            results |= judge_returns(after, fair).for_report()
         write_report(args, options, results | {"steps": trainer.state.global_step, "train_seconds": seconds})
         plot_curves(trainer.state.log_history, _PLOTTED, Path(args.output_dir) / "curves.png")
         wandb.finish()
         if eval_env is None:
-            _print_logs(before, after)
+            print_logs(results)
         else:
             _print_returns(results["baselines"] | {"untrained": before, "SlateQ": after}, args.eval_episodes)
+        print("\n".join(verdict_lines(results)), flush=True)
         logger.info("The ranker, report.json and curves.png are in %s", args.output_dir)
     if args.push_to_hub:
         trainer.push_to_hub()
     trainer.accelerator.end_training()
 
 
-def _interval(metrics: Metrics, name: str, digits: int) -> str | None:
-    low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
-    return None if np.isnan(low) else f"{low:.{digits}f} to {high:.{digits}f}"
-
-
 def _print_returns(policies: dict[str, Metrics], sessions: int) -> None:
     rows = [
-        [
-            name.replace("true_quality", "true quality (cheats)"),
-            f"{of['mean_return']:.1f}",
-            _interval(of, "mean_return", 1),
-        ]
-        for name, of in policies.items()
+        [name.replace("true_quality", "true quality (cheats)"), with_interval(metrics, "mean_return", 1)]
+        for name, metrics in policies.items()
     ]
-    print_table(f"{sessions} fresh users", ["policy", "mean return", "95% interval"], rows)
-
-
-def _print_logs(before: Metrics, after: Metrics) -> None:
-    rows: list[list[object]] = [
-        ["position only, logged order", after["position_only_log_likelihood"], after["logged_order_ndcg"]],
-        ["popularity", after["popularity_log_likelihood"], after["popularity_ndcg"]],
-        ["untrained", before["log_likelihood"], before["ndcg"]],
-        ["SlateQ, by click chance", None, after["choice_ndcg"]],
-        ["SlateQ", after["log_likelihood"], after["ndcg"]],
-    ]
-    print_table("Held-out logs", ["model", "log-likelihood", "NDCG"], rows)
-    labels = {
-        "likelihood_gain": "log-likelihood above position only",
-        "logged_reward": "reward a slate, as logged",
-        "snips_reward": "reward a slate, SlateQ (whole slates)",
-        "item_snips_reward": "reward a slate, SlateQ (by position)",
-    }
-    rows = []
-    for name in (name for name in labels if name in after):
-        evidence = after.get(name.replace("_reward", "_effective_rows")) if "snips" in name else None
-        mean = "no logged slate agrees" if np.isnan(after[name]) else after[name]
-        rows.append([labels[name], mean, _interval(after, name, 4), None if evidence is None else round(evidence)])
-    print_table("Estimates", ["", "mean", "95% interval", "effective rows"], rows)
+    print_table(f"{sessions} fresh users, with 95% intervals", ["policy", "mean return"], rows)

@@ -25,9 +25,11 @@ from trl_ext.training.options import changed_options
 
 logger = logging.getLogger(__name__)
 
+_FEWEST_SESSIONS, _FEWEST_IMPRESSIONS = 20, 300
 _SHAPE = (
     *("feature_sizes", "vocabulary_sizes", "text_inputs", "hidden_size", "head_layers", "num_positions", "lora"),
     *("reward_scale", "user_gain", "null_value", "choice_model", "learns_choice", "freeze_backbone", "pooling"),
+    "cross_encoder",
 )
 
 
@@ -106,11 +108,17 @@ def check_data(
         ranker.check_inputs(users.observation)
 
 
+def holds_sessions_out(args: SlateQConfig, logs: SlateLogs) -> bool:
+    """Whether a trainer that is given no held-out logs takes some from `logs`."""
+    is_enough = len(set(logs.session)) >= _FEWEST_SESSIONS and (logs.slate >= 0).sum() >= _FEWEST_IMPRESSIONS
+    return args.serve != "value" and bool(is_enough)
+
+
 def warn_of_equal_slates(logs: SlateLogs) -> None:
     if logs.clicks.any(1).all() and (logs.reward == logs.reward[0]).all() and (logs.next_row < 0).all():
         logger.warning(
             "%s: every slate has a click, the same reward and no slate after it, so all slates are worth the same, and "
-            "the ranker's order will be arbitrary. Add the slates that got no click, or rewards that differ.",
+            "the order by value will be arbitrary. Leave serve at auto, or add the slates that got no click.",
             logs.source,
         )
 

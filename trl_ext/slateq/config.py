@@ -14,7 +14,7 @@ ONLINE_OPTIONS = (
     *("exploration", "epsilon_start", "epsilon_end", "exploration_fraction", "exploration_temperature"),
 )
 EVAL_ENV_OPTIONS = ("num_envs", "eval_episodes")
-LOG_OPTIONS = ("num_train_epochs", "support_threshold", "min_id_count", "id_penalty", "data_seed")
+LOG_OPTIONS = ("num_train_epochs", "serve", "support_threshold", "min_id_count", "id_penalty", "data_seed")
 TEXT_OPTIONS = (
     *("freeze_backbone", "backbone_learning_rate", "pooling", "max_text_length", "text_cache_size"),
     *("bf16", "fp16"),
@@ -109,7 +109,9 @@ class SlateQConfig(RunOptions):
     freeze_backbone: bool = option(True, "Keep the text model as it is, apart from a LoRA adapter.")
     backbone_learning_rate: float | None = option(None, "By default 2e-5, or 2e-4 for a LoRA adapter.", low=0)
     pooling: str = option("mean", "Which tokens make a text's embedding.", choices=("mean", "first", "last"))
-    max_text_length: int = option(128, "Texts are cut to this many tokens.", low=1)
+    max_text_length: int = option(
+        128, "Tokens kept of a query's end, of an item's start, or of a cross-encoder's pair.", low=1
+    )
     text_cache_size: int = option(1_000_000, "Embeddings kept of a frozen model. A full cache starts again.", low=1)
 
     # Replay
@@ -132,6 +134,12 @@ class SlateQConfig(RunOptions):
     eval_episodes: int = option(1_000, "Sessions of fresh users in each evaluation.", low=1)
 
     # Logs
+    serve: str = option(
+        "auto",
+        "What `rank` goes by. `auto`: as much of each head as held-out sessions bear out. `choice`: the same, without "
+        "Q. `value`: both heads as they are, with no session held out.",
+        choices=("auto", "choice", "value"),
+    )
     support_threshold: float = option(
         0.1,
         "Avoid a candidate that the logging policy shows less than this times as often as its favourite. 0 trusts all.",

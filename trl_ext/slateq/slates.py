@@ -55,8 +55,7 @@ def best_slate(
     Returns:
         Indices of candidates `(batch, slate_size)` in the order to show them, and each slate's value `(batch,)`.
     """
-    if method not in METHODS:
-        raise UsageError(f"method={method!r} is not one of: {', '.join(METHODS)}.")
+    check_method(method)
     slate_size = as_slate_size(slate_size)
     weights = _as_tensor(weights, "weights")
     q_values, null_weight, null_q = (
@@ -82,6 +81,12 @@ def best_slate(
     problem = _Problem(weights, q_values, mask, seen, null_weight, null_q)
     chosen = getattr(problem, method)()
     return torch.empty_like(chosen).scatter_(1, places, chosen), problem.value(chosen).to(dtype)
+
+
+def check_method(method: str) -> str:
+    if method not in METHODS:
+        raise UsageError(f"method={method!r} is not one of: {', '.join(METHODS)}.")
+    return method
 
 
 def as_slate_size(value: Any) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,25 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback
+from transformers.trainer_utils import TrainOutput
 
 from trl_ext.errors import UsageError
 from trl_ext.slateq import checks
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.envs.environments import Environment, Users
-from trl_ext.slateq.evaluation.baselines import Baselines
+from trl_ext.slateq.evaluation.baselines import fit_baselines
 from trl_ext.slateq.evaluation.measures import evaluate_on_logs, evaluate_policy
+from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
+from trl_ext.slateq.evaluation.selection import select_serving
 from trl_ext.slateq.learning.learner import Learner
 from trl_ext.slateq.learning.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
 from trl_ext.slateq.learning.state_file import read_state, write_state
 from trl_ext.slateq.logs.cells import Table
-from trl_ext.slateq.logs.reading import SlateLogs, read_logs
+from trl_ext.slateq.logs.reading import HELD_OUT_SHARE, SlateLogs, read_logs
 from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_users
 from trl_ext.slateq.model.choice import ChoiceFunction
 from trl_ext.slateq.model.ranker import Ranker
+from trl_ext.slateq.model.serving import Serving
 from trl_ext.training.run import RunTrainer
 
 logger = logging.getLogger(__name__)
@@ -40,15 +45,16 @@ class SlateQTrainer(RunTrainer):
     logs.
 
     Args:
-        model: None for a network on features and ids; a text model, its id or its folder; or a `Ranker` to train
-            further.
+        model: None for a network on features and ids; a text model or a cross-encoder, its id or its folder; or a
+            `Ranker` to train further.
         args: The options.
         env: A Gymnasium vector environment, a single one, or a function that makes single ones. Pass either this or
             `train_dataset`.
         eval_env: The same, for evaluation. That resets its users, so it must be another object than `env`. If None, a
             function in `env` serves for both.
         train_dataset: Logs, as a path, a `datasets.Dataset` or the result of `read_logs`.
-        eval_dataset: Held-out logs, in the same forms.
+        eval_dataset: Held-out logs, in the same forms. They decide what the ranker serves. If None, a tenth of the
+            sessions of `train_dataset` is held out, unless those are very few.
         choice_fn: A known choice model, in place of a learned one. It gets an observation, and returns the scores of
             the candidates `(batch, candidates)` and of no click `(batch,)`.
         processing_class: The text model's tokenizer. If None, it is loaded from the model's id or folder.
@@ -79,16 +85,21 @@ class SlateQTrainer(RunTrainer):
         args = args or SlateQConfig()
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
         logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
+        self._unsplit_logs = None
+        if logs is not None and eval_logs is None and checks.holds_sessions_out(args, logs):
+            logger.info("No held-out logs were given, so a tenth of the sessions is held out.")
+            self._unsplit_logs, (logs, eval_logs) = logs, logs.split(HELD_OUT_SHARE)
         eval_env = env if eval_env is None and callable(env) else eval_env
         self._users = None if env is None else Users(env, args.num_envs)
         self._eval_users = None if eval_env is None else Users(eval_env, args.num_envs)
-        self._baselines = None if logs is None else Baselines(logs)
         if logs is not None:
-            checks.warn_of_equal_slates(logs)
+            if args.serve == "value":
+                checks.warn_of_equal_slates(logs)
             sample = sample_logs(logs, args)
         else:
             assert self._users is not None
             sample = sample_users(self._users, args)
+        is_new = not isinstance(model, Ranker)
         if not isinstance(model, Ranker):
             model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
         checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
@@ -103,12 +114,68 @@ class SlateQTrainer(RunTrainer):
             optimizers=optimizers,
         )
         checks.check_launch(self.accelerator)
+        self._fit_baselines()
+        self._untrained_similarity: Tensor | None = None
+        self._settled_step = 0
+        if is_new and logs is not None:
+            self._start_from_baselines()
         if args.metric_for_best_model is not None:
             checks.check_best_metric(args.metric_for_best_model, self.measure())
         self._source = self._new_source()
 
     def _new_source(self) -> Source:
         return LogSource(self.args, self.train_dataset) if self._users is None else OnlineSource(self.args, self._users)
+
+    def _scored(self, logs: SlateLogs) -> ScoredLogs:
+        # A ranker that was trained here has baselines of all sessions, which have seen those that were held out.
+        is_own = logs is self._eval_logs and self._ranker.baselines is self._final_baselines
+        baselines = self._baselines if is_own else self._ranker.baselines
+        return ScoredLogs(self._ranker, logs, baselines, self.args.per_device_eval_batch_size)
+
+    def _fit_baselines(self) -> None:
+        """Once held-out sessions have chosen a baseline, it is served as fitted on them too."""
+        fit = partial(fit_baselines, self._ranker, batch_size=self.args.per_device_eval_batch_size)
+        self._baselines = None if self.train_dataset is None else fit(self.train_dataset)
+        self._final_baselines = self._baselines if self._unsplit_logs is None else fit(self._unsplit_logs)
+
+    # What is served
+
+    def _start_from_baselines(self) -> None:
+        ranker = self._ranker
+        assert self._baselines is not None
+        if self.args.serve != "value":
+            ranker.config.serving = asdict(BY_CHOICE)
+        if ranker.config.compares_texts and ranker.choice_head is not None:
+            start = self._baselines.models["untrained"]
+            ranker.choice_head.start_from_similarity(start.slopes[0], start.intercept)
+        if ranker.trains_backbone and self._eval_logs is not None:
+            self._untrained_similarity = self._scored(self._eval_logs).heads.similarity
+
+    def _settle_serving(self) -> None:
+        """Choose what the present weights serve. Ranks have the same weights and logs, so each chooses alone."""
+        args, ranker = self.args, self._ranker
+        if self._baselines is None or self._settled_step == self.weights_step:
+            return
+        ranker.baselines, self._settled_step = self._final_baselines, self.weights_step
+        ranker.config.lookahead = {"discount": args.discount, "n_step": args.n_step, "target": args.target}
+        serving = Serving(reasons=["Both heads are served as they are, since serve=value."])
+        if args.serve != "value":
+            is_held_out = self._eval_logs is not None
+            scored = self._scored(self._eval_logs or self.train_dataset)
+            serving = select_serving(scored, is_held_out, tries_value=args.serve == "auto")
+        ranker.config.serving = asdict(serving)
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train, and from logs choose what to serve. The arguments are those of `transformers.Trainer.train`."""
+        self._settled_step = -1
+        if self._baselines is None:  # in an environment, the heads are put to the test as they learn
+            self._ranker.config.serving, self._ranker.config.lookahead, self._ranker.baselines = {}, None, None
+        output = super().train(*args, **kwargs)
+        self._settle_serving()
+        if self._baselines is not None and self.args.serve != "value":
+            level = logging.WARNING if self._eval_logs is None else logging.INFO
+            logger.log(level, "%s", " ".join(self._ranker.serving.reasons))
+        return output
 
     # Batches
 
@@ -179,10 +246,13 @@ class SlateQTrainer(RunTrainer):
         if logs is None and users is None:
             raise UsageError("There is nothing to evaluate on. Pass eval_dataset or eval_env to SlateQTrainer.")
         metrics: dict[str, float] = {}
+        self._settle_serving()
         if self.accelerator.is_main_process:  # so each row counts once
             with torch.random.fork_rng(devices=[]):  # a user's environment may draw from torch
                 if logs is not None:
-                    metrics |= evaluate_on_logs(ranker, logs, self._baselines, args.per_device_eval_batch_size)
+                    of_own = self._baselines, self._untrained_similarity
+                    rivals = of_own if logs is self._eval_logs else (self._final_baselines, None)
+                    metrics |= evaluate_on_logs(self._scored(logs), *rivals)
                 if users is not None:
                     policy = partial(best_slates, ranker, slate_size=users.slate_size)
                     metrics |= evaluate_policy(users, policy, args.eval_episodes, stream_seed(args.seed, "evaluation"))
@@ -210,6 +280,11 @@ class SlateQTrainer(RunTrainer):
 
     # Saving and resuming
 
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Save the ranker, with what it serves. The arguments are those of `transformers.Trainer.save_model`."""
+        self._settle_serving()
+        super().save_model(*args, **kwargs)
+
     def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return None if self._ranker.text is None else self._ranker.text.tokenizer
 
@@ -219,8 +294,20 @@ class SlateQTrainer(RunTrainer):
             write_state(folder / f"slateq_state_{self.args.process_index}.npz", state)
 
     def _check_resumable(self, checkpoint: Path) -> None:
+        logs, path = self._unsplit_logs, checkpoint / "slateq_state_0.npz"
+        if logs is not None and path.exists() and read_state(path)["source"]["layout"]["rows"] == len(logs):
+            self._go_on_with_all_sessions(checkpoint, logs)
         checks.check_same_network(self._ranker, checkpoint)
         super()._check_resumable(checkpoint)
+
+    def _go_on_with_all_sessions(self, checkpoint: Path, logs: SlateLogs) -> None:
+        """Release 0.1.0 held none out, and its network has the ids and scales of them all."""
+        logger.warning("%s was trained on all sessions, so it goes on with all, and serves by value.", checkpoint)
+        ranker = Ranker.from_pretrained(checkpoint, choice_fn=self._ranker.choice_fn).to(self._ranker.device)
+        self.model = self.model_wrapped = self._ranker = ranker
+        self.args.serve, self.train_dataset, self._unsplit_logs = "value", logs, None
+        self._source = self._new_source()
+        self._fit_baselines()
 
     def _load_weights(self, folder: Path) -> None:
         super()._load_weights(folder)

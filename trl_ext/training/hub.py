@@ -34,7 +34,7 @@ _OF_A_MODEL = (
     *("config.json", "generation_config.json"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
 )
-_OF_A_RANKER = ("vocabularies.json", "modeling_slateq.py")
+_OF_A_RANKER = ("vocabularies.json", "baselines.json", "modeling_slateq.py")
 _UPLOADS = ThreadPoolExecutor(max_workers=1)  # one worker, so that the newest model arrives last
 
 

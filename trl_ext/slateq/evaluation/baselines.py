@@ -1,68 +1,93 @@
-"""Click models that know only positions, or positions and how popular an item is."""
-
-from collections import Counter
+"""Fitting the simple click models: of positions alone, and of positions and one kind of signal."""
 
 import numpy as np
 import torch
+from scipy.optimize import minimize
+from scipy.special import logsumexp
 
-from trl_ext.slateq.learning.losses import choice_log_likelihood, outcome_shares
+from trl_ext.slateq.learning.losses import outcome_shares
 from trl_ext.slateq.logs.reading import SlateLogs
-from trl_ext.slateq.model.observations import select_items
+from trl_ext.slateq.model.baselines import PRIOR_CLICKS, Baselines, ClickModel, click_signal, digest
+from trl_ext.slateq.model.observations import select_items, select_rows
+from trl_ext.slateq.model.ranker import Ranker
 
-_PRIOR_CLICKS = 1.0
 _ROUNDS = 200
+_LEAST_SLOPE = 0.01  # a lone signal keeps its direction, so that its order is the one that its name promises
 
 
-def _shares(logs: SlateLogs) -> np.ndarray:
+def click_shares(logs: SlateLogs) -> np.ndarray:
     return outcome_shares(torch.from_numpy(logs.clicks)).double().numpy()
 
 
 def fit_position_weights(logs: SlateLogs) -> np.ndarray:
     """The most likely weight of each position against a no-click weight of 1, with half a click of smoothing."""
     patterns, counts = np.unique(logs.slate >= 0, axis=0, return_counts=True)
-    outcomes = _shares(logs).sum(0) + _PRIOR_CLICKS / 2
+    outcomes = click_shares(logs).sum(0) + PRIOR_CLICKS / 2
     offered = np.column_stack([patterns, np.ones(len(patterns))])
-    offered, counts = np.vstack([offered, np.ones(len(outcomes))]), np.append(counts, len(outcomes) * _PRIOR_CLICKS / 2)
+    offered, counts = np.vstack([offered, np.ones(len(outcomes))]), np.append(counts, len(outcomes) * PRIOR_CLICKS / 2)
     weights = outcomes
     for _ in range(_ROUNDS):  # Hunter's minorise-maximise update, for slates that differ in length
         weights = outcomes / ((counts / (offered @ weights)) @ offered)
     return weights[:-1] / weights[-1]
 
 
-class Baselines:
-    """Fitted on training logs. An item's popularity is its clicks over those that its positions would get."""
+def fit_baselines(ranker: Ranker, logs: SlateLogs, batch_size: int) -> Baselines:
+    """Those that the ranker's inputs allow. They have position bias if it has."""
+    seen, shown = select_items(logs.observation, logs.slate), logs.slate >= 0
+    positions = fit_position_weights(logs)
+    if not logs.has_positions:
+        positions[:] = positions[0]
+    weights = positions * shown
+    chances = weights / (1 + weights.sum(1, keepdims=True))
+    of_impressions = np.stack([click_shares(logs)[:, :-1][shown], chances[shown]])
 
-    def __init__(self, logs: SlateLogs) -> None:
-        self._positions = fit_position_weights(logs)
-        shown, weights = logs.slate >= 0, self.position_weights(logs)
-        expected = weights / (1 + weights.sum(1, keepdims=True))
-        self._clicks: Counter[str] = Counter()
-        self._expected: Counter[str] = Counter()
-        for name, share, chance in zip(
-            _shown_ids(logs)[shown], _shares(logs)[:, :-1][shown], expected[shown], strict=True
-        ):
-            self._clicks[name] += share
-            self._expected[name] += chance
+    ids, item = np.unique(seen["item_ids"][shown], return_inverse=True)
+    of_items = _sums(of_impressions, item)
+    # In training an item is known by its other sessions alone, as it will be in serving.
+    _, visit = np.unique(logs.session[shown.nonzero()[0]] * len(ids) + item, return_inverse=True)
+    elsewhere = (of_items[:, item] - _sums(of_impressions, visit)[:, visit]).clip(min=0)
+    signals = {name: click_signal(name, *elsewhere) for name in ("popularity", "most_clicked")}
+    if "item_features" in ranker.config.feature_sizes:
+        signals["linear"] = seen["item_features"][shown]
+    if ranker.config.compares_texts:
+        batches = (select_rows(seen, slice(start, start + batch_size)) for start in range(0, len(logs), batch_size))
+        signals["untrained"] = torch.cat(list(map(ranker.compare_texts, batches))).cpu().numpy()[shown][:, None]
 
-    def position_weights(self, logs: SlateLogs) -> np.ndarray:
-        size = logs.slate.shape[1]
-        longer = np.append(self._positions, np.full(size, self._positions.min()))
-        return longer[:size] * (logs.slate >= 0)
-
-    def popularity(self, logs: SlateLogs) -> np.ndarray:
-        """`(rows, positions)`: 1 for an unseen item, and 0 at an empty position."""
-
-        def of(name: str) -> float:
-            return (self._clicks[name] + _PRIOR_CLICKS) / (self._expected[name] + _PRIOR_CLICKS)
-
-        return np.vectorize(of, otypes=[float])(_shown_ids(logs)) * (logs.slate >= 0)
-
-
-def log_likelihoods(log_weights: np.ndarray, null_log_weight: np.ndarray, logs: SlateLogs) -> np.ndarray:
-    """Of each row's clicks, given the weights `(rows, positions)` of what it showed."""
-    parts = (log_weights, null_log_weight, logs.slate >= 0, _shares(logs))
-    return choice_log_likelihood(*map(torch.from_numpy, parts)).numpy()
+    start = np.log(positions) if ranker.position_bias is not None else None
+    return Baselines(
+        position_weights=positions.tolist(),
+        counts=dict(zip(map(digest, ids), of_items.T.round(6).tolist(), strict=True)),
+        models={name: _fit(each, logs, start, name != "linear") for name, each in signals.items()},
+    )
 
 
-def _shown_ids(logs: SlateLogs) -> np.ndarray:
-    return select_items({"item_ids": logs.observation["item_ids"]}, logs.slate)["item_ids"]
+def _sums(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    return np.stack([np.bincount(group, each) for each in values])
+
+
+def _fit(signals: np.ndarray, logs: SlateLogs, position_bias: np.ndarray | None, rises: bool) -> ClickModel:
+    """A logit model of choice, from the `(impressions, signals)` of what was shown.
+
+    Standardised slopes, and each position's change from `position_bias`, have a standard normal prior.
+    """
+    shown, shares = logs.slate >= 0, click_shares(logs)
+    mean, spread = signals.mean(0, dtype=float), signals.std(0, dtype=float)
+    spread[spread <= 1e-6 * np.abs(mean)] = 1
+    standard, count = (signals - mean) / spread, len(mean)
+    start, has_positions = (np.zeros(shown.shape[1]), False) if position_bias is None else (position_bias, True)
+    precision = np.r_[np.ones(count), 0.01, np.ones(len(start))]
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = np.zeros(shares.shape)
+        logits[:, :-1] = np.where(shown, start + weights[count] + weights[count + 1 :], -np.inf)
+        logits[:, :-1][shown] += standard @ weights[:count]
+        logits -= logsumexp(logits, 1, keepdims=True)
+        errors = (np.exp(logits) - shares)[:, :-1]
+        gradient = np.r_[errors[shown] @ standard, errors.sum(), errors.sum(0) * has_positions]
+        return precision @ weights**2 / 2 - shares[shares > 0] @ logits[shares > 0], gradient + precision * weights
+
+    bounds = [(_LEAST_SLOPE if rises else None, None)] * count + [(None, None)] * (1 + len(start))
+    weights = minimize(loss, np.zeros(len(precision)), jac=True, method="L-BFGS-B", bounds=bounds).x
+    slopes = weights[:count] / spread
+    fitted = (start + weights[count + 1 :]).tolist() if has_positions else [0.0]
+    return ClickModel(slopes.tolist(), float(weights[count] - slopes @ mean), fitted)

@@ -1,9 +1,9 @@
-"""Means with intervals for logged data, and ranking quality. Slates of one session are not independent."""
+"""Means with intervals for logged data. Slates of one session are not independent."""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import betaincinv, ndtri, stdtrit
 
 
 class Estimate(NamedTuple):
@@ -16,6 +16,10 @@ class Estimate(NamedTuple):
 
     def named(self, name: str) -> dict[str, float]:
         return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    def in_words(self) -> str:
+        interval = "" if np.isnan(self.low) else f" (95% interval {self.low:+.3f} to {self.high:+.3f})"
+        return f"{self.mean:+.3f}{interval}"
 
 
 def self_normalized(values: np.ndarray, weights: np.ndarray, session: np.ndarray) -> Estimate:
@@ -38,12 +42,29 @@ def self_normalized(values: np.ndarray, weights: np.ndarray, session: np.ndarray
 
 
 def session_mean(values: np.ndarray, session: np.ndarray) -> Estimate:
-    return self_normalized(values[:, None], np.ones((len(values), 1)), session)
+    """Of the rows that are not NaN."""
+    return self_normalized(np.nan_to_num(values)[:, None], 1.0 * ~np.isnan(values)[:, None], session)
 
 
-def ndcg(gains: np.ndarray, order: np.ndarray) -> float:
-    """Mean NDCG of showing `gains` `(rows, items)` in `order`, over the rows that have any gain."""
-    discounts = 1 / np.log2(np.arange(gains.shape[1]) + 2)
-    ideal = np.sort(gains, 1)[:, ::-1] @ discounts
-    actual = (np.take_along_axis(gains, order, 1) * (order >= 0)) @ discounts
-    return float(np.mean(actual[ideal > 0] / ideal[ideal > 0])) if (ideal > 0).any() else np.nan
+def allow_for_rare(estimate: Estimate, least: float, most: float, parts: int = 1) -> Estimate:
+    """The interval anew, for a sum of `parts` means of values from `least` to `most` whose extremes may be rare.
+
+    A sample that holds few clicks also understates their variance. So each end comes from a beta distribution with the
+    estimate's mean and variance after one more row, of the extreme value on that side. For equally weighted clicks that
+    is close to the exact interval of Clopper and Pearson, and it is never a single point.
+    """
+    if np.isnan(estimate.low):
+        return estimate
+    floor, span = parts * least, parts * (most - least)
+    mean = float(np.clip((estimate.mean - floor) / span, 0, 1))
+    variance = ((estimate.high - estimate.mean) / ndtri(0.975) / span) ** 2
+    row = 1 / (parts * estimate.effective_rows)
+
+    def end(extreme: int, level: float) -> float:
+        centre = (mean + row * extreme) / (1 + row)
+        scatter = (variance + (row * (extreme - mean)) ** 2) / (1 + row) ** 2
+        size = centre * (1 - centre) / scatter - 1 if scatter else 0
+        share = betaincinv(centre * size, (1 - centre) * size, level) if size > 0 else extreme
+        return floor + span * float(share)
+
+    return Estimate(floor + span * mean, end(0, 0.025), end(1, 0.975), estimate.effective_rows)

@@ -1,82 +1,87 @@
 """How good a ranker is, on held-out logs or with an environment's users."""
 
-from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from trl_ext.slateq.envs.environments import Policy, Users
-from trl_ext.slateq.evaluation.baselines import Baselines, log_likelihoods
-from trl_ext.slateq.evaluation.estimates import ndcg, self_normalized, session_mean
-from trl_ext.slateq.logs.reading import SlateLogs
-from trl_ext.slateq.model.observations import select_rows
-from trl_ext.slateq.model.ranker import Ranker
+from trl_ext.slateq.evaluation import orders
+from trl_ext.slateq.evaluation.estimates import session_mean
+from trl_ext.slateq.evaluation.off_policy import off_policy_metrics
+from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
+from trl_ext.slateq.model.baselines import Baselines
+from trl_ext.slateq.model.scores import Scores
+
+ORDER_METRICS = {"auc": "AUC", "mrr": "MRR", "ndcg": "nDCG"}
 
 
 def evaluate_policy(users: Users, policy: Policy, sessions: int, seed: int) -> dict[str, float]:
     return session_mean(users.returns(policy, sessions, seed), np.arange(sessions)).named("mean_return")
 
 
-def evaluate_on_logs(ranker: Ranker, logs: SlateLogs, baselines: Baselines | None, batch_size: int) -> dict[str, float]:
-    """Likelihood and NDCG beside their baselines, and with propensities the reward of the ranker's own slates."""
-    said = _consult(ranker, logs, batch_size)
-    likelihood = log_likelihoods(said["placed"], said["null"], logs)
-    gains, is_empty = logs.rewards.clip(min=0), logs.slate < 0
-    metrics = {
-        "log_likelihood": float(likelihood.mean()),
-        "ndcg": ndcg(gains, said["order"]),
-        "choice_ndcg": ndcg(gains, np.argsort(np.where(is_empty, np.inf, -said["unplaced"]), 1, kind="stable")),
-        "logged_order_ndcg": ndcg(gains, np.argsort(is_empty, 1, kind="stable")),
-    }
+def evaluate_on_logs(
+    scored: ScoredLogs, baselines: Baselines | None, untrained: torch.Tensor | None = None
+) -> dict[str, float]:
+    """The served order beside its baselines, and with propensities the reward of the ranker's own slates.
+
+    `untrained` is the similarity of the texts before the text model was trained, if it was.
+    """
+    ranker, logs, serving = scored.ranker, scored.logs, scored.ranker.serving
+    served, simple = scored.served(serving), _baseline_scores(scored, baselines, untrained)
+    likelihood = scored.likelihoods(served)
+    metrics = {"log_likelihood": float(likelihood.mean())} | _order_metrics(scored, served, simple)
+    if serving.q_share and ranker.config.lookahead:
+        own = scored.long_term_dcg(serving, served)
+        rivals = [scored.long_term_dcg(replace(serving, q_share=0.0), each) for each in _by_choice(served, simple)]
+        metrics |= session_mean(own - max(rivals, key=np.mean), logs.session).named("long_term_gain")
     if baselines is not None:
-        positions, popularity, null = baselines.position_weights(logs), baselines.popularity(logs), np.zeros(len(logs))
-        by_position = log_likelihoods(np.log(positions + is_empty), null, logs)
-        by_popularity = log_likelihoods(np.log(positions * popularity + is_empty), null, logs)
-        metrics |= {
-            "position_only_log_likelihood": float(by_position.mean()),
-            "popularity_log_likelihood": float(by_popularity.mean()),
-            "popularity_ndcg": ndcg(gains, np.argsort(-popularity, 1, kind="stable")),
-        } | session_mean(likelihood - by_position, logs.session).named("likelihood_gain")
-    return metrics | _off_policy(logs, said["slate"])
+        positions = served.position_bias.new_tensor(baselines.position_weights).log()
+        by_position = scored.likelihoods(simple["random"]._replace(position_bias=positions))
+        metrics["position_only_log_likelihood"] = float(by_position.mean())
+        metrics["popularity_log_likelihood"] = float(scored.likelihoods(simple["popularity"]).mean())
+        metrics |= session_mean(likelihood - by_position, logs.session).named("likelihood_gain")
+    return metrics | off_policy_metrics(logs, served, scored.slates(serving, served), ranker.config.reward_scale)
 
 
-def _off_policy(logs: SlateLogs, slate: np.ndarray) -> dict[str, float]:
-    """The reward for each slate, had the ranker chosen in the states that were logged."""
+def _by_choice(served: Scores, simple: dict[str, Scores]) -> list[Scores]:
+    equal = {"q_values": torch.ones_like(served.q_values), "null_q": torch.zeros_like(served.null_q)}
+    return [each._replace(**equal) for each in (served, *simple.values())]
+
+
+def _baseline_scores(
+    scored: ScoredLogs, baselines: Baselines | None, untrained: torch.Tensor | None
+) -> dict[str, Scores]:
+    heads = scored.heads._replace(similarity=untrained) if scored.ranker.trains_backbone else scored.heads
+    zeros = {name: torch.zeros_like(getattr(heads, name)) for name in ("log_weights", "null_log_weight")}
+    simple = {"random": heads._replace(**zeros)}
+    if baselines is not None:
+        names = [name for name in baselines.models if name != "untrained"]
+        simple |= {name: baselines.rescore(name, heads, scored.logs.observation) for name in names}
+    if heads.similarity is not None:
+        simple["untrained"] = heads._replace(log_weights=heads.similarity)
+    return simple
+
+
+def _order_metrics(scored: ScoredLogs, served: Scores, simple: dict[str, Scores]) -> dict[str, float]:
+    """Each metric of each order, and the served order's gain over the baseline that is best at it."""
+    logs = scored.logs
+    keys = {"": scored.keys(scored.ranker.serving, served), "choice_": scored.keys(BY_CHOICE, scored.heads)}
+    keys |= {f"{name}_": scored.keys(BY_CHOICE, scores) for name, scores in simple.items()}
+    if logs.has_positions:
+        keys["logged_order_"] = np.where(scored.shown, -np.arange(scored.shown.shape[1]), -np.inf)
+    measures = {
+        "auc": (orders.auc, logs.clicks),
+        "mrr": (orders.reciprocal_rank, logs.clicks),
+        "ndcg": (orders.ndcg, logs.rewards.clip(min=0)),
+    }
     metrics: dict[str, float] = {}
-    agrees, shown = slate == logs.slate, logs.slate >= 0
-    if logs.propensity is not None:
-        estimate = self_normalized(logs.reward[:, None], (agrees.all(1) / logs.propensity)[:, None], logs.session)
-        metrics |= estimate.named("snips_reward") | {"snips_effective_rows": estimate.effective_rows}
-    if logs.item_propensities is not None:
-        # An empty position is empty under both policies: it earns nothing, with weight 1.
-        weights = np.where(shown, agrees / logs.item_propensities, 1.0)
-        estimate = self_normalized(logs.rewards, weights, logs.session)
-        metrics |= estimate.named("item_snips_reward") | {"item_snips_effective_rows": estimate.effective_rows}
-    return metrics and metrics | session_mean(logs.reward, logs.session).named("logged_reward")
-
-
-def _consult(ranker: Ranker, logs: SlateLogs, batch_size: int) -> dict[str, np.ndarray]:
-    """`(rows, positions)` each: the shown items' log-weights, the ranker's order of them, and its own slate."""
-    parts, method = defaultdict(list), ranker.config.slate_optimizer
-    for start in range(0, len(logs), batch_size):
-        rows = slice(start, start + batch_size)
-        scores = ranker.score(select_rows(logs.observation, rows))
-        logged = torch.from_numpy(logs.slate[rows]).to(scores.mask.device)
-        shown, places = logged >= 0, logged.clamp(min=0)
-        of_shown = scores._replace(
-            q_values=scores.q_values.gather(1, places),
-            log_weights=scores.log_weights.gather(1, places),
-            mask=shown,
-            supported=torch.ones_like(shown),
-        )
-        first_positions = torch.arange(shown.shape[1], device=shown.device) < shown.sum(1, keepdim=True)
-        said = {
-            "unplaced": of_shown.log_weights,
-            "placed": of_shown.log_weights + scores.position_log_weights(shown.shape[1]),
-            "null": scores.null_log_weight,
-            "order": of_shown.choose(first_positions, method),
-            "slate": scores.choose(shown, method),
-        }
-        for name, value in said.items():
-            parts[name].append(value.numpy(force=True))
-    return {name: np.concatenate(values) for name, values in parts.items()}
+    for metric, (measure, truth) in measures.items():
+        rows = {prefix: measure(each, truth) for prefix, each in keys.items()}
+        for prefix, values in rows.items():
+            estimate = session_mean(values, logs.session)
+            low, high = np.clip([estimate.low, estimate.high], 0, 1).tolist()
+            metrics |= estimate._replace(low=low, high=high).named(prefix + metric)
+        best = max(simple, key=lambda name: metrics[f"{name}_{metric}"])
+        metrics |= session_mean(rows[""] - rows[f"{best}_"], logs.session).named(f"{metric}_gain")
+    return metrics

@@ -14,6 +14,7 @@ from trl_ext.slateq.envs.environments import Users, random_slates
 from trl_ext.slateq.learning.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
 from trl_ext.slateq.learning.state_file import check_storable
 from trl_ext.slateq.learning.steps import Batch, Steps
+from trl_ext.slateq.memory import fitting_in_memory
 from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.ranker import Ranker
 
@@ -28,9 +29,8 @@ def stream_seed(seed: int, stream: str, number: int = 0) -> int:
 
 
 def best_slates(ranker: Ranker, observation: Observation, slate_size: int) -> np.ndarray:
-    scores = ranker.score(observation)
-    filled = scores.mask.new_ones(len(scores.mask), slate_size)
-    return scores.choose(filled, ranker.config.slate_optimizer).cpu().numpy()
+    scores = ranker.served_scores(observation)
+    return ranker.choose(scores, scores.mask.new_ones(len(scores.mask), slate_size)).cpu().numpy()
 
 
 class Source:
@@ -116,8 +116,12 @@ class OnlineSource(Source):
         users.reset(stream_seed(args.seed, "training", args.process_index))
         if hasattr(users.env, "state_dict") and args.save_strategy != "no" and not args.save_only_model:
             check_storable(users.env.state_dict())  # now, and not at the first checkpoint
-        self.sampler = self._new_sampler(math.ceil(args.replay_size / users.count) * users.count)
-        self._buffer = ReplayBuffer(self.sampler, users.observation, users.slate_size)
+        size = math.ceil(args.replay_size / users.count) * users.count
+        of_a_row = sum(array.nbytes for array in users.observation.values()) // users.count + 9 * users.slate_size + 14
+        way_out = "Lower replay_size, or give fewer candidates or features."
+        with fitting_in_memory(size * of_a_row, f"A replay buffer of replay_size={args.replay_size}", way_out):
+            self.sampler = self._new_sampler(size)
+            self._buffer = ReplayBuffer(self.sampler, users.observation, users.slate_size)
         self.steps = self._buffer.steps
         self.batches_per_epoch = args.max_steps * args.gradient_accumulation_steps
         self.slates_shown = 0

@@ -37,16 +37,20 @@ class Steps:
     def __len__(self) -> int:
         return len(self.slate)
 
-    def batch(
-        self, rows: np.ndarray, importance: np.ndarray | None = None, n_step: int = 1, gamma: float = 1.0
-    ) -> Batch:
-        """Look `n_step` slates ahead, or as far as the session is known."""
+    def look_ahead(self, rows: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Over `n_step` slates, or as far as the session is known: the last row, the gains, and the discount after."""
         last, gains, discount = rows, self.reward[rows], np.full(len(rows), gamma, np.float32)
         for _ in range(n_step - 1):
             ahead = self.next_row[last]
             moves = (ahead >= 0) & ((self.next_row[ahead] >= 0) | self.terminated[ahead])
             gains = gains + moves * discount * self.reward[ahead]
             last, discount = np.where(moves, ahead, last), np.where(moves, discount * gamma, discount)
+        return last, gains, discount
+
+    def batch(
+        self, rows: np.ndarray, importance: np.ndarray | None = None, n_step: int = 1, gamma: float = 1.0
+    ) -> Batch:
+        last, gains, discount = self.look_ahead(rows, n_step, gamma)
         has_next = self.next_row[last] >= 0
         following = np.where(has_next, self.next_row[last], rows)  # a row with none stands in for it, and is ignored
         return Batch(

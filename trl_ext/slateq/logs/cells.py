@@ -1,6 +1,7 @@
 """The columns of a log, and the reading of one cell. A CSV gives strings, with lists written as JSON."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,9 +16,12 @@ from trl_ext.data.files import read_table
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.slateq.model.observations import tidy_id, tidy_text
 
+logger = logging.getLogger(__name__)
+
 Row = dict[str, Any]
 Table: TypeAlias = str | Path | Dataset
 
+IF_IDS = 'If these are the ids of the clicked items, name the column "clicked"'
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -98,6 +102,13 @@ def _list_of(read: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
     return lambda cell: [read(item) for item in _as_list(cell)]
 
 
+def _click_flags(cell: Any) -> list[bool]:
+    try:
+        return _list_of(_flag)(cell)
+    except CellError as error:
+        raise CellError(f"{error}. {IF_IDS}") from error
+
+
 def _one_or_more_ids(cell: Any) -> list[str]:
     is_list = isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith("["))
     return _list_of(_id)(cell) if is_list else [_id(cell)]
@@ -129,7 +140,7 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
     "slate": _list_of(_id),
     "candidates": _list_of(_id),
     "item_texts": _list_of(_text),
-    "clicks": _list_of(_flag),
+    "clicks": _click_flags,
     "clicked": _one_or_more_ids,
     "rewards": _list_of(_number),
     "item_propensities": _list_of(_probability),
@@ -182,7 +193,14 @@ class Rows:
             self._require(own in self._found or name in optional, f'has no column "{own}" to read as {name}')
         own_names = {name: name for name in COLUMNS if name not in columns.values()} | columns
         self._own_names = {name: own for name, own in own_names.items() if own in self._found}
-        self.unread = [own for own in self._found if own not in self._own_names.values()]
+
+    def mention_unread(self) -> None:
+        if unread := [own for own in self._found if own not in self._own_names.values()]:
+            listed = ", ".join(unread[:10]) + (f" and {len(unread) - 10} more" if len(unread) > 10 else "")
+            logger.info("%s: these columns are not part of the schema, and are not read: %s.", self.source, listed)
+
+    def __len__(self) -> int:
+        return len(self._table)
 
     def __contains__(self, name: str) -> bool:
         return name in self._own_names

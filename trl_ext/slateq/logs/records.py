@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 from trl_ext.errors import UsageError
-from trl_ext.slateq.logs.cells import CellError, Row, Rows
-from trl_ext.slateq.model.observations import ITEM_KEYS, USER_KEYS
+from trl_ext.slateq.logs.cells import IF_IDS, CellError, Row, Rows
+from trl_ext.slateq.model.observations import ITEM_KEYS, USER_KEYS, tidy_text
 
 # The plural column of a slate's row, and the singular one of an impression's or of a catalogue's.
 _ITEM_COLUMNS = {"item_features": "item_features", "item_texts": "item_text"}
 _SHARED_BY_A_SLATE = ("session_id", "step", "truncated", *USER_KEYS, "slate_propensity")
 _OF_IMPRESSIONS = ("item_id", "item_text", "position", "click", "slate_propensity")
 _OF_SLATE_ROWS = ("candidates", "item_texts", "clicks", "clicked", "rewards", "item_propensities")
+_FOR_CLICKS = {
+    "slate": 'Name it "clicks" if it has a 0 or 1 for each position, or "clicked" if it has ids (--log_columns).',
+    "impression": 'If it has a 0 or 1 in each row, name it "click" (--log_columns).',
+}
 Catalogue = dict[str, Row]
 
 
@@ -31,7 +35,6 @@ class Record:
 
 def read_catalogue(rows: Rows) -> Catalogue:
     rows.require_any("item_id")
-    rows.require_any(*_ITEM_COLUMNS.values())
     catalogue: Catalogue = {}
     for number, row in rows:
         for name in ("item_id", *_ITEM_COLUMNS.values()):
@@ -81,13 +84,15 @@ def drop_repeats(inputs: dict[str, Any]) -> list[int]:
     return list(firsts.values())
 
 
-def read_records(rows: Rows, catalogue: Catalogue | None) -> Iterator[Record]:
-    rows.require_any("slate", "item_id")
+def read_records(rows: Rows, catalogue: Catalogue | None, candidates: list[str] | None) -> Iterator[Record]:
+    """`candidates` are those of every row, if the rows list none."""
+    rows.require_any("slate", "item_id", "item_text")
     layout, foreign = ("slate", _OF_IMPRESSIONS) if "slate" in rows else ("impression", _OF_SLATE_ROWS)
     for name in (name for name in foreign if name in rows):
+        way_out = "Rename or remove the column; docs/slateq.md lists both."
         raise UsageError(
             f'{rows.source} has a row for each {layout}, and "{name}" belongs to the other layout. '
-            "Rename or remove the column; docs/slateq.md lists both."
+            + (_FOR_CLICKS[layout] if name.startswith("click") else way_out)
         )
     if "slate" in rows:
         rows.require_any("clicks", "clicked", "rewards")
@@ -95,7 +100,7 @@ def read_records(rows: Rows, catalogue: Catalogue | None) -> Iterator[Record]:
         _refuse_flags_as_ids(rows)
     for number, row in rows if "slate" in rows else _join_impressions(rows):
         try:
-            yield _to_record(rows, number, row, catalogue)
+            yield _to_record(rows, number, row | {"candidates": candidates} if candidates else row, catalogue)
         except CellError as error:
             raise rows.refuse(number, error) from error
 
@@ -123,7 +128,9 @@ def _filled(row: Row, name: str) -> Any:
 
 
 def _to_record(rows: Rows, number: int, row: Row, catalogue: Catalogue | None) -> Record:
-    for name in ("session_id", "step", "slate", "clicks", "rewards", "reward"):
+    if "clicks" in rows and not row.get("clicks") and row.get("slate"):
+        raise CellError('"clicks" is empty. For a slate without a click, write a 0 for each position')
+    for name in ("session_id", "step", "slate", "rewards", "reward"):
         if name in rows and "slate" in rows:
             _filled(row, name)
     shown: list[str] = row["slate"]
@@ -137,8 +144,9 @@ def _to_record(rows: Rows, number: int, row: Row, catalogue: Catalogue | None) -
     for name in ("clicks", "rewards", "item_propensities"):
         if len(row.get(name, shown)) != len(shown):
             outside = ", so a click lies outside its slate" if name == "clicks" and any(row[name][len(shown) :]) else ""
+            hint = f". {IF_IDS}" if name == "clicks" else ""
             raise CellError(
-                f'"{name}" has {len(row[name])} entries for a slate of {len(shown)}{outside}. Give one each'
+                f'"{name}" has {len(row[name])} entries for a slate of {len(shown)}{outside}. Give one each{hint}'
             )
     clicks = _clicks(row, has_ids="clicked" in rows)
     rewards = row.get("rewards") or [row.get("reward", sum(clicks)) * click / max(sum(clicks), 1) for click in clicks]
@@ -158,7 +166,10 @@ def _to_record(rows: Rows, number: int, row: Row, catalogue: Catalogue | None) -
 def _clicks(row: Row, has_ids: bool) -> list[bool]:
     shown, clicked = row["slate"], row.get("clicked", [])
     for stranger in (name for name in clicked if name not in shown):
-        raise CellError(f'the click on "{stranger}" is outside its slate. Add the item to "slate", or drop the click')
+        raise CellError(
+            f'the click on "{stranger}" is outside its slate. "clicked" lists ids from "slate", and is empty for no '
+            'click. If it has a 0 or 1 for each position, name the column "clicks"'
+        )
     if "clicks" in row:
         if has_ids and {name for name, click in zip(shown, row["clicks"], strict=True) if click} != set(clicked):
             raise CellError('"clicks" and "clicked" disagree. Keep one of the two columns')
@@ -170,15 +181,18 @@ def _clicks(row: Row, has_ids: bool) -> list[bool]:
 
 def _join_impressions(rows: Rows) -> Iterator[tuple[int, Row]]:
     """The impressions of each session and step as one slate's row, numbered like the first of them."""
-    for names in (("session_id",), ("position",), ("click", "reward")):
-        rows.require_any(*names)
-    groups: dict[tuple[str, int], list[tuple[int, Row]]] = {}
+    rows.require_any("click", "reward")
+    groups: dict[tuple[object, int], list[tuple[int, Row]]] = {}
     for number, row in rows:
+        if "position" not in rows:  # all were shown, in no known order
+            row["position"] = number
+        if "item_id" not in rows and "item_text" in row:
+            row["item_id"] = tidy_text(row["item_text"])
         try:
             _check_impression(rows, row)
         except CellError as error:
             raise rows.refuse(number, error) from error
-        groups.setdefault((row["session_id"], row.get("step", 0)), []).append((number, row))
+        groups.setdefault((row.get("session_id", number), row.get("step", 0)), []).append((number, row))
     for group in groups.values():
         yield group[0][0], _join(rows, group)
 
@@ -187,8 +201,11 @@ def _check_impression(rows: Rows, row: Row) -> None:
     for name in ("session_id", "step", "item_id", *_ITEM_COLUMNS.values()):
         if name in rows:
             _filled(row, name)
+    if "position" not in row and "session_id" not in rows:
+        raise CellError('"position" is empty, and no "session_id" joins this candidate to a slate. Add that column')
     if "position" in row:
-        _filled(row, "click" if "click" in rows else "reward")
+        if (name := "click" if "click" in rows else "reward") not in row:
+            raise CellError(f'"{name}" is empty. Write 0 for an item that was shown and not clicked')
         if row.get("click") and "reward" in rows:  # a gap is 0 only where nothing was clicked
             _filled(row, "reward")
     elif row.get("click") or row.get("reward"):
@@ -208,6 +225,8 @@ def _join(rows: Rows, group: list[tuple[int, Row]]) -> Row:
     shown = [by_position[position] for position in sorted(by_position)]
     joined |= {"slate": [row["item_id"] for row in shown], "candidates": [row["item_id"] for _, row in group]}
     joined |= {plural: [row[name] for _, row in group] for plural, name in _ITEM_COLUMNS.items() if name in rows}
+    if "session_id" not in rows:
+        joined["position"] = shown[0]["position"]
     if "click" in rows:
         joined["clicks"] = [row["click"] for row in shown]
     if "reward" in rows:

@@ -10,9 +10,18 @@ import gymnasium as gym
 import numpy as np
 import torch
 from peft import LoraConfig
-from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    set_seed,
+)
 
 from trl_ext.errors import UsageError
+from trl_ext.models.classifiers import head_of
 from trl_ext.models.loading import load_tokenizer, naming_failure
 from trl_ext.models.positions import max_positions
 from trl_ext.slateq.config import SlateQConfig
@@ -31,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 _PROBE_SLATES = 1_000
 _LARGEST_USER_GAIN = 10.0
+_SIMILARITY_SLOPE = 5.0  # until logs give a better one
 _COPIED_OPTIONS = (
     *("hidden_size", "head_layers", "null_value", "choice_model", "slate_optimizer"),
     *("freeze_backbone", "pooling", "max_text_length", "text_cache_size"),
@@ -44,7 +54,7 @@ class Sample:
     observation: Observation
     reward: np.ndarray
     ids: dict[str, list[str]]  # for each input that could be read as ids, those that get an embedding
-    position_weights: np.ndarray
+    position_weights: np.ndarray  # empty if the data does not say where items stood
     has_unshown: bool
 
 
@@ -55,7 +65,8 @@ def sample_logs(logs: SlateLogs, args: SlateQConfig) -> Sample:
         counts = Counter(seen[key][shown] if key in ITEM_KEYS else seen[key])
         ids[key] = [name for name, count in counts.items() if count >= args.min_id_count]
     has_unshown = bool(logs.observation["item_mask"].sum() > shown.sum())
-    return Sample(logs.observation, logs.reward, ids, fit_position_weights(logs), has_unshown)
+    positions = fit_position_weights(logs) if logs.has_positions else np.ones(0)
+    return Sample(logs.observation, logs.reward, ids, positions, has_unshown)
 
 
 def sample_users(users: Users, args: SlateQConfig) -> Sample:
@@ -105,6 +116,7 @@ def build_ranker(
         vocabulary_sizes={key: len(vocabulary) + 1 for key, vocabulary in vocabularies.items()},
         reward_scale=args.reward_scale or (float(rewards.mean()) if len(rewards) else 1.0),
         user_gain=1 / max(1 - args.discount, 1 / _LARGEST_USER_GAIN),  # a user's value sums many rewards
+        keeps_query_end=True,
         learns_choice=choice_fn is None,
         num_positions=len(sample.position_weights) if args.position_bias and choice_fn is None else 0,
         support_threshold=args.support_threshold if sample.has_unshown else 0.0,
@@ -129,6 +141,8 @@ def build_ranker(
     if ranker.position_bias is not None:  # start as the position-only model, so that items explain only what it cannot
         untrained_weight = 1.0 if args.choice_model == "logit" else np.log(2)
         ranker.position_bias.data.copy_(torch.from_numpy(np.log(sample.position_weights / untrained_weight)))
+    if ranker.choice_head is not None and config.compares_texts:
+        ranker.choice_head.start_from_similarity(_SIMILARITY_SLOPE, 0.0)
     return ranker
 
 
@@ -155,14 +169,26 @@ def _load_backbone(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     if isinstance(backbone, str):
         with naming_failure("text model", backbone):
-            backbone = AutoModel.from_pretrained(backbone, dtype=torch.float32)
+            stored = AutoConfig.from_pretrained(backbone)
+            scores_pairs = _scores_pairs(" ".join(stored.architectures or ()), stored, config)
+            auto_class = AutoModelForSequenceClassification if scores_pairs else AutoModel
+            backbone = auto_class.from_pretrained(backbone, dtype=torch.float32)
     tokenizer = tokenizer or load_tokenizer(backbone.name_or_path)
-    model = backbone.base_model.float()
+    config.cross_encoder = _scores_pairs(type(backbone).__name__, backbone.config, config)
+    model = (backbone if config.cross_encoder else backbone.base_model).float()
+    if config.cross_encoder and model.config.pad_token_id is None:  # a causal one finds the last token by it
+        model.config.pad_token_id = tokenizer.pad_token_id or 0
     config.backbone = model.config.to_dict() | {"is_encoder_decoder": model.config.is_encoder_decoder}
     limit = min(max_positions(model.config) or tokenizer.model_max_length, tokenizer.model_max_length)
     if config.max_text_length > limit:
         raise UsageError(f"max_text_length={config.max_text_length} is more than the text model's {limit}. Lower it.")
-    return encoder_of(model), tokenizer
+    return model if config.cross_encoder else encoder_of(model), tokenizer
+
+
+def _scores_pairs(class_name: str, backbone: PreTrainedConfig, config: RankerConfig) -> bool:
+    """Whether it is a cross-encoder, and the data has pairs for it."""
+    has_one_score = head_of(class_name) == "texts" and backbone.num_labels == 1
+    return has_one_score and config.compares_texts and not backbone.is_encoder_decoder
 
 
 def _plain(lora: LoraConfig) -> dict[str, Any]:

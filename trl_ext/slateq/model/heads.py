@@ -16,6 +16,7 @@ class Texts(NamedTuple):
     index: Tensor  # type: ignore[assignment]
 
 
+SIMILARITY_GAIN = 10  # cosines differ by tenths
 Inputs = Mapping[str, Tensor | Texts]
 
 
@@ -101,8 +102,15 @@ class Head(nn.Module):
         if self.similarity_bias is not None:
             self.similarity_bias.zero_()
 
+    @torch.no_grad()
+    def start_from_similarity(self, slope: float, intercept: float) -> None:
+        """Make a new head's score this line of the text model's own, so that the rest learns a correction."""
+        assert self.similarity_bias is not None
+        self.similarity_bias.fill_(slope / SIMILARITY_GAIN)
+        self.user_terms.bias[0] = intercept / self._user_gain
+
     def forward(self, inputs: Inputs, similarity: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`(batch, candidates)` and `(batch,)`. `similarity` is the cosine of the query and each item's text."""
+        """`(batch, candidates)` and `(batch,)`. `similarity` is the text model's score of the query and each item."""
         items, user = self.item(inputs), self.user(inputs)
         user = self.user_bias.expand(len(items), -1) if user is None else user + self.user_bias
         user = torch.cat([user, user.relu()], -1)
@@ -112,7 +120,7 @@ class Head(nn.Module):
             pair = pair + layer(pair).relu()
         scores = pair @ self.pair_term.weight[0] + (self.item_bias(inputs) + items @ direction.mT)[..., 0]
         if self.similarity_bias is not None and similarity is not None:
-            scores = scores + 10 * self.similarity_bias * similarity  # cosines differ by tenths
+            scores = scores + SIMILARITY_GAIN * self.similarity_bias * similarity
         shared, null = self.user_terms(user).unbind(-1)
         shared = self._user_gain * shared
         return scores + shared[:, None], null + shared

@@ -1,6 +1,7 @@
 """The ranker: a Q head and a choice head on features, ids or a text model."""
 
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -8,20 +9,24 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError
 from trl_ext.slateq.learning.losses import is_supported
+from trl_ext.slateq.model.baselines import BASELINES_FILE, Baselines
 from trl_ext.slateq.model.choice import ChoiceFunction, log_weights_of, supplied_log_weights
 from trl_ext.slateq.model.heads import Head, Standardizer, Texts
 from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.model.requests import read_request
 from trl_ext.slateq.model.scores import Scores
-from trl_ext.slateq.model.text import TextEncoder, add_lora, encoder_of
-from trl_ext.slateq.slates import as_slate_size
+from trl_ext.slateq.model.serving import Serving
+from trl_ext.slateq.model.text import CrossEncoder, TextEncoder, add_lora, encoder_of
+from trl_ext.slateq.slates import as_slate_size, check_method
+
+logger = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "vocabularies.json"
 _VOCABULARY_VERSION = 1
@@ -52,19 +57,22 @@ class Ranker(PreTrainedModel):
         super().__init__(config)
         self.vocabularies: dict[str, dict[str, int]] = {}  # 0 stands for every id that is not listed
         self.choice_fn: ChoiceFunction | None = None
+        self.baselines: Baselines | None = None
         self.standardizers = nn.ModuleDict({key: Standardizer(size) for key, size in config.feature_sizes.items()})
         widths = dict(config.feature_sizes)
         self.text: TextEncoder | None = None
         if config.backbone:
+            if encoder is None and config.cross_encoder:
+                encoder = AutoModelForSequenceClassification.from_config(config.backbone_config())
             encoder = encoder or encoder_of(AutoModel.from_config(config.backbone_config()))
             if config.lora:
                 add_lora(encoder, config.lora)
-            self.text = TextEncoder(encoder, config.pooling, config.max_text_length, config.text_cache_size)
+            self.text = (CrossEncoder if config.cross_encoder else TextEncoder)(encoder, config)
             widths |= dict.fromkeys(config.text_inputs, encoder.config.hidden_size)
 
         # The heads share nothing but the text model: the noise of TD errors would drown the signal of the clicks.
         def head(user_gain: float = 1.0) -> Head:
-            compares = len(config.text_inputs) == 2
+            compares = config.compares_texts
             return Head(widths, config.vocabulary_sizes, config.hidden_size, config.head_layers, user_gain, compares)
 
         self.q_head = head(config.user_gain)
@@ -84,6 +92,11 @@ class Ranker(PreTrainedModel):
     def trains_backbone(self) -> bool:
         return self.text is not None and bool(self.config.lora or not self.config.freeze_backbone)
 
+    @property
+    def serving(self) -> Serving:
+        """What `rank` goes by, and why."""
+        return Serving(**self.config.serving)
+
     def mark_trainable(self) -> None:
         if self.text is not None:
             for name, parameter in self.text.named_parameters():
@@ -97,11 +110,10 @@ class Ranker(PreTrainedModel):
 
     def forward(self, observation: Observation, q_only: bool = False) -> Scores:
         """With `q_only`, every head but the Q head is skipped and gives zeros."""
-        inputs = self._read(observation)
+        inputs, similarity = self._read(observation)
         mask = torch.from_numpy(observation["item_mask"]).to(self.device)
         # In bf16 a value near 250 has steps of 1, more than most items differ by.
         with torch.autocast(mask.device.type, enabled=False):
-            similarity = _similarity(inputs.get("query"), inputs.get("item_texts"))
             q_values, null_q = (self.config.reward_scale * q for q in self.q_head(inputs, similarity))
             log_weights, null_log_weight = torch.zeros_like(q_values), torch.zeros_like(null_q)
             supported, shown_logits = torch.ones_like(mask), torch.zeros_like(q_values)
@@ -117,9 +129,11 @@ class Ranker(PreTrainedModel):
             null_q = null_q * 0
         # A copy, since DDP takes a parameter that is returned as it is for unused.
         position_bias = q_values.new_zeros(1) if self.position_bias is None else self.position_bias.clone()
-        return Scores(q_values, null_q, log_weights, null_log_weight, position_bias, mask, supported, shown_logits)
+        return Scores(
+            q_values, null_q, log_weights, null_log_weight, position_bias, mask, supported, shown_logits, similarity
+        )
 
-    def _read(self, observation: Observation) -> dict[str, Tensor | Texts]:
+    def _read(self, observation: Observation) -> tuple[dict[str, Tensor | Texts], Tensor | None]:
         self.check_inputs(observation)
         inputs: dict[str, Tensor | Texts] = {}
         device, mask = self.device, observation["item_mask"]
@@ -130,9 +144,10 @@ class Ranker(PreTrainedModel):
             if key in observation:
                 ids.flat[:] = [vocabulary.get(name, 0) for name in observation[key].flat]
             inputs[key] = torch.from_numpy(ids).to(device)
-        if self.text is not None:
-            inputs |= {key: self.text(observation[key], not self.trains_backbone) for key in self.config.text_inputs}
-        return inputs
+        if self.text is None:
+            return inputs, None
+        texts, similarity = self.text.read(observation, not self.trains_backbone)
+        return inputs | texts, similarity
 
     def check_inputs(self, observation: Observation) -> None:
         """Refuse data that lacks what this ranker reads. Missing ids count as unseen, unless they are all it reads."""
@@ -145,6 +160,11 @@ class Ranker(PreTrainedModel):
                 raise UsageError(
                     f"{key} has {found} numbers, and this ranker was trained on {size}. Pass the same ones."
                 )
+
+    def warn_of_missing_ids(self, inputs: Collection[str], source: str) -> None:
+        if absent := sorted(self.vocabularies.keys() - inputs):
+            message = "This ranker reads %s, which %s lacks: every row counts as unseen. See --log_columns."
+            logger.warning(message, " and ".join(absent), source)
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
@@ -159,13 +179,31 @@ class Ranker(PreTrainedModel):
 
     @torch.no_grad()
     def score(self, observation: Observation) -> Scores:
+        """What the heads say."""
         with self.without_dropout():
             return self.forward(observation)
+
+    @torch.no_grad()
+    def compare_texts(self, observation: Observation) -> Tensor:
+        """The text model's own score `(batch, candidates)` of each query and item."""
+        with self.without_dropout():
+            similarity = self._read(observation)[1]
+        assert similarity is not None
+        return similarity
+
+    def served_scores(self, observation: Observation) -> Scores:
+        """`score`, shrunk to what held-out sessions bore out."""
+        return self.serving.adjust(self.score(observation), observation, self.baselines, self.config.reward_scale)
+
+    def choose(self, scores: Scores, filled: Tensor, method: str | None = None) -> Tensor:
+        """The slates to serve, from `served_scores`. `filled` `(batch, slate_size)` says which positions to fill."""
+        serving = self.serving
+        return serving.choose(scores, filled, check_method(method or serving.optimizer or self.config.slate_optimizer))
 
     def rank(
         self, user: Any, candidates: Any, slate_size: int, *, mask: Any = None, method: str | None = None
     ) -> Tensor:
-        """Choose a slate for each user.
+        """Choose a slate for each user, by long-term value or by click chance, as `serving` says.
 
         Args:
             user: Features `(batch, features)`, a list of texts or ids, or a dict of several inputs by name. A single
@@ -181,9 +219,9 @@ class Ranker(PreTrainedModel):
             Indices `(batch, slate_size)` into each row's candidates, on the CPU, in the order to show them.
         """
         slate_size = as_slate_size(slate_size)
-        scores = self.score(read_request(self.config, user, candidates, mask))
+        scores = self.served_scores(read_request(self.config, user, candidates, mask))
         filled = scores.mask.new_ones(len(scores.mask), slate_size)
-        return scores.choose(filled, method or self.config.slate_optimizer).cpu()
+        return self.choose(scores, filled, method).cpu()
 
     # Saving and loading
 
@@ -191,6 +229,9 @@ class Ranker(PreTrainedModel):
         if is_main_process:
             listed = {key: list(vocabulary) for key, vocabulary in self.vocabularies.items()}
             write_json(Path(save_directory) / VOCABULARY_FILE, {"ids": listed}, _VOCABULARY_VERSION)
+            self.config.has_baselines = self.baselines is not None
+            if self.baselines is not None:
+                self.baselines.save(Path(save_directory))
             (Path(save_directory) / f"{_LOADER}.py").write_text(_LOADER_CODE, encoding="utf-8")
             self.config.auto_map = {"AutoConfig": f"{_LOADER}.RankerConfig", "AutoModel": f"{_LOADER}.Ranker"}
             if self.text is not None and self.text.tokenizer is not None:
@@ -221,6 +262,8 @@ class Ranker(PreTrainedModel):
         try:
             vocabularies = read_vocabularies(Path(cached_file(str(name_or_path), VOCABULARY_FILE, **hub_options)))
             ranker = super().from_pretrained(name_or_path, *args, **options)
+            if ranker.config.has_baselines:
+                ranker.baselines = Baselines.load(Path(cached_file(str(name_or_path), BASELINES_FILE, **hub_options)))
         except OSError as error:
             raise UsageError(
                 f'"{name_or_path}" holds no ranker ({str(error).splitlines()[0]}). Pass the output_dir of a SlateQ run.'
@@ -245,12 +288,6 @@ def number_ids(names: Mapping[str, list[str]]) -> dict[str, dict[str, int]]:
 
 def read_vocabularies(path: Path) -> dict[str, dict[str, int]]:
     return number_ids(read_json(path, _VOCABULARY_VERSION)["ids"])
-
-
-def _similarity(query: Tensor | Texts | None, items: Tensor | Texts | None) -> Tensor | None:
-    if not isinstance(query, Texts) or not isinstance(items, Texts):
-        return None
-    return (query.embeddings @ items.embeddings.T)[query.index[:, None], items.index]
 
 
 AutoConfig.register(RankerConfig.model_type, RankerConfig, exist_ok=True)

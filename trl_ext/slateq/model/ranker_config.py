@@ -6,7 +6,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from trl_ext.errors import check_format_version
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class RankerConfig(PreTrainedConfig):
@@ -19,8 +19,8 @@ class RankerConfig(PreTrainedConfig):
     model_type = "slateq_ranker"
 
     def __init__(self, **settings: Any) -> None:
-        self.format_version = settings.pop("format_version", _FORMAT_VERSION)
-        check_format_version(self.format_version, _FORMAT_VERSION, "The ranker's config.json")
+        check_format_version(settings.pop("format_version", 1), _FORMAT_VERSION, "The ranker's config.json")
+        self.format_version = _FORMAT_VERSION  # what version 1 lacks has a default that ranks as it did
         # How each input is read: as that many numbers, as one of that many ids, or by the text model.
         self.feature_sizes: dict[str, int] = settings.pop("feature_sizes", {})
         self.vocabulary_sizes: dict[str, int] = settings.pop("vocabulary_sizes", {})
@@ -37,7 +37,14 @@ class RankerConfig(PreTrainedConfig):
         self.support_threshold: float = settings.pop("support_threshold", 0.0)
         self.slate_optimizer: str = settings.pop("slate_optimizer", "exact")
 
+        # From logs: the fields of `Serving`, and the discount, n_step and target that Q was trained with.
+        self.serving: dict[str, Any] = settings.pop("serving", {})
+        self.lookahead: dict[str, Any] | None = settings.pop("lookahead", None)
+        self.has_baselines: bool = settings.pop("has_baselines", False)
+
         self.backbone: dict[str, Any] | None = settings.pop("backbone", None)
+        self.cross_encoder: bool = settings.pop("cross_encoder", False)
+        self.keeps_query_end: bool = settings.pop("keeps_query_end", False)
         self.lora: dict[str, Any] | None = settings.pop("lora", None)
         self.freeze_backbone: bool = settings.pop("freeze_backbone", True)
         self.pooling: str = settings.pop("pooling", "mean")
@@ -52,6 +59,10 @@ class RankerConfig(PreTrainedConfig):
     @property
     def inputs(self) -> list[str]:
         return [*self.feature_sizes, *self.text_inputs, *self.vocabulary_sizes]
+
+    @property
+    def compares_texts(self) -> bool:
+        return len(self.text_inputs) == 2
 
     def backbone_config(self) -> PreTrainedConfig:
         settings = dict(self.backbone or {})

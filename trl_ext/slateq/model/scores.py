@@ -1,6 +1,7 @@
 """What a ranker says of a batch, and the slates that follow from it."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +21,30 @@ class Scores(NamedTuple):
     mask: Tensor
     supported: Tensor
     shown_logits: Tensor
+    similarity: Tensor | None = None  # the text model's own score of each query and item
+
+    @staticmethod
+    def join(batches: Sequence["Scores"]) -> "Scores":
+        """The rows of all batches, on the CPU."""
+        parts = zip(Scores._fields, zip(*batches, strict=True), strict=True)
+        joined: dict[str, Any] = {name: torch.cat(each).cpu() for name, each in parts if each[0] is not None}
+        return Scores(**joined | {"position_bias": batches[0].position_bias.cpu()})
+
+    def of_items(self, slate: Tensor) -> "Scores":
+        """Of the candidates that `slate` points at, in its order; -1 is an empty position."""
+        parts = {name: part for name, part in self._asdict().items() if part is not None and part.ndim == 2}
+        parts = {name: part.gather(1, slate.clamp(min=0)) for name, part in parts.items()}
+        return self._replace(**parts | {"mask": parts["mask"] & (slate >= 0)})
+
+    def with_falling_positions(self) -> "Scores":
+        return self._replace(position_bias=self.position_bias.sort(descending=True).values)
 
     def position_log_weights(self, size: int) -> Tensor:
         """`(size,)`. Positions past the last one trained on are seen as little as the least seen."""
         extra = self.position_bias.min().expand(max(size - len(self.position_bias), 0))
         return torch.cat([self.position_bias[:size], extra])
 
-    def _weights(self) -> tuple[Tensor, Tensor]:
+    def weights(self) -> tuple[Tensor, Tensor]:
         """Scaled so that the largest of a row is 1, which changes no probability and cannot overflow."""
         log_weights = self.log_weights.masked_fill(~self.mask, -torch.inf)
         largest = log_weights.amax(-1).maximum(self.null_log_weight)
@@ -34,7 +52,7 @@ class Scores(NamedTuple):
 
     def choose(self, filled: Tensor, method: str) -> Tensor:
         """The best slates. `filled` `(batch, slate_size)` says which positions to fill; the others get -1."""
-        weights, null_weight = self._weights()
+        weights, null_weight = self.weights()
         q_values, size = self.q_values, filled.shape[1]
         if not self.supported.all():
             # Top-k goes by weight * q, in which a heavy item comes last only if its q is negative too.
@@ -51,7 +69,7 @@ class Scores(NamedTuple):
         return slate.where(filled, -1)
 
     def _slate_weights(self, slate: Tensor) -> tuple[Tensor, Tensor]:
-        weights, null_weight = self._weights()
+        weights, null_weight = self.weights()
         seen = self.position_log_weights(slate.shape[1]).exp() * (slate >= 0)
         return weights.gather(1, slate.clamp(min=0)) * seen, null_weight
 

@@ -1,7 +1,7 @@
 """Any Hugging Face text model as an encoder of queries and items."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,9 +9,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
-from trl_ext.slateq.model.heads import Texts
+from trl_ext.slateq.model.heads import SIMILARITY_GAIN, Texts
+from trl_ext.slateq.model.observations import Observation
+from trl_ext.slateq.model.ranker_config import RankerConfig
 
 _CHUNK = 64
+
+
+class _Query(NamedTuple):
+    """A text that loses its start if it is too long, alone or with the item that a cross-encoder reads beside it."""
+
+    text: str
+    item: str | None = None
+
+
+_Key = str | _Query
+_Tokens = dict[str, list[int]]
 
 
 def encoder_of(model: PreTrainedModel) -> PreTrainedModel:
@@ -30,21 +43,35 @@ def add_lora(encoder: PreTrainedModel, lora: Mapping[str, Any]) -> None:
 class TextEncoder(nn.Module):
     """Unit-length embeddings. While no weight of the model is trained, each distinct text is encoded once."""
 
-    def __init__(self, model: PreTrainedModel, pooling: str, max_length: int, cache_size: int) -> None:
+    def __init__(self, model: PreTrainedModel, config: RankerConfig) -> None:
         super().__init__()
         self.model = model
         self.tokenizer: PreTrainedTokenizerBase | None = None
-        self._pooling, self._max_length, self._cache_size = pooling, max_length, cache_size
+        self._pooling, self._max_length = config.pooling, config.max_text_length
+        self._cache_size, self._inputs = config.text_cache_size, config.text_inputs
+        self._keeps_query_end = config.keeps_query_end
         self.forget()
 
     def forget(self) -> None:
         """Empty the cache. Call it after changing a frozen model's weights."""
-        self._slots: dict[str, int] = {}
+        self._slots: dict[_Key, int] = {}
         self._cache = torch.empty(0, device="cpu")  # not on the meta device, where from_pretrained builds models
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.forget()
         super()._load_from_state_dict(*args, **kwargs)
+
+    def read(self, observation: Observation, is_frozen: bool) -> tuple[dict[str, Texts], Tensor | None]:
+        """The embeddings of each text input, and with both the cosine `(batch, candidates)` of query and item."""
+        keys: dict[str, Any] = {key: observation[key] for key in self._inputs}
+        if "query" in keys and self._keeps_query_end:
+            keys["query"] = np.frompyfunc(_Query, 1, 1)(keys["query"])
+        texts = {key: self(each, is_frozen) for key, each in keys.items()}
+        if len(texts) < 2:
+            return texts, None
+        query, items = texts["query"], texts["item_texts"]
+        with torch.autocast(query.index.device.type, enabled=False):
+            return texts, (query.embeddings @ items.embeddings.T)[query.index[:, None], items.index]
 
     def forward(self, texts: np.ndarray, is_frozen: bool) -> Texts:
         flat = texts.ravel().tolist()
@@ -54,7 +81,7 @@ class TextEncoder(nn.Module):
         return Texts(embeddings.to(self.model.device), index.to(self.model.device))
 
     @torch.no_grad()
-    def _recall(self, texts: list[str]) -> Tensor:
+    def _recall(self, texts: list[_Key]) -> Tensor:
         new = [text for text in texts if text not in self._slots]
         if new and len(self._slots) + len(new) > self._cache_size:
             self.forget()
@@ -72,22 +99,77 @@ class TextEncoder(nn.Module):
             self._slots.update(zip(new, range(start, end), strict=True))
         return self._cache[torch.tensor([self._slots[text] for text in texts])]
 
-    def _encode(self, texts: list[str]) -> Tensor:
+    def _encode(self, texts: Sequence[_Key]) -> Tensor:
         if self.tokenizer is None:
             raise UsageError("This ranker has no tokenizer. Load it with Ranker.from_pretrained.")
-        tokens = self.tokenizer(texts, truncation=True, max_length=self._max_length)["input_ids"]
-        filler = self.tokenizer.pad_token_id or 0
-        rows = [torch.tensor(ids or [filler]) for ids in tokens]  # some tokenizers give an empty text no token
-        order = torch.tensor([len(row) for row in rows]).argsort(stable=True)  # like lengths need little padding
-        chunks = [self._pool([rows[place] for place in chunk], filler) for chunk in order.split(_CHUNK)]
-        return nn.functional.normalize(torch.cat(chunks), dim=-1)[order.argsort()]
+        rows, filler = self._tokenize(self.tokenizer, texts), self.tokenizer.pad_token_id or 0
+        # Like lengths need little padding.
+        order = torch.tensor([len(row["input_ids"]) for row in rows]).argsort(stable=True)
+        chunks = [self._embed(self._pad([rows[place] for place in chunk], filler)) for chunk in order.split(_CHUNK)]
+        return torch.cat(chunks)[order.argsort()]
 
-    def _pool(self, rows: list[Tensor], filler: int) -> Tensor:
-        device = self.model.device
-        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler).to(device)
-        lengths = torch.tensor([len(row) for row in rows], device=device)
-        mask = torch.arange(ids.shape[1], device=device) < lengths[:, None]
-        hidden = self.model(input_ids=ids, attention_mask=mask.long()).last_hidden_state.float()
+    def _tokenize(self, tokenizer: PreTrainedTokenizerBase, texts: Sequence[Any]) -> list[_Tokens]:
+        """`texts` are all of one kind."""
+        if isinstance(texts[0], str):
+            tokens = tokenizer(list(texts), truncation=True, max_length=self._max_length)
+        else:
+            tokens = self._cut_at_the_start(tokenizer, [query.text for query in texts])
+        return [{"input_ids": ids} for ids in tokens["input_ids"]]
+
+    def _cut_at_the_start(self, tokenizer: PreTrainedTokenizerBase, *texts: list[str]) -> Mapping[str, Any]:
+        side, tokenizer.truncation_side = tokenizer.truncation_side, "left"
+        try:
+            return tokenizer(*texts, truncation=True, max_length=self._max_length)
+        finally:
+            tokenizer.truncation_side = side
+
+    def _pad(self, rows: list[_Tokens], filler: int) -> dict[str, Tensor]:
+        # Some tokenizers give an empty text no token.
+        lengths = torch.tensor([max(len(row["input_ids"]), 1) for row in rows])
+        width, batch = int(lengths.max()), {}
+        for name in rows[0]:
+            padding = [filler if name == "input_ids" else 0] * width
+            batch[name] = torch.tensor([(row[name] + padding)[:width] for row in rows])
+        batch["attention_mask"] = (torch.arange(width) < lengths[:, None]).long()
+        return {name: tensor.to(self.model.device) for name, tensor in batch.items()}
+
+    def _embed(self, batch: dict[str, Tensor]) -> Tensor:
+        return self._pool(self.model(**batch).last_hidden_state, batch["attention_mask"])
+
+    def _pool(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        hidden, lengths = hidden.float(), mask.sum(1)
         if self._pooling == "mean":
-            return hidden.masked_fill(~mask[..., None], 0.0).sum(1) / lengths[:, None]
-        return hidden[:, 0] if self._pooling == "first" else hidden[torch.arange(len(rows)), lengths - 1]
+            pooled = hidden.masked_fill(mask[..., None] == 0, 0.0).sum(1) / lengths[:, None]
+        else:
+            pooled = hidden[:, 0] if self._pooling == "first" else hidden[torch.arange(len(hidden)), lengths - 1]
+        return nn.functional.normalize(pooled, dim=-1)
+
+
+class CrossEncoder(TextEncoder):
+    """A model that scores a query and an item read together. An item's embedding is that of the pair."""
+
+    def read(self, observation: Observation, is_frozen: bool) -> tuple[dict[str, Texts], Tensor]:
+        query, pair = observation["query"], np.frompyfunc(_Query, 2, 1)
+        items = np.where(observation["item_mask"], observation["item_texts"], "")
+        keys = {"query": pair(query, ""), "item_texts": pair(query[:, None], items)}
+        read = {key: self(each, is_frozen) for key, each in keys.items()}
+        scores = read["item_texts"].embeddings[:, -1][read["item_texts"].index]
+        texts = {key: Texts(each.embeddings[:, :-1], each.index) for key, each in read.items()}
+        return texts, scores / SIMILARITY_GAIN  # on the scale of a cosine
+
+    def _tokenize(self, tokenizer: PreTrainedTokenizerBase, texts: Sequence[Any]) -> list[_Tokens]:
+        """Of a pair that is too long, the query loses its start and the item its end, the longer one first."""
+        room = self._max_length - tokenizer.num_special_tokens_to_add(pair=True)
+        queries, items = map(list, zip(*texts, strict=True))
+        of_both = (tokenizer(each, add_special_tokens=False, verbose=False)["input_ids"] for each in (queries, items))
+        for place, (query, item) in enumerate(zip(*of_both, strict=True)):
+            if len(item) > (kept := max(room - len(query), room // 2)):
+                items[place] = tokenizer.decode(item[:kept])
+        tokens = self._cut_at_the_start(tokenizer, queries, items)
+        names = [name for name in ("input_ids", "token_type_ids") if name in tokens]
+        return [{name: tokens[name][place] for name in names} for place in range(len(texts))]
+
+    def _embed(self, batch: dict[str, Tensor]) -> Tensor:
+        """The embedding, and the score in a last column."""
+        output = self.model(**batch, output_hidden_states=True)
+        return torch.cat([self._pool(output.hidden_states[-1], batch["attention_mask"]), output.logits.float()], 1)

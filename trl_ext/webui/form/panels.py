@@ -79,12 +79,12 @@ _SUPERVISED: Layout = {
 }
 _SLATEQ: Layout = {
     "Data": (
-        "train_file eval_file dataset_name dataset_config items_file log_columns num_candidates slate_size "
-        "num_envs eval_episodes per_device_train_batch_size",
+        "train_file eval_file dataset_name dataset_config items_file log_columns all_candidates num_candidates "
+        "slate_size num_envs eval_episodes per_device_train_batch_size",
         "time_limit eval_wordings support_threshold min_id_count per_device_* gradient_accumulation_steps",
     ),
     "Ranker": (
-        f"model_name_or_path hidden_size head_layers choice_model slate_optimizer position_bias {_LORA}",
+        f"model_name_or_path hidden_size head_layers choice_model slate_optimizer serve position_bias {_LORA}",
         "null_value use_ids *backbone* pooling *text_* lora_* bf16 fp16",
     ),
     "Learning": (

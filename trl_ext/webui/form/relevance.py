@@ -55,7 +55,7 @@ _SLATEQ: list[Rule[Any]] = [
     Rule(
         "logs",
         lambda c: c.train_file or c.dataset_name,
-        (*slateq.LOG_OPTIONS, "eval_file", "items_file", "log_columns"),
+        (*slateq.LOG_OPTIONS, "eval_file", "items_file", "log_columns", "all_candidates"),
     ),
     Rule(
         "the simulator",

@@ -1,0 +1,83 @@
+"""Score a slate ranker on click logs beside its baselines, and write report.json.
+
+  trl-ext evaluate --model_name_or_path runs/slateq-1 --eval_file new_clicks.csv
+
+The names of the columns default to those of the ranker's own run.
+"""
+
+import logging
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+from trl_ext.data.files import FILE_FORMS
+from trl_ext.errors import UsageError, require_flags
+from trl_ext.scripts.outcome import verdict_lines
+from trl_ext.scripts.parsing import Options, parse_options
+from trl_ext.scripts.report import versions
+from trl_ext.scripts.slate_report import conclusions, print_logs
+from trl_ext.scripts.trained import report_of
+from trl_ext.slateq import Ranker
+from trl_ext.slateq.evaluation.baselines import fit_baselines
+from trl_ext.slateq.evaluation.measures import evaluate_on_logs
+from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
+from trl_ext.slateq.logs.cells import parse_columns
+from trl_ext.slateq.logs.reading import SlateLogs, read_logs
+from trl_ext.training.options import CONFIG_FILE, check_options, option
+from trl_ext.training.report_file import REPORT_FILE, store_report
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class RankerEvaluation:
+    """The ranker, and the logs to score it on."""
+
+    model_name_or_path: str | None = option(None, "The output_dir of a SlateQ run, or its Hub id.")
+    eval_file: str | None = option(None, f"Click logs that it has not seen: {FILE_FORMS}.")
+    train_file: str | None = option(None, "Logs to fit the baselines on. By default, the ranker's own are used.")
+    items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
+    log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    all_candidates: bool = option(False, "Any item could have been shown in any slate.")
+    output_dir: str | None = option(None, "A new folder for report.json. By default, runs/evaluate-N.")
+    per_device_eval_batch_size: int = option(256, "Logged slates scored at once.", low=1)
+    use_cpu: bool = option(False, "Stay on the CPU, though there is a GPU.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        require_flags(self, "model_name_or_path", "eval_file")
+
+    def read(self, path: str, ranker: Ranker) -> SlateLogs:
+        logs = read_logs(path, self.items_file, parse_columns(self.log_columns), all_candidates=self.all_candidates)
+        ranker.check_inputs(logs.observation)
+        ranker.warn_of_missing_ids(logs.observation, logs.source)
+        return logs
+
+
+def _as_trained(options: Options) -> Options:
+    run = report_of(options["model_name_or_path"]).get("config", {})
+    return {name: run[name] for name in ("log_columns", "all_candidates") if name in run}
+
+
+def main() -> None:
+    (options,) = parse_options(
+        (RankerEvaluation,), {}, description=__doc__, run_name="evaluate", adapt_defaults=_as_trained
+    )
+    folder, batch_size = Path(options.output_dir), options.per_device_eval_batch_size
+    if any((folder / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
+        raise UsageError(f"{folder} holds a run or a report already. Pass another --output_dir.")
+    ranker = Ranker.from_pretrained(options.model_name_or_path)
+    if not options.use_cpu and torch.accelerator.is_available():
+        ranker.to(torch.accelerator.current_accelerator())
+    logs, baselines = options.read(options.eval_file, ranker), ranker.baselines
+    if options.train_file:
+        baselines = fit_baselines(ranker, options.read(options.train_file, ranker), batch_size)
+    elif baselines is None:
+        logger.warning("This ranker keeps no baselines. For popularity and a linear model, pass --train_file.")
+    metrics = evaluate_on_logs(ScoredLogs(ranker, logs, ranker.baselines, batch_size), baselines)
+    report = {"after": metrics} | conclusions(ranker, metrics)
+    store_report(folder, report | {"versions": versions(), "config": asdict(options)})
+    print_logs(report)
+    print("\n".join(verdict_lines(report)), flush=True)
+    logger.info("report.json is in %s", folder)

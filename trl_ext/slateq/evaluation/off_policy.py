@@ -1,0 +1,96 @@
+"""The reward that the ranker, or a random policy, would have got in the logged states."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trl_ext.slateq.evaluation.estimates import allow_for_rare, self_normalized, session_mean
+from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.model.scores import Scores
+
+_ENOUGH_ROWS, _ENOUGH_CLICKS = 30, 10
+NO_CANDIDATES = (
+    "There is no off-policy estimate: the logs have propensities, and do not say what else could have been shown. "
+    'Add "candidates", or pass --all_candidates if any item could.'
+)
+
+
+def off_policy_metrics(logs: SlateLogs, scores: Scores, slate: np.ndarray, click_reward: float) -> dict[str, float]:
+    """`slate` is the ranker's own for each row. `scores` and `click_reward` make the model of rewards."""
+    if logs.propensity is None and logs.item_propensities is None:
+        return {}
+    logged = session_mean(logs.reward, logs.session)
+    metrics = allow_for_rare(logged, *_range(logs.reward, click_reward)).named("logged_reward")
+    if not logs.has_candidates:
+        return metrics
+    shown, candidates = logs.slate >= 0, logs.observation["item_mask"].sum(1, keepdims=True)
+    of_logged, of_own, of_random = click_reward * _click_chances(scores, logs.slate, slate) * shown
+    agrees, left = slate == logs.slate, (candidates - shown.cumsum(1) + 1).clip(min=1)
+    policies = {  # the chance of the logged item, of that item given those before it, and the modelled reward
+        "": (agrees, agrees, of_own.sum(1)),
+        "random_": (1 / candidates, 1 / left, of_random.sum(1)),
+    }
+    for policy, (alone, in_turn, modelled) in policies.items():
+        kinds = {}
+        if logs.propensity is not None:
+            weights = np.where(shown, in_turn, 1.0).prod(1) / logs.propensity
+            kinds[policy] = logs.reward[:, None], of_logged.sum(1, keepdims=True), weights[:, None]
+        if logs.item_propensities is not None:
+            # An empty position is empty under both policies: it earns nothing, with weight 1.
+            weights = np.where(shown, alone / logs.item_propensities, not logs.has_lone_impressions)
+            parts = logs.rewards, of_logged, weights
+            joined = (part.sum(1, keepdims=True) if logs.has_lone_impressions else part for part in parts)
+            kinds[f"{policy}item_"] = tuple(joined)  # type: ignore[assignment]
+        for prefix, (rewards, predicted, weights) in kinds.items():
+            estimates = _estimates(rewards, predicted, weights, modelled, logs.session, click_reward)
+            metrics |= {prefix + name: value for name, value in estimates.items()}
+    return metrics
+
+
+def has_too_little_data(metrics: Mapping[str, float], prefix: str) -> bool:
+    rows, clicks = (metrics[f"{prefix}snips_effective_{unit}"] for unit in ("rows", "clicks"))
+    return rows < _ENOUGH_ROWS or clicks < _ENOUGH_CLICKS
+
+
+def _range(rewards: np.ndarray, click_reward: float) -> tuple[float, float]:
+    return min(float(rewards.min()), 0.0), max(float(rewards.max()), click_reward)
+
+
+def _estimates(
+    rewards: np.ndarray,
+    predicted: np.ndarray,
+    weights: np.ndarray,
+    modelled: np.ndarray,
+    session: np.ndarray,
+    click_reward: float,
+) -> dict[str, float]:
+    """Self-normalised, and doubly robust (Dudík et al. 2011): the model's reward plus its weighted errors."""
+    plain = self_normalized(rewards, weights, session)
+    errors = np.column_stack([rewards - predicted, modelled])
+    robust = self_normalized(errors, np.column_stack([weights, np.ones(len(weights))]), session)
+    bounds = (*_range(rewards, click_reward), rewards.shape[1])
+    paid = weights[(rewards != 0) & (weights > 0)]
+    return {
+        **allow_for_rare(plain, *bounds).named("snips_reward"),
+        **allow_for_rare(plain if np.isnan(plain.low) else robust, *bounds).named("dr_reward"),
+        "snips_effective_rows": plain.effective_rows,
+        "snips_effective_clicks": float(paid.sum() ** 2 / np.square(paid).sum()) if len(paid) else 0.0,
+    }
+
+
+def _click_chances(scores: Scores, logged: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """`(3, rows, positions)`: of the logged item, the ranker's and a random one, each beside average rivals.
+
+    So a chance depends on the item and its position alone, as the estimates by position need.
+    """
+    weights, null = (part.double().numpy() for part in scores.weights())
+    mask = scores.mask.numpy()
+    seen = scores.position_log_weights(logged.shape[1]).exp().numpy() * (logged >= 0)
+    rivals = (seen.sum(1, keepdims=True) - seen) * (weights.sum(1) / mask.sum(1))[:, None] + null[:, None]
+    chances, rows = np.zeros((3, *logged.shape)), np.arange(len(logged))
+    for position in range(logged.shape[1]):
+        placed = weights * seen[:, position, None]
+        chance = placed / (placed + rivals[:, position, None]).clip(min=np.finfo(float).tiny)
+        of_random = chance.sum(1) / mask.sum(1)
+        chances[:, :, position] = chance[rows, logged[:, position]], chance[rows, own[:, position]], of_random
+    return chances

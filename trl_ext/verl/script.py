@@ -1,23 +1,17 @@
 """Finding the `key=value` overrides of a verl command in a pasted shell script, without running it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from trl_ext.errors import UsageError
+from trl_ext.verl.shell import Branch, Shell
+from trl_ext.verl.words import Reading, is_known, shown
 
-# shlex forgets which quotes a word had, and so whether its `$` is a variable.
-_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*+\))*+\)|`[^`]*+`"
-_VARIABLE = r"\$\{(?:[^{}]|\{[^{}]*+\})*+\}|\$(?:[A-Za-z_]\w*+|[\d@*])"
-_PIECE = rf"""'[^']*+'|"(?:\\.|{_SUBSTITUTION}|[^"\\])*+"|\\.|{_SUBSTITUTION}|{_VARIABLE}|[^\s'"\\;|&()<>]"""
-_TOKEN = re.compile(
-    rf"(?P<skip>[^\S\n]+|#[^\n]*|\d?[<>]+&?[^\S\n]*(?:{_PIECE})*+)|(?P<mark>[\n;|&()])|(?P<word>(?:{_PIECE})++)",
-    re.DOTALL,
-)
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([\w@/.]+)=(.*)", re.DOTALL)
-_UNKNOWN = "\0"  # stands for what only a shell could know
-_MOST_CHARACTERS = 200_000
+_PROGRAM = re.compile(r"(?:[^\s=]*[./])?(main_\w+|\w+_main|\w*sft_trainer\w*)(?:\.py)?")
+_NOT_PPO = re.compile(r"main_(generation|eval)\w*|\w*sft_trainer\w*")
+_PASTE = "Paste a command: python3 -m verl.trainer.main_ppo key=value ..."
 
 
 @dataclass
@@ -28,123 +22,85 @@ class Overrides:
 
 
 def read_overrides(script: str) -> Overrides:
-    """Variables and arrays that the script sets are filled in. `$HOME` becomes `~`."""
-    variables: dict[str, list[str]] = {"HOME": ["~"], "@": [], "*": []}
-    calls = []
-    for words, array in _commands(_tidy(script)):
-        words = words[1:] if words[:1] in (["export"], ["local"], ["readonly"]) else words
-        while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
-            name, appends, value = assignment.groups()
-            values = [_expand(value, variables)] if array is None else [v for _, v in _arguments(array, variables)]
-            variables[name] = _bounded((variables.get(name, []) if appends else []) + values)
-            words = words[1:]
-        if any(_is_trainer(word) for word in words) or (words and "." in _key(_expand(words[0], variables))):
-            calls.append((any(map(_is_trainer, words)), list(_arguments(words, variables))))
-    if (count := sum(names_trainer for names_trainer, _ in calls)) > 1:
-        raise UsageError(f"The text holds {count} verl commands. Paste one of them.")
+    """As bash would pass them, given no arguments and none of the variables that have defaults. `$HOME` becomes `~`."""
+    reading = Reading()
+    reading.spend(len(script))
+    text = re.sub(r"(?m)^```.*$|^\$ |[\x00-\x02\ufeff]", "", re.sub(r"\r\n?", "\n", script))
+    branches = _branches(text, reading, obeys_exit=True)
+    if not branches and (branches := _branches(text, reading, obeys_exit=False)):
+        reading.note("As it stands, the script exits before it starts verl. It was read as if it went on.")
+    ways = [_overrides(branch, reading) for branch in branches]
     found = Overrides()
-    for _, arguments in calls:
-        start = next((index + 1 for index, (word, _) in enumerate(arguments) if _is_trainer(word)), 0)
-        for word, argument in arguments[start:]:
-            _note(found, word, argument)
+    for key in {key: None for way in ways for key in way}:
+        value = ways[0].get(key)
+        if any(way.get(key) != value for way in ways):
+            reading.spend(len(ways) ** 2 // 10)
+            found.unread.append(_undecided(key, ways, branches))
+        elif not is_known(key, value or ""):
+            spelled = shown(f"{key}={value}" if value else key)
+            found.unread.append(
+                f"{spelled}: it needs a shell, or a variable that the text does not set. Write its value."
+            )
+        elif value is not None:
+            found.values[key] = value
+        else:
+            found.unread.append(f"{key}: only key=value overrides are read, and no config file.")
     if not found.values:
-        raise UsageError("No verl option was found. Paste a command: python3 -m verl.trainer.main_ppo key=value ...")
+        raise UsageError(" ".join(["No verl option was found.", *found.unread[:3], _PASTE]))
+    found.unread += reading.notes
     return found
 
 
-def _note(found: Overrides, word: str, argument: str) -> None:
-    key = _key(argument)
-    if _UNKNOWN in argument:
-        found.values.pop(key, None)
-        found.unread.append(f"{word}: it needs a shell, or a variable that the text does not set. Write its value.")
-    elif key:
-        found.values[key] = argument.partition("=")[2]
-    elif argument:
-        found.unread.append(f"{argument}: only key=value overrides are read, and no config file.")
+def _branches(text: str, reading: Reading, obeys_exit: bool) -> list[Branch]:
+    """Those that start verl."""
+    shell = Shell(reading, lambda words: _is_override(words[0] if words else "") or bool(_program(words)), obeys_exit)
+    try:
+        return [branch for branch in shell.follow(text, Branch()) if branch.commands]
+    except RecursionError:
+        raise UsageError("The script is nested too deeply to follow. Paste the command alone.") from None
 
 
-def _key(argument: str) -> str:
-    return override[1] if (override := _OVERRIDE.fullmatch(argument)) else ""
+def _is_override(word: str) -> bool:
+    return bool((override := _OVERRIDE.fullmatch(word)) and "." in override[1])
 
 
-def _is_trainer(word: str) -> bool:
-    return bool(re.fullmatch(r"[\w./]*\b(main_\w+)(\.py)?", word))
+def _program(words: list[str]) -> tuple[str, list[str]] | None:
+    """The name of the program of verl's that a command starts, and its arguments."""
+    for place, word in enumerate(words[:200]):
+        if len(word) < 500 and (program := _PROGRAM.fullmatch(word)):
+            arguments = words[place + 1 :]
+            if ("verl" in word and words[place - 1] == "-m") or any(map(_is_override, arguments[:1000])):
+                return program[1], arguments
+    return None
 
 
-def _tidy(script: str) -> str:
-    """Without a Markdown fence, and with continued lines (bash's or PowerShell's) joined."""
-    _bounded([script])
-    script = script.lstrip("\ufeff").replace("\r\n", "\n")
-    return re.sub(r"(?m)^```.*$|(?<!\\)\\[ \t]*(?:\n|\Z)|(?<= )`\n", "", script)
+def _overrides(branch: Branch, reading: Reading) -> dict[str, str | None]:
+    """A word that is no override is a key with None."""
+    programs = [None if _is_override(words[0]) else _program(words) for words in branch.commands]
+    names = [program[0] for program in programs if program]
+    trainers = [name for name in names if not _NOT_PPO.fullmatch(name)]
+    if len(trainers) > 1:
+        raise UsageError(f"The text holds {len(trainers)} verl commands. Paste one of them.")
+    if names and not trainers:
+        raise UsageError(f"The text starts verl's {names[0]}, which is no PPO run. {_PASTE}")
+    if trainers and trainers[0] != "main_ppo":
+        reading.note(f"{trainers[0]}: it was read as main_ppo, whose defaults may differ.")
+    found: dict[str, str | None] = {}
+    for words, program in zip(branch.commands, programs, strict=True):
+        if trainers and not program:
+            reading.note(
+                f"No \\ joins {shown(words[0])} to the command, so bash would not pass it. It was read anyway."
+            )
+        for word in filter(None, words if not program else program[1] if program[0] in trainers else []):
+            override = _OVERRIDE.fullmatch(word)
+            found[override[1] if override else word] = override[2] if override else None
+    return found
 
 
-def _commands(script: str) -> Iterator[tuple[list[str], list[str] | None]]:
-    """Each command's words, with their quotes. For `NAME=( ... )`, the array's words come second."""
-    words: list[str] = []
-    array: list[str] | None = None
-    position = 0
-    while position < len(script):
-        if not (token := _TOKEN.match(script, position)):
-            rest = script[position:].splitlines()[0][:60]
-            raise UsageError(f"The quote that opens at {rest} is never closed. Paste the whole command.")
-        position, mark = token.end(), token["mark"]
-        if token["word"]:
-            (words if array is None else array).append(token["word"])
-        elif mark == "(" and words and words[-1].endswith("="):
-            array = []
-        elif mark and (array is None or mark == ")"):
-            yield words, array
-            words, array = [], None
-    yield words, array
-
-
-def _arguments(words: list[str], variables: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
-    """Each argument, after the word that it came from."""
-    size = 0
-    for word in words:
-        whole = re.fullmatch(r'"?\$\{?(\w+(?=\[[@*]\])|[@*])(?:\[[@*]\])?\}?"?', word)
-        if whole and whole[1] in variables:
-            pairs = [(item.replace(_UNKNOWN, "$..."), item) for item in variables[whole[1]]]
-        elif re.fullmatch(_VARIABLE, word):  # without quotes, the shell splits it
-            pairs = [(word, item) for item in _expand(word, variables).split()]
-        else:
-            pairs = [(word, _expand(word, variables))]
-        size += sum(len(item) + 1 for _, item in pairs)
-        _check_size(size)
-        yield from pairs
-
-
-def _expand(word: str, variables: dict[str, list[str]], in_quotes: bool = False) -> str:
-    pieces, size = [], 0
-    pattern = rf"\\.|{_SUBSTITUTION}|{_VARIABLE}|." if in_quotes else _PIECE + "|."
-    for piece in re.findall(pattern, word, re.DOTALL):
-        if len(piece) == 1:
-            pieces.append(piece)
-        elif piece[0] == "'":
-            pieces.append(piece[1:-1])
-        elif piece[0] == '"':
-            pieces.append(_expand(piece[1:-1], variables, in_quotes=True))
-        elif piece[0] == "\\":
-            pieces.append(piece if in_quotes and piece[1] not in '$`"\\' else piece[1])
-        else:
-            pieces.append(_value_of(piece, variables))
-        size += len(pieces[-1])
-        _check_size(size)
-    return "".join(pieces)
-
-
-def _value_of(reference: str, variables: dict[str, list[str]]) -> str:
-    parts = re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::?[-=](.*))?\}", reference, re.DOTALL)
-    if parts and (values := variables.get(parts[1] or parts[2])):
-        return values[0]
-    return _expand(parts[3], variables) if parts and parts[3] is not None else _UNKNOWN
-
-
-def _bounded(values: list[str]) -> list[str]:
-    _check_size(sum(len(value) + 1 for value in values))
-    return values
-
-
-def _check_size(size: int) -> None:
-    if size > _MOST_CHARACTERS:
-        raise UsageError(f"The command comes to more than {_MOST_CHARACTERS:,} characters. Paste the command alone.")
+def _undecided(key: str, ways: list[dict[str, str | None]], branches: list[Branch]) -> str:
+    """Names the conditions that part the two nearest branches that disagree."""
+    pairs = combinations(zip(ways, branches, strict=True), 2)
+    parting = min((a.guesses ^ b.guesses for (one, a), (other, b) in pairs if one.get(key) != other.get(key)), key=len)
+    conditions = " and ".join(sorted({condition for condition, _ in parting})) or "a condition"
+    values = " or ".join(dict.fromkeys("not given" if way.get(key) is None else str(way[key]) for way in ways))
+    return shown(f"{key}: it is {values}, by {conditions}, which only a shell can decide. Write its value.")

@@ -84,6 +84,9 @@ def test_nothing_in_the_text_is_run(tmp_path):
         ("actor_rollout_ref.rollout.name=sglang", "only vllm"),
         ("--config-name=mine", "no config file"),
         ("trainer.nnodes=2", "all 16 GPUs"),
+        ("trainer.n_gpus_per_node=6", "6 GPUs cannot share 256 completions evenly. 4 do"),
+        ("algorithm.filter_groups.enable=True", "there is a limit here"),
+        ("actor_rollout_ref.actor.optim.betas=[0.9]", "not two numbers"),
         ("some.new_key=1", "no equivalent"),
     ],
 )
@@ -148,7 +151,7 @@ def test_a_path_from_home_is_quoted_for_hydra():
 
 def test_clipping_that_is_off_here_is_not_exported_as_a_limit_of_zero():
     command = to_verl({"max_grad_norm": 0, "cliprange_value": None})
-    assert not any("grad_clip" in word for word in command.arguments)
+    assert not any("clip_grad" in word for word in command.arguments)
     assert {"max_grad_norm", "cliprange_value"} <= {note.partition("=")[0] for note in command.not_carried_over}
 
 
@@ -156,7 +159,7 @@ def test_clipping_that_is_off_here_is_not_exported_as_a_limit_of_zero():
     ("options", "message"),
     [
         ({"adv_estimator": "sentence_rloo"}, "no adv_estimator"),
-        ({"loss_type": "sapo"}, "no loss_type"),
+        ({"loss_type": "vespo"}, "no loss_type"),
         ({"freeze_encoder": True}, "no encoder-decoder"),
         ({"num_generations": 16, "per_device_train_batch_size": 8, "steps_per_generation": 2}, "whole groups"),
     ],
@@ -164,3 +167,113 @@ def test_clipping_that_is_off_here_is_not_exported_as_a_limit_of_zero():
 def test_a_run_that_verl_cannot_do_is_refused(options, message):
     with pytest.raises(UsageError, match=message):
         to_verl(options)
+
+
+def exported(launch=None, **options):
+    command = to_verl(options, accelerate_config=launch)
+    return dict(word.split("=", 1) for word in command.arguments[3:]), command.not_carried_over
+
+
+def imported(overrides):
+    """`@` stands for `actor_rollout_ref.`."""
+    return from_verl(f"{TRAINER} {overrides.replace('@', 'actor_rollout_ref.')}")
+
+
+OVERLONG = "reward_kwargs.overlong_buffer_cfg"
+# verl's config at 1dda039b takes the earlier spellings without a word, and reads only these.
+SPELLINGS = {
+    "custom_reward_function.path=a.py": "reward.custom_reward_function.path=a.py",
+    "custom_reward_function.name=f": "reward.custom_reward_function.name=f",
+    "reward_model.reward_manager=dapo": "reward.reward_manager.name=dapo",
+    f"+reward_model.{OVERLONG}.enable=True": f"+reward.{OVERLONG}.enable=True",
+    f"+reward_model.{OVERLONG}.len=9": f"+reward.{OVERLONG}.len=9",
+    "actor_rollout_ref.actor.grad_clip=0.3": "actor_rollout_ref.actor.optim.clip_grad=0.3",
+}
+
+
+def test_both_spellings_are_imported_and_the_one_that_verl_reads_is_exported():
+    earlier, current = imported(" ".join(SPELLINGS)), imported(" ".join(SPELLINGS.values()))
+    wanted = {"reward_funcs": ["a.py:f"], "reward_manager": "dapo", "overlong_buffer_length": 9, "max_grad_norm": 0.3}
+    assert earlier == current and wanted.items() <= current.options.items()
+    arguments = set(to_verl(current.options, 8).arguments)
+    assert {*SPELLINGS.values(), "critic.optim.clip_grad=0.3"} <= arguments and not arguments & SPELLINGS.keys()
+
+
+def test_a_group_of_one_is_pointed_out_where_the_trainer_will_refuse_it():
+    for estimator, is_noted in (("grpo", True), ("remax", False)):
+        notes = imported(f"algorithm.adv_estimator={estimator}").not_carried_over
+        assert any("Set num_generations" in note for note in notes) == is_noted
+
+
+def test_of_two_spellings_the_one_that_verl_reads_wins():
+    conversion = imported("@actor.optim.clip_grad=0.3 @actor.grad_clip=2")
+    assert conversion.options["max_grad_norm"] == 0.3
+    assert conversion.not_carried_over[0].startswith("actor_rollout_ref.actor.grad_clip=2: ")
+
+
+@pytest.mark.parametrize(
+    ("options", "overrides"),
+    [
+        # One step a rollout. verl numbers rollouts from 1, and trains the policy from the one that is named.
+        ({"critic_warmup": 2}, "trainer.critic_warmup=3"),
+        ({"adv_estimator": "remax"}, "trainer.use_v1=False @rollout.agent.num_workers=8"),
+        ({"loss_type": "cispo", "epsilon_high": 1.2}, "@actor.policy_loss.loss_mode=cispo @actor.clip_ratio_high=0.2"),
+        ({"loss_type": "sapo", "sapo_temperature_neg": 2.0}, "@actor.policy_loss.loss_mode=sapo @actor.tau_neg=2.0"),
+        ({"loss_type": "dr_grpo", "max_completion_length": 70}, "@actor.loss_scale_factor=70"),
+        ({"adam_beta2": 0.95}, "@actor.optim.betas=[0.9,0.95] critic.optim.betas=[0.9,0.95]"),
+        ({"chat_template_kwargs": {"think": False}}, "+data.apply_chat_template_kwargs.think=False"),
+        ({"reward_funcs": ["a/b"]}, "reward.reward_model.model_path=a/b reward.reward_model.rollout.name=vllm"),
+        ({"eval_temperature": 0.5, "seed": 3}, "@rollout.val_kwargs.temperature=0.5 @rollout.seed=3 data.seed=3"),
+        (
+            {"use_vllm": True, "vllm_importance_sampling_mode": "token_truncate"},
+            "algorithm.rollout_correction.rollout_is=token algorithm.rollout_correction.rollout_is_threshold=3.0",
+        ),
+    ],
+)
+def test_an_option_goes_to_its_keys_in_verls_units_and_comes_back(options, overrides):
+    command = to_verl(options)
+    assert set(overrides.replace("@", "actor_rollout_ref.").split()) <= set(command.arguments)
+    assert options.items() <= from_verl(str(command)).options.items()
+
+
+def test_dynamic_sampling_becomes_verls_filter_of_groups():
+    overrides, notes = exported(adv_estimator="grpo", dynamic_sampling_rounds=2)
+    assert (overrides["algorithm.filter_groups.enable"], overrides["algorithm.filter_groups.metric"]) == ("True", "acc")
+    assert any(note.startswith("dynamic_sampling_rounds=2: ") and "no limit" in note for note in notes)
+    back = imported("algorithm.filter_groups.enable=True algorithm.filter_groups.max_num_gen_batches=3")
+    assert back.options["dynamic_sampling_rounds"] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "note", "absent"),
+    [
+        ({"launch": "deepspeed_zero3"}, "accelerate_config=deepspeed_zero3: verl shards with FSDP", "strategy"),
+        ({"use_vllm": False}, "use_vllm=False: verl cannot sample with transformers", "rollout_is"),
+        ({"use_vllm": True}, "vllm_importance_sampling_mode=sequence_mask: ", "rollout_is"),
+        ({"sft_coef": 0.1}, "sft_coef=0.1: verl's PPO has no supervised loss", "sft"),
+        ({"critic_lam": 1.0}, "critic_lam=1.0: verl has one lambda", "critic.lam"),
+        ({"keep_sampling_mask": True, "top_k": 5}, "keep_sampling_mask=True: ", "mask"),
+        ({"reward_manager": "prime"}, "reward_manager=prime: ", "reward_manager"),
+        ({"reward_funcs": ["a/b", "a.py"]}, "The reward a/b: ", "reward_model"),
+        ({"reward_funcs": ["process:a/b"]}, "The reward process:a/b: ", "reward_model"),
+        ({"truncation": "right"}, "truncation=right: verl cuts the start", "truncation"),
+        ({"delta": 1.0}, "delta=1.0: ", "clip_ratio_c"),
+        ({"dynamic_sampling_rounds": 1, "reward_funcs": ["a/b"]}, "dynamic_sampling_rounds=1: ", "filter_groups"),
+    ],
+)
+def test_a_choice_that_verl_cannot_express_gets_a_note_and_no_key(options, note, absent):
+    overrides, notes = exported(**options)
+    assert any(each.startswith(note) for each in notes), notes
+    assert not any(absent in key for key in overrides)
+
+
+def test_a_choice_that_verl_shares_gets_no_note():
+    overrides, notes = exported("fsdp2", critic_lam=0.5, lam=0.5, bf16=True)
+    assert overrides["actor_rollout_ref.actor.strategy"] == overrides["critic.strategy"] == "fsdp2"
+    assert not any(note.startswith(("accelerate_config", "critic_lam", "bf16")) for note in notes)
+
+
+def test_gspo_is_imported_with_the_mean_that_verl_takes_whatever_it_is_told():
+    conversion = imported("@actor.policy_loss.loss_mode=gspo @actor.loss_agg_mode=token-mean")
+    assert (conversion.options["loss_type"], conversion.options["importance_sampling_level"]) == ("grpo", "sequence")
+    assert any("loss_agg_mode=token-mean: " in note for note in conversion.not_carried_over)

@@ -149,7 +149,7 @@ def test_checking_a_config_leaves_nothing_in_the_environment_that_runs_inherit()
     [
         "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive critic.model.path=some/critic",
         "algorithm.adv_estimator=grpo actor_rollout_ref.rollout.n=5 actor_rollout_ref.actor.use_kl_loss=True",
-        "algorithm.adv_estimator=remax reward_model.reward_manager=dapo actor_rollout_ref.model.lora_rank=8",
+        "algorithm.adv_estimator=remax reward.reward_manager.name=dapo actor_rollout_ref.model.lora_rank=8",
     ],
 )
 def test_a_converted_verl_command_is_a_valid_form_that_converts_back(overrides):

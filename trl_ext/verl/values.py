@@ -22,6 +22,13 @@ def write_value(value: Any) -> str:
     return '"' + re.sub(r'(\\*)("|\Z)', lambda found: found[1] * 2 + ('\\"' if found[2] else ""), value) + '"'
 
 
+def kind_of(text: str) -> type:
+    """The type that Hydra gives a plain value."""
+    if text.lower() in ("true", "false"):
+        return bool
+    return int if re.fullmatch(r"-?\d+", text) else float if re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) else str
+
+
 def read_value(text: str, kind: type) -> Any:
     """`text` as a `kind`, or None for `null`. Raises ValueError with the reason."""
     if text.strip().lower() in ("null", "none", ""):

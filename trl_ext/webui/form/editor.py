@@ -100,7 +100,7 @@ def _verl_export(plan: Plan) -> dict[str, Any]:
         notes.append(f"verl trains no encoder-decoder models. This takes {options['model_name_or_path']} to be causal.")
     try:
         rewards = {"reward_funcs": plan.recipe.fields["reward_funcs"].default}
-        command = to_verl(rewards | options, plan.launch.num_processes)
+        command = to_verl(rewards | options, plan.launch.num_processes, accelerate_config=plan.launch.accelerate_config)
     except UsageError as error:
         return {"text": "", "notes": [str(error)]}
     lines = [command.arguments[:3], *([word] for word in command.arguments[3:])]

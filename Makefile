@@ -44,6 +44,6 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# docs/options.md, the tables of docs/models.md, and the record of public names.
+# docs/options.md, the tables of docs/models.md, the web form's outlines, and the record of public names.
 records: install
 	$(BIN)/python -m tests.records

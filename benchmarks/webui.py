@@ -4,6 +4,7 @@ python benchmarks/webui.py --starts 3 --edits 30
 """
 
 import argparse
+import re
 import shutil
 import socket
 import subprocess
@@ -25,6 +26,11 @@ TIME_AN_EDIT = """async (value) => {
   return performance.now() - start;
 }"""
 
+_LATER_STAGES = {
+    "the options are checked, and Start and the exports work": ".export pre:has-text('num_generations: 2')",
+    "the trainer has accepted them": ".messages .good",
+}
+
 
 def measure(page: Page, edits: int) -> tuple[dict[str, float], list[float]]:
     """Seconds from the command to each stage, and each edit's milliseconds."""
@@ -36,11 +42,13 @@ def measure(page: Page, edits: int) -> tuple[dict[str, float], list[float]]:
         command = [sys.executable, "-m", "trl_ext.cli", "webui", "--port", str(port), "--runs_dir", folder]
         server = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         try:
-            if not any("http://" in line for line in server.stdout or ()):
+            if not (link := re.search(r"http://\S+", next(server.stdout or iter([""]), ""))):
                 sys.exit("The server did not start.")
-            stages["the server listens"] = time.perf_counter() - start
-            page.goto(f"http://127.0.0.1:{port}", wait_until="commit")
-            for stage, selector in (("the page is drawn", ".masthead"), ("the form is ready", "#recipe")):
+            stages["the link is printed"] = time.perf_counter() - start
+            page.goto(link[0], wait_until="commit")
+            page.fill("#option-num_generations", "2")
+            stages["the form has taken an edit"] = time.perf_counter() - start
+            for stage, selector in _LATER_STAGES.items():
                 page.wait_for_selector(selector)
                 stages[stage] = time.perf_counter() - start
             return stages, [page.evaluate(TIME_AN_EDIT, 100 + edit) for edit in range(edits)]

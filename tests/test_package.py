@@ -22,8 +22,7 @@ def attributes():
 before = attributes()
 import trl_ext
 for module in pkgutil.walk_packages(trl_ext.__path__, "trl_ext."):
-    if not module.name.startswith("trl_ext.webui."):  # Gradio takes as long as all the rest
-        importlib.import_module(module.name)
+    importlib.import_module(module.name)
 for key, value in attributes().items():
     is_ours = (inspect.isclass(value) or inspect.isfunction(value)) and str(value.__module__).startswith("trl_ext")
     assert before.get(key, value) is value and not is_ours, key

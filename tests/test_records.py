@@ -1,7 +1,8 @@
+import json
 import re
 
 from tests.conformance.architectures import ARCHITECTURES
-from tests.records import model_table, option_reference, public_names
+from tests.records import form_outlines, model_table, option_reference, public_names
 
 
 def test_no_public_name_is_lost_changed_or_added_unnoticed():
@@ -22,3 +23,17 @@ def test_the_table_of_models_is_current():
         page = page.replace(f", `{lacking}`", "")
         page, expected = (re.sub(r"Of the \d+ .*? pass", "", text) for text in (page, expected))
     assert page == expected, "Run `make records`."
+
+
+def test_the_web_forms_outlines_are_current():
+    """Apart from the folded fields, of which another release of TRL has others."""
+
+    def unfolded(text):
+        stored, found = json.loads(text), {}
+        for name, recipe in stored["recipes"].items():
+            for key in " ".join(panel["common"] for panel in recipe["form"]["panels"]).split():
+                field = stored["fields"][key]
+                found[name, field["name"]] = field.get("help"), recipe["review"]["texts"].get(field["name"])
+        return found
+
+    assert unfolded(form_outlines.PATH.read_text()) == unfolded(form_outlines.generate()), "Run `make records`."

@@ -1,19 +1,24 @@
-"""The web UI as a real process on loopback, and a real browser for it."""
+"""The web UI on loopback, and a real browser for it."""
 
 import http.client
 import json
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
-import psutil
 import pytest
 
 from tests import processes
 from tests.processes import ROOT, free_port
+from trl_ext.webui import server
+from trl_ext.webui.access import Access
+from trl_ext.webui.form.service import Service
 
 ENVIRONMENT = processes.ENVIRONMENT | {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
 PATIENCE = 240  # seconds; only a broken test waits this long
@@ -37,47 +42,60 @@ def wait_until(find):
 
 @dataclass(frozen=True)
 class Site:
-    port: int
+    link: str
+    """As the command prints it."""
+
+    @property
+    def port(self):
+        return urlsplit(self.link).port
+
+    @property
+    def token(self):
+        return self.link.partition("token=")[2]
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
-    def request(self, path, body=None, method=None, **headers):
-        """The status, the text and the headers of the answer. A body that is no text is sent as JSON."""
-        if body is not None and not isinstance(body, str):
-            body, headers = json.dumps(body), {"Content_Type": "application/json"} | headers
+    def request(self, path, body=None, **headers):
+        """The status, the text and the headers of the answer. It carries the token unless `X_Token` is another."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         try:
-            named = {name.replace("_", "-"): value for name, value in headers.items()}
-            connection.request(method or ("GET" if body is None else "POST"), path, body, named)
+            named = {name.replace("_", "-"): value for name, value in ({"X_Token": self.token} | headers).items()}
+            body = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, body, named)
             answer = connection.getresponse()
             return answer.status, answer.read().decode(errors="replace"), answer.headers
         finally:
             connection.close()
 
-    def is_up(self):
-        try:
-            return bool(self.request("/"))
-        except OSError:
-            return False
+    def ask(self, action, **details):
+        return json.loads(self.request("/ask", {"action": action, **details})[1])
 
 
 @contextmanager
-def served(folder, *flags, launcher=(sys.executable, ROOT / "webui.py"), port_flag="--port"):
-    site = Site(free_port())
-    with (folder / "server.log").open("w") as log:
-        command = [*map(str, launcher), port_flag, str(site.port), *flags]
-        server = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=log, stderr=subprocess.STDOUT)
+def served_here(runs_dir, port=None, wrap=lambda answer: answer, **how):
+    """In this process, which has imported the trainers already."""
+    access = Access(**how)
+    answer = wrap(Service(access.is_trusted, runs_dir).answer)
+    with server.serving(access, port or free_port(), runs_dir, answer) as links:
+        yield Site(links[0])
+
+
+@contextmanager
+def served(folder):
+    """By the real command."""
+    log = folder / "server.log"
+    with log.open("w") as file:
+        command = [sys.executable, ROOT / "webui.py", "--port", str(free_port())]
+        process = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=file, stderr=subprocess.STDOUT)
     try:
-        wait_until(lambda: site.is_up() or server.poll() is not None)
-        assert server.poll() is None, (folder / "server.log").read_text()
-        yield site
+        wait_until(lambda: "\n" in log.read_text() or process.poll() is not None)
+        yield Site(re.search(r"The web UI is at (\S+)", log.read_text())[1])
     finally:
-        if server.poll() is None:
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.kill()
-        server.wait()
+        process.send_signal(signal.SIGINT)
+        process.wait(PATIENCE)
+    assert "Traceback" not in log.read_text() and "Closed." in log.read_text()
 
 
 @contextmanager

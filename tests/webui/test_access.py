@@ -2,40 +2,24 @@
 
 import json
 import sys
-from contextlib import ExitStack
+from pathlib import Path
 from unittest.mock import Mock
+from urllib.parse import quote
 
-import gradio as gr
 import pytest
 
 from tests import tiny
-from tests.processes import free_port
 from tests.webui.forms import review
-from tests.webui.serving import Site
+from tests.webui.serving import served_here
 from trl_ext.errors import UsageError
-from trl_ext.webui import main, server
+from trl_ext.webui import main, server, uploads
 from trl_ext.webui.access import PASSWORD_VARIABLE, Access
-from trl_ext.webui.form import starting
-from trl_ext.webui.form.recipes import all_recipes
-from trl_ext.webui.form.service import Service
+from trl_ext.webui.form import editor, starting
+from trl_ext.webui.form.plan import Draft
+from trl_ext.webui.form.recipes import all_recipes, get_recipe
 
 DRAFT = {"format_version": 1, "recipe": "slateq", "texts": {}}
-
-
-@pytest.fixture
-def serve(tmp_path, monkeypatch):
-    real_launch = gr.Blocks.launch
-    monkeypatch.setattr(gr.Blocks, "launch", lambda page, **how: real_launch(page, **how | {"share": False}))
-    with ExitStack() as stack:
-
-        def start(**access):
-            site = Site(free_port())
-            service = Service(Access(**access).is_trusted, tmp_path / "runs")
-            page = server.launch(Access(**access), site.port, tmp_path / "runs", service.answer)
-            stack.callback(page.close, verbose=False)
-            return site, page
-
-        yield start
+START = {"action": "start", "draft": DRAFT}
 
 
 @pytest.fixture
@@ -46,17 +30,12 @@ def started(monkeypatch):
     return commands
 
 
-def press_start(site, page, **headers):
-    index = next((index for index, event in page.fns.items() if event.name == "_start"), 0)
-    body = {"data": [json.dumps(DRAFT)], "fn_index": index, "session_hash": "a"}
-    return site.request("/gradio_api/run/predict", body, **headers)[0]
-
-
-def ask(site, page, action, draft=DRAFT, **headers):
-    editor = next(index for index, block in page.blocks.items() if block.elem_id == "editor")
-    body = {"data": {"action": action, "draft": draft}, "component_id": editor, "fn_name": "ask", "session_hash": "a"}
-    status, text, _ = site.request("/gradio_api/component_server/", body, **headers)
-    return json.loads(text) if status == 200 else status
+@pytest.fixture
+def tunnel(monkeypatch):
+    """In place of Gradio's."""
+    networking = Mock(**{"setup_tunnel.return_value": "http://link.test"})
+    monkeypatch.setitem(sys.modules, "gradio.networking", networking)
+    return networking.setup_tunnel
 
 
 @pytest.mark.parametrize(
@@ -93,53 +72,78 @@ def test_a_bad_flag_is_refused(flags, message, capsys):
     assert message in capsys.readouterr().err + str(stopped.value)
 
 
-@pytest.mark.slow
-def test_only_the_page_itself_can_start_a_run(serve, started, tmp_path):
-    site, page = serve()
-    for headers in (
-        {"Origin": "http://other.test"},
-        {"Origin": "null"},
-        {"Origin": f"http://127.0.0.1:{site.port + 1}"},
-        {"Sec_Fetch_Site": "cross-site"},
-        {"Host": f"other.test:{site.port}", "Origin": f"http://other.test:{site.port}"},
-        {"Host": "other.test", "X_Forwarded_Host": f"127.0.0.1:{site.port}"},
-    ):
-        assert press_start(site, page, **headers) == ask(site, page, "preview", **headers) == 403, headers
-    assert press_start(site, page, Content_Type="text/plain") == 415
+def test_no_route_answers_without_the_token(tmp_path):
+    asked, access = Mock(), Access(password="sesame")
+    routes = {route.path for route in server._routes(access, asked, tmp_path)}
+    assert routes == {"/", "/ask", "/upload", "/login"} and access.token != Access().token
+    with served_here(tmp_path / "runs", wrap=lambda _: asked) as site:
+        for token in ("", site.token[:-1], site.token.upper(), "é"):
+            for route in (*routes, "/static/page.js"):
+                for body in (None, START):
+                    status, text, _ = site.request(f"{route}?name=a.csv&token={quote(token)}", body, X_Token=token)
+                    assert status in ((404,) if (route, body) == ("/login", START) else (401,)), (route, body)
+                    assert site.token not in text and "Configure</button>" not in text
+        assert not asked.called and not (tmp_path / "runs").exists()
+        status, text, headers = site.request(f"/?token={site.token}", X_Token="")
+        assert status == 200 and "Configure</button>" in text
+        assert "frame-ancestors 'none'" in headers["Content-Security-Policy"] and "Set-Cookie" not in headers
+
+
+def test_only_the_page_itself_can_start_a_run(started, tmp_path):
+    with served_here(tmp_path / "runs") as site:
+        for headers in (
+            {"Origin": "http://other.test"},
+            {"Origin": "null"},
+            {"Origin": f"http://127.0.0.1:{site.port + 1}"},
+            {"Host": f"other.test:{site.port}", "Origin": f"http://other.test:{site.port}"},
+            {"Host": "other.test", "X_Forwarded_Host": f"127.0.0.1:{site.port}"},
+        ):
+            assert site.request("/ask", START, **headers)[0] == 403, headers
+        assert site.request("/ask", "{")[0] == site.request("/ask", " " * 2**20 + "{}")[0] == 400
+        assert not started and not (tmp_path / "runs").exists()
+        assert site.request("/ask", START, Origin=site.url)[0] == 200 and len(started) == 1
+        with pytest.raises(UsageError, match="port is taken"), served_here(tmp_path, site.port):
+            pass
+
+
+def test_a_shared_page_only_writes_configs(started, tunnel, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("document,summary\na secret,b\nc,d\n")
+    draft = DRAFT | {"recipe": "summarize", "texts": {"train_file": str(rows)}}
+    with served_here(tmp_path / "runs", share=True) as site:
+        reviewed = site.ask("review", draft=draft)
+        assert "train_file" in reviewed["review"]["exports"]["yaml"]["text"]
+        for action in ("preview", "start", "resume", "score", "check", "watch", "stop", "kill"):
+            assert "only writes configs" in site.ask(action, draft=draft)["failure"]
+        assert site.request("/upload?name=a.csv", "rows")[0] == 404
+        rows.unlink()
+        assert site.ask("stamp", draft=draft)["stamp"] == reviewed["stamp"]
+        assert "the data" in site.ask("rehearse", draft=draft)["unchecked"]
+        assert site.request("/ask", {"action": "stamp"}, Host="link.test", Origin="https://link.test")[0] == 200
+        assert tunnel.call_args.args[:2] == ("127.0.0.1", site.port)
     assert not started and not (tmp_path / "runs").exists()
-    assert press_start(site, page, Origin=site.url) == 200 and len(started) == 1
-    assert site.request("/")[2]["Content-Security-Policy"] == "frame-ancestors 'none'"
-    assert not page.analytics_enabled
-    with pytest.raises(UsageError, match="port is taken"):
-        server.launch(Access(), site.port, tmp_path / "runs", print)
 
 
-@pytest.mark.slow
-def test_a_shared_page_only_writes_configs(serve, started, tmp_path):
-    site, page = serve(share=True)
-    (tmp_path / "rows.csv").write_text("document,summary\na secret,b\nc,d\n")
-    draft = DRAFT | {"recipe": "summarize", "texts": {"train_file": str(tmp_path / "rows.csv")}}
-    assert "train_file" in ask(site, page, "review", draft)["review"]["exports"]["yaml"]["text"]
-    for action in ("preview", "start", "resume", "score", "check"):
-        assert "only writes configs" in ask(site, page, action, draft)["failure"]
-    assert not page.fns and press_start(site, page) == 404 and not started
-    assert site.request(f"/gradio_api/file={tmp_path / 'rows.csv'}")[0] == 404
-    assert site.request("/gradio_api/upload", "rows")[0] == site.request("/gradio_api/queue/join", {})[0] == 404
-    assert site.request("/", Host="link.test")[0] == 403
-    page.share_url = "https://link.test"  # as Gradio sets it once its tunnel is open
-    assert "review" in ask(site, page, "review", Host="link.test", Origin="https://link.test")
+def test_a_password_opens_a_shared_page(started, tunnel, tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "_SECONDS_AFTER_WRONG_PASSWORD", 0)
+    with served_here(tmp_path, share=True, password="sesame") as site:
+        assert not site.token and site.request("/login", "open")[0] == site.request("/ask", START)[0] == 401
+        token = json.loads(site.request("/login", "sesame")[1])["token"]
+        assert site.request("/ask", START, X_Token=token)[0] == 200 and len(started) == 1
 
 
-@pytest.mark.slow
-def test_a_password_opens_a_shared_page(serve, started):
-    site, page = serve(share=True, password="sesame")
-    form = {"Content_Type": "application/x-www-form-urlencoded"}
-    assert site.request("/login", "username=a&password=open", **form)[0] == 400
-    assert press_start(site, page) == ask(site, page, "review") == 401 and not started
-    cookies = site.request("/login", "username=a&password=sesame", **form)[2].get_all("Set-Cookie")
-    cookie = "; ".join(each.partition(";")[0] for each in cookies)
-    assert press_start(site, page, Cookie=cookie, Origin="http://other.test") == 403 and not started
-    assert press_start(site, page, Cookie=cookie) == 200 and len(started) == 1
+def test_an_upload_stays_in_its_folder_and_replaces_nothing(tmp_path, monkeypatch):
+    def send(name, content):
+        return json.loads(site.request(f"/upload?name={name}", content)[1])
+
+    monkeypatch.setattr(uploads, "MOST_MEGABYTES", 1)
+    with served_here(tmp_path) as site:
+        sent = {"rows.csv": b"\xff\xfea\0", "..%2F..%2Frows.csv": b"b", "..": b"c", "%00" + "%E6%91%98" * 200: b"d"}
+        paths = [Path(send(name, content)["path"]) for name, content in [*sent.items(), ("rows.csv", b"e" * 10**6)]]
+        assert "over 1 MB" in send("large.csv", b"f" * (10**6 + 1))["failure"]
+        assert "No runs yet" in site.ask("watch", view="")["panes"]["status"]
+    assert [path.read_bytes()[:4] for path in paths] == [*sent.values(), b"eeee"]
+    assert sorted(paths) == sorted(path for path in tmp_path.glob("_uploads/*/*"))
+    assert (tmp_path / "_uploads").stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.slow
@@ -163,6 +167,7 @@ def test_no_field_makes_the_restricted_form_open_a_file_or_start_a_process(tmp_p
                 if is_new and field.kind in ("text", "list", "json") and not field.choices:
                     path = folder if "model" in field.name or "dir" in field.name else f"{folder}/config.json"
                     review(name, **{field.name: path}, use_peft="true")
+        editor.rehearsed(Draft(get_recipe("summarize"), {"model_name_or_path": folder}), is_trusted=False)
         assert not events
         review("summarize", is_trusted=True, model_name_or_path=folder)
         assert events

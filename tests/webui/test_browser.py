@@ -1,189 +1,277 @@
-"""The page in headless Chromium, served by a process of its own."""
+"""The page in headless Chromium."""
 
 import json
 import re
 import subprocess
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack, redirect_stdout
+from io import StringIO
+from unittest.mock import patch
 
 import pytest
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.processes import ENVIRONMENT, ROOT
-from tests.webui.serving import PATIENCE, chromium, program, served
+from tests.processes import ENVIRONMENT
+from tests.webui.pages import (
+    HOSTILE,
+    NAME,
+    VALID,
+    exported,
+    fault_of,
+    fill,
+    holds,
+    open_tab,
+    reads,
+    seen,
+    shows,
+    tiny_inputs,
+    upload,
+    visit,
+)
+from tests.webui.runs import logged, spawned
+from tests.webui.serving import PATIENCE, chromium, served, served_here
+from trl_ext.commands import check
+from trl_ext.data.stored import write_json
 from trl_ext.training.checkpoints import find_flaw, list_checkpoints
+from trl_ext.webui.form import checking
 
 pytestmark = pytest.mark.slow
 
-# HTML, and the two template languages that Gradio's HTML component knows.
-HOSTILE = "<script>window.hit=1</script><img/src/onerror=window.hit=1>${window.hit=1}{{value}}`."
-NAME = 'it\'s "摘要"; $(touch pwned)'
-
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(rehearsals):
     with chromium() as launched:
         yield launched
 
 
-@contextmanager
-def visit(browser, site, **settings):
-    """It fails if the page throws, asks another site for anything, or runs a sample."""
-    with browser.new_context(**settings) as context:
-        page, faults = context.new_page(), []
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", faults.append)
-        page.on("request", lambda sent: sent.url.startswith((site.url, "data:", "blob:")) or faults.append(sent.url))
-        page.goto(site.url)
-        yield page
-        assert not faults and page.evaluate("window.hit") is None
+@pytest.fixture
+def site(tmp_path):
+    with served_here(tmp_path / "runs") as started:
+        yield started
 
 
-def seen(page, selector, **filters):
-    """Playwright finds hidden elements too, so every assertion on the page goes through this."""
-    return page.locator(selector, **filters).filter(visible=True)
+@pytest.fixture
+def page(browser, site, tmp_path):
+    """With a valid form for a tiny model."""
+    texts = {"model_name_or_path": tiny.saved(tmp_path / "model", tiny.model()), "max_completion_length": "10"}
+    draft = {"drafts": {"summarize": texts | {"max_train_samples": "20"}}}
+    storage = {
+        "origins": [{"origin": site.url, "localStorage": [{"name": "trl_ext.form.1", "value": json.dumps(draft)}]}]
+    }
+    with visit(browser, site, storage_state=storage) as opened:
+        expect(seen(opened, ".editor")).to_have_attribute("aria-busy", "false")
+        yield opened
 
 
-def shows(element, text):
-    """`element` comes from `seen`. Its inner text leaves out its hidden parts."""
-    expect(element).to_contain_text(text, use_inner_text=True)
-
-
-def reads(element, text):
-    expect(element).to_have_text(text, use_inner_text=True)
-
-
-def holds(page, name, text):
-    page.fill("#search", name)
-    expect(seen(page, f"#option-{name}")).to_have_value(text)
-    page.fill("#search", "")
-
-
-def fill(page, **texts):
-    for name, text in texts.items():
-        page.fill("#search", name)
-        control = page.locator(f"#option-{name}")
-        match control.evaluate("control => control.type"):
-            case "checkbox":
-                control.set_checked(text == "true")
-            case "select-one":
-                control.select_option(text)
-            case _:
-                control.fill(text)
-    page.fill("#search", "")
-    expect(seen(page, ".editor")).to_have_attribute("aria-busy", "false")
-
-
-def exported(page, name):
-    page.click(f"[data-format={name}]")
-    return seen(page, ".export pre").inner_text()
-
-
-def open_tab(page, title):
-    page.get_by_role("tab", name=title, exact=True).click()
-
-
-def tiny_inputs(folder):
-    """A model whose every word is HOSTILE or ends a sentence, and rows for it."""
-    words = [*tiny.WORDS[:4], *(f"{HOSTILE[:-1]}{number}." for number in range(8)), "Cat.", "Dog.", "Sat.", "Ran."]
-    tiny.model("gpt2").save_pretrained(folder / "my model")
-    tiny.tokenizer(words).save_pretrained(folder / "my model")
-    row = {"document": f"Cat. Sat. {HOSTILE}", "summary": f"Cat. Dog. {HOSTILE}"}
-    (folder / "rows.jsonl").write_text((json.dumps(row) + "\n") * 40)
-    return {"model_name_or_path": "my model", "train_file": "rows.jsonl"}
-
-
-def test_a_run_is_set_up_started_watched_inspected_and_stopped(browser, tmp_path, library):
-    texts = tiny_inputs(tmp_path) | {"run_name": NAME, "max_steps": "100000", "max_completion_length": "6"}
-    texts |= {"adv_estimator": "grpo", "eval_temperature": "1", "eval_steps": "8", "bf16": "false", "report_to": ""}
+def test_from_an_uploaded_file_to_a_verdict(browser, tmp_path, library):
+    texts = tiny_inputs(tmp_path, header=("Ticket <b>", "摘要"))
     with served(tmp_path) as site, visit(browser, site) as page:
-        fill(page, **texts, gradient_accumulation_steps="many")
-        shows(seen(page, ".messages"), "gradient_accumulation_steps='many' is not a whole number")
-        expect(seen(page, "[data-do=start]")).to_be_disabled()
-        page.click("[data-name=gradient_accumulation_steps] [data-do=reset]")
-        reads(seen(page, ".messages"), "The config is valid.")
-        page.click("[data-do=preview]")
+        upload(page, "train_file", texts.pop("train_file"))
+        fill(page, **texts, max_steps="4", logging_steps="1", eval_steps="4", eval_temperature="1", run_name=NAME)
+        shows(fault_of(page, "document_column"), 'has no column "document"')
+        shows(seen(page, ".preview"), "my_rows.csv has 40 rows.")
         shows(seen(page, ".preview td").first, HOSTILE)
-        config, command = exported(page, "yaml"), exported(page, "bash")
+        seen(page, "select#option-document_column").select_option("Ticket <b>")
+        seen(page, "select#option-summary_column").select_option("摘要")
+        reads(seen(page, ".messages"), VALID)
 
         page.click("[data-do=start]")
-        reads(seen(page, "#run-status .state"), "running")
-        expect(seen(page, "#curves [data-metric=reward] polyline")).to_have_attribute("points", re.compile(r"\d \d"))
-        shows(seen(page, "#log"), "/100000")
-        shows(seen(page, "#comparison"), "→")
-        shows(seen(page, "#overview"), "summarize-1")
-        expect(page.locator("#run-message")).to_be_hidden()  # an empty pane leaves no gap
-
-        page.reload()
-        expect(seen(page, "#run-status progress[value]")).to_be_visible()
-        page.get_by_role("button", name="Stop and save").click()
-        reads(seen(page, "#run-status .state"), "stopped")
+        reads(seen(page, "#status .state"), re.compile("finished|failed"))
         run = library.get("summarize-1")
-        saved = list_checkpoints(run.folder)[-1]
-        assert find_flaw(saved) is None and not run.is_live
-        shows(seen(page, "#run-status"), saved.name)
-        assert "Traceback" not in seen(page, "#log pre").inner_text()
-
-        (tmp_path / "runs" / "newer").mkdir()
-        (tmp_path / "runs" / "newer" / "metrics.jsonl").touch()
-        page.get_by_label("Compare with").click()
-        page.get_by_role("option", name="newer").click()
-        reads(seen(page, ".legend span"), ["summarize-1", "newer"])
+        assert run.state == "finished", run.log
         page.reload()
-        reads(seen(page, ".legend span"), ["summarize-1", "newer"])
-
-        open_tab(page, "Inspect")
-        shows(seen(page, "#samples article").first, re.compile(r"Before, step 0.*After", re.DOTALL))
+        shows(seen(page, "#status .outcome"), f"Verdict: {run.report['verdict']}.")
+        shows(seen(page, "#status .outcome"), run.report["reasons"][0])
+        expect(seen(page, "#status .outcome")).to_be_in_viewport()
+        expect(seen(page, "#curves [data-metric=eval_reward] circle")).to_have_count(2)
+        shows(seen(page, "#samples article").first, re.compile(r"Before, step 0.*After, step 4", re.DOTALL))
         expect(seen(page, "#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
         colours = "marks => marks.map(mark => getComputedStyle(mark).backgroundColor)"
         assert len(set(seen(page, "#samples article mark").evaluate_all(colours))) > 1
-        page.get_by_role("button", name="Score", exact=True).click()
-        expect(seen(page, "#scored .error", has_text="Type one")).to_be_visible()
-        page.get_by_role("textbox", name="Reference").fill("The cat sat.")
-        page.get_by_role("textbox", name="Summary").fill("The cat sat. Dogs bark all day.")
-        page.get_by_role("button", name="Score", exact=True).click()
-        # F1 is 1 after the first sentence, and 2 × 3 / (7 + 3) after the second.
-        reads(seen(page, "#scored mark"), ["The cat sat.+1", "Dogs bark all day.−0.4"])
-        page.get_by_role("button", name="Run the check").click()
-        reads(seen(page, "#checked tbody tr").first, re.compile(r"reference\s*0\.9100"))  # 1, less its junk
+        shows(seen(page, "#comparison"), "→")
+        assert run.report["config"]["run_name"] == NAME and site.token not in page.url
 
+
+def test_the_form_takes_input_before_the_trainers_are_imported(browser, tmp_path):
+    is_imported = threading.Event()
+    with (
+        served_here(tmp_path, wrap=lambda answer: lambda asked: is_imported.wait(PATIENCE) and answer(asked)) as site,
+        visit(browser, site) as page,
+    ):
+        page.select_option("#recipe", "slateq")
+        expect(seen(page, "[data-panel=Ranker]")).to_be_visible()
+        page.fill("#option-num_candidates", "1")
+        reads(seen(page, ".messages"), "Loading the checks.")
+        expect(seen(page, "[data-do=start]")).to_be_disabled()
+        is_imported.set()
+        shows(fault_of(page, "num_candidates"), "cannot be filled from 1 candidate")
+        page.keyboard.type("2")  # where the cursor was
+        reads(seen(page, ".messages"), VALID)
+        assert "num_candidates: 12" in exported(page, "yaml")
+
+
+def test_the_page_follows_a_restart_of_the_server(browser, tmp_path):
+    with ExitStack() as first:
+        site = first.enter_context(served_here(tmp_path, config_only=True))
+        with visit(browser, site) as page:
+            fill(page, seed="7")
+            first.close()
+            shows(seen(page, ".connection"), "The server does not answer.")
+            page.fill("#option-max_completion_length", "9")
+            expect(seen(page, "[data-do=copy]")).to_be_disabled()
+            with served_here(tmp_path, site.port, config_only=True) as again:
+                shows(seen(page, ".connection"), "restarted. Open the link that it printed.")
+                other = page.context.new_page()
+                other.goto(site.link)
+                shows(seen(other, "form"), "This page needs its token")
+                other.goto(again.link)
+                shows(seen(page, ".export pre"), "max_completion_length: 9")
+                expect(seen(page, ".connection p")).to_have_count(0)
+                assert "seed: 7" in exported(page, "yaml")
+
+
+def test_a_password_leads_to_the_page(browser, tmp_path):
+    with served_here(tmp_path, password="sésame") as site, visit(browser, site, "#tab=run") as page:
+        for password, selector, text in (("open", ".error", "not the password"), ("sésame", "#status", "No runs yet")):
+            page.get_by_label("Password").fill(password)
+            page.keyboard.press("Enter")
+            shows(seen(page, selector), text)
+
+
+def test_a_check_is_shown_only_for_the_settings_that_were_checked(page, site, tmp_path, monkeypatch):
+    def run_here(command, **_):
+        with patch("sys.argv", command[4:]), redirect_stdout(StringIO()) as printed:
+            check.main()
+        return subprocess.CompletedProcess(command, 0, printed.getvalue().encode())
+
+    def is_stale(expected):
+        open_tab(page, "Rewards")
+        shows(seen(page, "#check"), "no result for the present settings" if expected else "Passed")
+        expect(seen(page, "#check table")).to_have_count(0 if expected else 1)
+
+    monkeypatch.setattr(checking, "subprocess", type("Here", (), {"run": run_here, "DEVNULL": None}))
+    (rows := tmp_path / "rows.csv").write_text(
+        "document,summary\n" + "A cat sat down. Dogs ran.,A cat sat down.\n" * 20
+    )
+    fill(page, train_file=str(rows))
+    open_tab(page, "Rewards")
+    page.get_by_role("button", name="Run the check").click()
+    is_stale(False)
+    other = page.context.new_page()
+    other.goto(f"{site.url}/#tab=rewards")
+    expect(other.locator(".editor")).to_have_attribute("aria-busy", "false")
+    expect(seen(other, "#check > *")).to_have_count(0)
+
+    open_tab(page, "Configure")
+    page.click("[data-panel=Reward]")
+    fill(page, reward_funcs="rouge2")
+    is_stale(True)
+    open_tab(page, "Configure")
+    page.click("[data-name=reward_funcs] [data-do=reset]")
+    is_stale(False)
+    page.reload()
+    is_stale(False)
+    rows.write_text(rows.read_text().replace("cat", "dog"))
+    is_stale(True)
+
+
+def test_a_tried_text_earns_what_training_would_pay(page):
+    fill(page, reward_manager="dapo", overlong_buffer_length="8", junk_penalty="0", missing_eos_penalty="0.125")
+    open_tab(page, "Rewards")
+    page.get_by_role("button", name="Score").click()
+    shows(seen(page, "#score .error"), "Type one")
+    page.get_by_label("Reference or answer").fill("a cat sat.")
+    # F1 falls from 1 to 2 × 3 / (3 + 5), and 6 tokens are half way into the last 8 of 10.
+    page.get_by_label("Text to score").fill("a cat sat.\ndog ran.")
+    page.get_by_role("button", name="Score").click()
+    reads(seen(page, "#score h3 > span"), ["rouge1 0.75, overlong −0.5", "training pays 0.25"])
+    # Cut at 10 tokens, F1 is 2 × 3 / (3 + 10).
+    page.get_by_label("Text to score").fill("a cat sat. b c d b c d b c d")
+    shows(seen(page, "#score"), "no result")
+    page.get_by_role("button", name="Score").click()
+    reads(seen(page, "#score h3 > span"), ["rouge1 0.462, overlong −1", "training pays −0.663"])
+    shows(seen(page, "#score"), "It is cut off there, which costs 0.125")
+
+
+def test_a_hidden_field_no_longer_counts(page):
+    page.click("[data-panel=Critic]")
+    fill(page, critic_warmup="many")
+    shows(fault_of(page, "critic_warmup"), "is not a whole number")
+    expect(seen(page, "[data-do=start]")).to_be_disabled()
+    fill(page, adv_estimator="grpo")
+    reads(seen(page, ".messages"), VALID)
+    shows(seen(page, ".warnings"), "critic_warmup: left out")
+    expect(seen(page, "[data-do=start]")).to_be_enabled()
+
+
+def test_what_the_trainer_refuses_stands_beside_its_field(page):
+    page.fill("#option-max_completion_length", "500")
+    shows(fault_of(page, "max_completion_length"), "The model has 192 positions")
+    expect(seen(page, "[data-do=start]")).to_be_disabled()
+
+
+def test_a_rate_that_is_no_number_leaves_no_command_to_copy(page):
+    page.click("[data-panel=Actor]")
+    fill(page, learning_rate="fast")
+    shows(fault_of(page, "learning_rate"), "is not a number")
+    for name in ("yaml", "bash", "powershell", "verl"):
+        page.click(f"[data-format={name}]")
+        shows(seen(page, ".export"), "Mend the config first.")
+        expect(seen(page, ".export pre, .export .card-bar > button:enabled")).to_have_count(0)
+
+
+def test_undo_goes_back_through_presets_to_ones_own_edits(page):
+    own = exported(page, "yaml")
+    for preset, line in (("Reinforce++", "reinforce_plus_plus"), ("GRPO with a KL loss", "grpo")):
+        page.select_option("#preset", preset)
+        shows(seen(page, ".export pre"), f"adv_estimator: {line}")
+    page.click("[data-do=undo]")
+    shows(seen(page, ".export pre"), "reinforce_plus_plus")
+    page.reload()
+    shows(seen(page, ".loaded"), "Preset: Reinforce++")
+    page.click("[data-do=undo]")
+    reads(seen(page, ".export pre"), own)
+    expect(seen(page, "[data-do=undo]")).to_have_count(0)
+
+
+def test_runs_are_chosen_compared_and_stopped(browser, site, library, tmp_path):
+    logged(tmp_path / "runs" / "older", [0, 1])
+    live = library.get(spawned(library, tmp_path / "runs" / NAME, "import time; time.sleep(600)"))
+    logged(live.folder, [2, 3])
+    write_json(live.progress_file, {"step": 1, "max_steps": 9, "seconds_left": 100}, 1)
+    with visit(browser, site, "#run=mistyped") as page:
+        shows(seen(page, "#chooser"), 'No such run: "mistyped"')
+        expect(seen(page, "#status, #curves")).to_have_count(0)
+        page.select_option("#run", NAME)
+        shows(seen(page, "#status"), "Step 1 of 9")
+        page.get_by_text("Compare with").click()
+        page.get_by_role("checkbox", name="older").check()
+        reads(seen(page, ".legend span"), [NAME, "older"])
         page.reload()
-        expect(page.get_by_role("textbox", name="Reference")).to_have_value("The cat sat.")
-        expect(seen(page, "#checked table")).to_be_visible()
-        open_tab(page, "Configure")
-        holds(page, "run_name", NAME)
-        assert exported(page, "yaml") == config
-
-    # The command trains as the page's run did. A flag that comes later wins.
-    further = " --output_dir by_shell --max_steps 4"
-    subprocess.run(["bash", "-c", command + further], cwd=tmp_path, env=ENVIRONMENT, check=True, timeout=PATIENCE)
-    stored = [
-        json.loads((each / "training_config.json").read_text())["options"] for each in (saved, tmp_path / "by_shell")
-    ]
-    assert {name for name in stored[0] if stored[0][name] != stored[1][name]} == {"output_dir", "max_steps"}
-    assert stored[1]["run_name"] == NAME and not (tmp_path / "pwned").exists()
-    before = [(each / "predictions" / "eval-step-0.jsonl").read_text() for each in (run.folder, tmp_path / "by_shell")]
-    assert before[0] == before[1]
+        reads(seen(page, ".legend span"), [NAME, "older"])
+        for button, state in (("Stop and save", "stopping"), ("Stop without saving", "stopped")):
+            page.get_by_role("button", name=button).click()
+            reads(seen(page, "#status .state"), state)
 
 
 def test_the_restricted_page_imports_and_exports_on_a_phone(browser, tmp_path):
-    launcher = (program("pwsh"), "-NoProfile", "-File", ROOT / "run_webui.ps1")
     with (
-        served(tmp_path, "--allow_host", "trainer.test", launcher=launcher, port_flag="-Port") as site,
+        served_here(tmp_path, allowed_hosts=("trainer.test",)) as site,
         visit(browser, site, viewport={"width": 375, "height": 700}) as page,
     ):
         page.select_option("#preset", "LoRA on eight GPUs with ZeRO-2")
         shows(seen(page, ".arithmetic"), "8 processes")
         assert "accelerate_configs/deepspeed_zero2.yaml" in exported(page, "bash")
         shows(seen(page, "header"), "only writes configs")
-        expect(page.locator("[data-do=start], [data-do=preview], #run-status, #samples")).to_have_count(0)
+        expect(page.locator("[data-do=start], [data-do=preview], .upload, #status, #score")).to_have_count(0)
 
         page.click("[data-do=import]")
         page.fill("#import-text", f"python3 -m verl.trainer.main_ppo algorithm.gamma=0.9 'odd.key=<b>{HOSTILE}'")
         page.click("[data-do=verl]")
         shows(seen(page, ".loaded"), "odd.key=<b><script>")
         expect(seen(page, "#recipe")).to_have_value("ppo")
-        assert "gamma: 0.9" in exported(page, "yaml")
+        holds(page, "gamma", "0.9")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         page.click("[data-do=undo]")
         expect(seen(page, "#recipe")).to_have_value("summarize")
@@ -191,7 +279,7 @@ def test_the_restricted_page_imports_and_exports_on_a_phone(browser, tmp_path):
         fill(page, model_init_kwargs='{"token": "DUMMY_TOKEN"}')
         shows(seen(page, ".messages"), "model_init_kwargs holds a token")
         stored = page.evaluate("JSON.stringify(localStorage)")
-        assert "use_peft" in stored and "DUMMY" not in stored + exported(page, "bash") + exported(page, "yaml")
+        assert "use_peft" in stored and "DUMMY" not in stored + page.locator("aside").text_content()
 
         fill(page, model_init_kwargs="", run_name=NAME, prompt_template="摘要：\n{document}")
         config = exported(page, "yaml")
@@ -205,3 +293,40 @@ def test_the_restricted_page_imports_and_exports_on_a_phone(browser, tmp_path):
         shows(seen(page, ".loaded"), "The YAML is loaded")
         holds(page, "prompt_template", "摘要：\n{document}")
         assert exported(page, "yaml") == config and "use_peft: true" in config
+
+
+@pytest.mark.matrix
+def test_a_real_run_is_stopped_and_its_command_trains_alike(browser, tmp_path, library):
+    texts = tiny_inputs(tmp_path) | {
+        "run_name": NAME,
+        "max_steps": "100000",
+        "eval_temperature": "1",
+        "eval_steps": "8",
+    }
+    with served(tmp_path) as site, visit(browser, site) as page:
+        fill(page, **texts)
+        command = exported(page, "bash")
+        page.click("[data-do=start]")
+        shows(seen(page, "#comparison"), "→")
+        shows(seen(page, "#log"), "/100000")
+        page.get_by_role("button", name="Stop and save").click()
+        reads(seen(page, "#status .state"), "stopped")
+        run = library.get("summarize-1")
+        saved = list_checkpoints(run.folder)[-1]
+        assert find_flaw(saved) is None and not run.is_live
+        shows(seen(page, "#status"), saved.name)
+        assert "Traceback" not in seen(page, "#log pre").inner_text()
+        open_tab(page, "Rewards")
+        page.get_by_role("button", name="Run the check").click()
+        reads(seen(page, "#check tbody tr").first, re.compile(r"reference\s*0\.9100"))  # 1, less its junk
+
+    # The command trains as the page's run did. A flag that comes later wins.
+    further = " --output_dir by_shell --max_steps 4"
+    subprocess.run(["bash", "-c", command + further], cwd=tmp_path, env=ENVIRONMENT, check=True, timeout=PATIENCE)
+    stored = [
+        json.loads((each / "training_config.json").read_text())["options"] for each in (saved, tmp_path / "by_shell")
+    ]
+    assert {name for name in stored[0] if stored[0][name] != stored[1][name]} == {"output_dir", "max_steps"}
+    assert stored[1]["run_name"] == NAME and not (tmp_path / "pwned").exists()
+    before = [(each / "predictions" / "eval-step-0.jsonl").read_text() for each in (run.folder, tmp_path / "by_shell")]
+    assert before[0] == before[1]

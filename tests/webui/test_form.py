@@ -14,6 +14,7 @@ from trl_ext.webui.form.commands import launch_lines
 from trl_ext.webui.form.fields import fields_of
 from trl_ext.webui.form.panels import panels_of
 from trl_ext.webui.form.recipes import all_recipes, get_recipe
+from trl_ext.webui.markup import render
 
 
 @pytest.mark.parametrize("name", TRAINING)
@@ -47,7 +48,7 @@ def test_a_new_option_gets_a_folded_field_from_its_dataclass():
     recipe = replace(recipe, fields=recipe.fields | {field.name: field for field in fields_of(Later)})
     homes = {field.name: panel.title for panel in panels_of(recipe) for field in panel.folded}
     assert (homes["kl_ceiling"], homes["mood"]) == ("Reference", "Trainer")
-    html = editor.form_of(recipe, is_trusted=False)
+    html = render("form", **editor.outline(recipe), is_trusted=False)
     assert "At most 5% &lt;of&gt; it." in html and "<option>wild</option>" in html
 
 
@@ -98,8 +99,8 @@ def test_a_field_that_cannot_act_is_hidden_and_left_out_aloud(recipe, field, hid
 )
 def test_a_mistake_gets_the_trainers_message_and_marks_its_field(texts, field, message):
     reviewed = review(**texts)
-    assert message in " ".join(reviewed["errors"])
-    assert field in reviewed["faulty"] and field not in reviewed["hidden"]
+    assert message in reviewed["faults"][field] and field not in reviewed["hidden"]
+    assert reviewed["faults"][field] in reviewed["errors"] and not reviewed["exports"]
 
 
 def test_a_config_for_eight_gpus_is_written_without_any():

@@ -1,6 +1,5 @@
 """Runs as the Run and Inspect tabs read them."""
 
-import json
 import os
 import sys
 
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests.reward_training import helpers as labelled
 from tests.webui.forms import plan
+from tests.webui.runs import logged, spawned, write_lines
 from tests.webui.serving import wait_until
 from trl_ext.data.stored import write_json
 from trl_ext.errors import UsageError
@@ -28,17 +28,6 @@ from trl_ext.webui.monitor.samples import before_and_after
 from trl_ext.webui.monitor.tables import comparison, overview
 
 
-def write_lines(path, records, ending=""):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(record | {"format_version": 1}) + "\n" for record in records) + ending)
-
-
-def logged(folder, values, name="reward", ending=""):
-    lines = [{"step": step, "metrics": {name: value}} for step, value in enumerate(values)]
-    write_lines(folder / "metrics.jsonl", lines, ending)
-    return Run(folder)
-
-
 def sample(row, *scores):
     sentences = [{"instructor": "mine", "sentence": f"<b>{score}</b>", "score": score} for score in scores]
     return {"row": row, "prediction": "", "references": [], "sentences": sentences, "scores": {"reward": sum(scores)}}
@@ -47,14 +36,6 @@ def sample(row, *scores):
 def checkpoint_in(folder):
     write_json(folder / "checkpoint-1" / CONFIG_FILE, {}, 1)
     seal(folder / "checkpoint-1", {"world_size": 1, "sharding": None, "wandb_id": None})
-
-
-def spawned(library, folder, code):
-    run = Run(folder)
-    run.control.mkdir(parents=True, exist_ok=True)
-    name = library.add(run)
-    spawn(run, [sys.executable, "-S", "-c", code, str(folder)], "ppo", "seed: 1")
-    return name
 
 
 def test_curves_share_their_axes_and_pass_over_a_half_written_line(tmp_path):
@@ -86,7 +67,7 @@ def test_samples_are_paired_ordered_and_coloured_on_one_scale(tmp_path):
     assert (page["steps"], page["page"], [row[0]["row"] for row in page["rows"]]) == ([0, 10], 1, [3, 7])
     assert [side["instructors"]["mine"][0]["strength"] for side in page["rows"][1]] == [50, 100]
     assert '<mark class="loses" style="--strength: 100">&lt;b&gt;-1&lt;/b&gt;' in render("samples", **page)
-    assert "no training samples" in render("samples", **before_and_after(Run(tmp_path), "training", "most improved", 1))
+    assert before_and_after(Run(tmp_path), "training", "most improved", 1)["source"] == "validation"  # all that it has
 
 
 def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_path):
@@ -104,7 +85,7 @@ def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_
     }
     table = comparison([runs["a"], runs["b"]])
     assert (table["options"], table["metrics"]) == ({"learning_rate": ["0.1", "0.2"]}, {"reward": [(0, 0.1), (0, 0.2)]})
-    with pytest.raises(UsageError, match="no run"):
+    with pytest.raises(UsageError, match="No such run"):
         Library(tmp_path / "no run").get("../a")
 
 

@@ -74,7 +74,7 @@ class CreditAssigner:
         args, mask = self._args, rollout.mask
         if args.standardize_rewards:
             self._moments.update(masked(rollout.scores, mask).sum(1)[mask.any(1)].tolist())
-        rewards = self._shape(rollout.scores, mask, rollout.cut_off)
+        rewards = self.shape(rollout.scores, mask, rollout.cut_off)
         metrics: dict[str, float] = {}
         if rollout.logps is not None and rollout.ref_logps is not None:
             metrics["kl"] = masked_mean(kl_estimate(rollout.logps, rollout.ref_logps, "k1"), mask).item()
@@ -85,7 +85,7 @@ class CreditAssigner:
                 self._adapt_kl_coef(kl, mask)
         greedy_rewards = None
         if rollout.greedy_scores is not None and rollout.greedy_cut_off is not None:
-            greedy_rewards = self._shape(rollout.greedy_scores, torch.ones_like(mask[:, :1]), rollout.greedy_cut_off)
+            greedy_rewards = self.shape(rollout.greedy_scores, torch.ones_like(mask[:, :1]), rollout.greedy_cut_off)
         inputs = AdvantageInputs(
             rewards=rewards,
             mask=mask,
@@ -105,7 +105,7 @@ class CreditAssigner:
             metrics["explained_variance"] = explained_variance(rollout.values, credit["returns"], mask).item()
         return credit, metrics
 
-    def _shape(self, scores: Tensor, mask: Tensor, cut_off: Tensor) -> Tensor:
+    def shape(self, scores: Tensor, mask: Tensor, cut_off: Tensor) -> Tensor:
         """Standardize, clip and penalize each completion's total, keeping its sentences in proportion."""
         args, scores = self._args, masked(scores, mask)
         if args.standardize_rewards:

@@ -24,6 +24,14 @@ from trl_ext.scripts.run_files import (
 )
 
 _SECONDS_BETWEEN_REPORTS = 0.5
+REHEARSAL_VARIABLE = "TRL_EXT_REHEARSAL"
+
+
+class TrainerIsBuilt(Exception):
+    """Ends a recipe that the web form runs only to see whether its options are accepted."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
 
 
 class _Progress(ProgressCallback):
@@ -97,6 +105,8 @@ class _Supervised(TrainerCallback):
 
 def show_progress(trainer: Trainer, metrics: Sequence[str]) -> None:
     """Training metrics appear beside the bar, and evaluation metrics above it."""
+    if os.environ.get(REHEARSAL_VARIABLE):
+        raise TrainerIsBuilt(trainer)
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(_Progress(metrics))
     trainer.add_callback(_MetricsFile())

@@ -1,6 +1,7 @@
 """Who may use the page, and for what."""
 
 import ipaddress
+import secrets
 import socket
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ class Access:
     password: str | None = field(default=None, repr=False)
     config_only: bool = False
     allowed_hosts: tuple[str, ...] = ()
+    token: str = field(default_factory=lambda: secrets.token_hex(24), repr=False)
+    """Every request carries it. The printed link holds it, or else the password earns it."""
 
     def __post_init__(self) -> None:
         if self.password is not None and not self.password.strip():

@@ -1,7 +1,6 @@
 """`trl-ext webui`: its flags, and starting the server."""
 
 import argparse
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -30,16 +29,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         runs_dir = flags.runs_dir.expanduser()
         with closing(Worker(access.is_trusted, runs_dir)) as worker:
-            gc.disable()  # collections take a quarter of the imports' time, and find nothing
-            from trl_ext.webui.server import serve
+            from trl_ext.webui.server import serve  # it needs the extra
 
             serve(access, flags.port, runs_dir, worker.answer)
     except UsageError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Closed. Any run that was started goes on.")
-    finally:
-        gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,58 +1,58 @@
-"""Lets through only the page's own requests. Gradio also has routes that upload, serve and proxy files."""
+"""Lets a request through only if it has the token, and comes from the page itself."""
 
+import hmac
 import re
-from collections.abc import Callable
-from urllib.parse import urlsplit
+import secrets
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trl_ext.webui.access import Access
+from trl_ext.webui.markup import render
 
-_READS = re.compile(
-    r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static)/.+|gradio_api/(startup-events|info|heartbeat/\w+))"
+# In a frame, another site could steer a click to Start.
+_POLICY = (
+    "default-src 'none'; script-src 'nonce-{}'; style-src 'unsafe-inline'; img-src data:; connect-src 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'"
 )
-_FORM_CALLS = ("/login", "/gradio_api/component_server")
-_EVENTS = "/gradio_api/run/predict"
-_MOST_BYTES = 2**20
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, share_url: Callable[[], str | None]) -> None:
-        self._app, self._access, self._share_url = app, access, share_url
+    """The token travels in a header. A cookie would also go to any other user's server on another port."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_unframed(message: Message) -> None:
-            if message["type"] == "http.response.start":  # in a frame, another site could steer a click to Start
-                MutableHeaders(scope=message)["Content-Security-Policy"] = "frame-ancestors 'none'"
-            await send(message)
+        await (self._refusal(Request(scope)) or self._app)(scope, receive, send)
 
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-        elif scope["type"] != "http":
-            await send({"type": "websocket.close"})
-        elif refusal := self._refusal(scope["method"], scope["path"], Headers(scope=scope)):
-            await PlainTextResponse(refusal[1], refusal[0])(scope, receive, send)
-        else:
-            await self._app(scope, receive, send_unframed)
-
-    def _refusal(self, method: str, path: str, headers: Headers) -> tuple[int, str] | None:
-        host, shared = headers.get("host", "").lower(), urlsplit(self._share_url() or "").netloc
-        name = re.sub(r":\d+$", "", host).strip("[]")
-        if not (self._access.knows_host(name) or (shared and name == shared)):
-            return 403, "This page is not served under that host name. If it is yours, start with --allow_host NAME."
-        origin = headers.get("origin")
-        is_foreign = origin is not None and origin.lower().partition("://")[2] not in (host, shared or host)
-        if is_foreign or (method == "POST" and headers.get("sec-fetch-site", "same-origin") != "same-origin"):
-            return 403, "Requests from other sites are refused."
-        if method in ("GET", "HEAD") and _READS.fullmatch(path):
+    def _refusal(self, request: Request) -> Response | None:
+        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+        if not self._access.knows_host(re.sub(r":\d+$", "", host).strip("[]")):
+            return failure("This page is not served under that host name. If it is yours, add --allow_host NAME.", 403)
+        if origin is not None and origin.lower().partition("://")[2] not in (host, *self._access.allowed_hosts):
+            return failure("Requests from other sites are refused.", 403)
+        route = request.method, request.scope["path"]
+        if route == ("GET", "/") and not is_same(request.query_params.get("token", ""), self._access.token):
+            return page("locked", 401, has_password=self._access.password is not None)
+        if route in (("GET", "/"), ("POST", "/login")):
             return None
-        posts = (*_FORM_CALLS, _EVENTS) if self._access.is_trusted else _FORM_CALLS
-        if method != "POST" or path.rstrip("/") not in posts:
-            return 404, "The web UI has no such route."
-        if not (length := headers.get("content-length", "")).isdecimal() or int(length) > _MOST_BYTES:
-            return 413, "A request must state its length, and be no more than a megabyte."
-        if "login" not in path and not headers.get("content-type", "").startswith("application/json"):
-            return 415, "A request must be JSON."
+        if not is_same(request.headers.get("x-token", ""), self._access.token):
+            return failure("The token is missing, or is that of an earlier start.", 401)
         return None
+
+
+def is_same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), secret.encode(errors="replace"))
+
+
+def failure(message: str, status: int) -> Response:
+    return JSONResponse({"failure": message}, status)
+
+
+def page(template: str, status: int = 200, **values: object) -> Response:
+    """Its scripts and styles are inside it, so that no route has to serve files."""
+    nonce = secrets.token_hex()
+    headers = {"Content-Security-Policy": _POLICY.format(nonce), "Cache-Control": "no-store"}
+    return HTMLResponse(render(template, nonce=nonce, **values), status, headers)

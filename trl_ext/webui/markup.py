@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from trl_ext.errors import UsageError
+from trl_ext.webui.uploads import MOST_MEGABYTES
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters["number"] = format_number
+_TEMPLATES.globals["most_megabytes"] = MOST_MEGABYTES
+_TEMPLATES.globals["static"] = lambda name: (STATIC / name).read_text(encoding="utf-8")
 
 
 def render(template: str, **values: Any) -> str:
@@ -49,7 +52,7 @@ def explain(error: BaseException) -> str:
 
 
 def or_notice(make_html: Callable[[], str]) -> str:
-    """Gradio's own pop-ups would read a message as HTML."""
+    """So that a damaged file spoils one pane, and not the page."""
     try:
         return make_html()
     except Exception as error:

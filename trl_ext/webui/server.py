@@ -1,98 +1,125 @@
-"""Serving the page through Gradio, with all that the page does not need turned off."""
+"""The web server: the page, its questions, uploads and the login."""
 
 import asyncio
-import gc
-import hmac
+import json
+import secrets
+import socket
+import threading
 import time
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import gradio as gr
-from starlette.middleware import Middleware
+import uvicorn
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from trl_ext.errors import UsageError
+from trl_ext.training.secrets import SECRET_IN_TEXT
+from trl_ext.webui import uploads
 from trl_ext.webui.access import PASSWORD_VARIABLE, Access
-from trl_ext.webui.events import Ask
-from trl_ext.webui.gate import Gate
-from trl_ext.webui.markup import STATIC
-from trl_ext.webui.page import build_page
+from trl_ext.webui.gate import Gate, failure, is_same, page
+from trl_ext.webui.questions import Ask, Desk
 
 _SECONDS_AFTER_WRONG_PASSWORD = 1
+_MOST_BYTES = 2**20
 
 
 def serve(access: Access, port: int, runs_dir: Path, ask: Ask) -> None:
-    page = launch(access, port, runs_dir, ask)
-    print(f"The web UI is at {page.local_url}", flush=True)
-    if not access.is_trusted:
-        way_out = "" if access.config_only else f" To start runs too, set ${PASSWORD_VARIABLE}."
-        print(f"It only writes configs.{way_out}", flush=True)
-    try:
-        gc.freeze()  # else a full collection walks every module, in the middle of an edit
-        gc.enable()
+    with serving(access, port, runs_dir, ask) as links:
+        print(*(f"The web UI is at {link}" for link in links), sep="\n", flush=True)
+        if not access.is_trusted:
+            way_out = "" if access.config_only else f" To start runs too, set ${PASSWORD_VARIABLE}."
+            print(f"It only writes configs.{way_out}", flush=True)
         while True:
             time.sleep(60)
-    finally:
-        page.close(verbose=False)
 
 
-def launch(access: Access, port: int, runs_dir: Path, ask: Ask) -> gr.Blocks:
-    """Start serving, in a thread. Each setting is given, since Gradio would take a missing one from the environment."""
-    page, logins = build_page(access, runs_dir, ask), asyncio.Lock()
-
-    async def knows_password(_: str, password: str) -> bool:
-        async with logins:  # guesses wait their turn
-            is_right = hmac.compare_digest(password.encode(), (access.password or "").encode())
-            await asyncio.sleep(0 if is_right else _SECONDS_AFTER_WRONG_PASSWORD)
-        return is_right
-
+@contextmanager
+def serving(access: Access, port: int, runs_dir: Path, ask: Ask) -> Iterator[list[str]]:
+    """Serve in a thread. Gives the page's links."""
+    desk, host = Desk(access, runs_dir, ask), access.host.strip("[]")
     try:
-        page.launch(
-            server_name=f"[{access.host}]" if ":" in access.host and "[" not in access.host else access.host,
-            server_port=port,
-            share=access.share,
-            auth=knows_password if access.password else None,  # type: ignore[arg-type]  # Gradio awaits it
-            auth_message="Any user name will do.",
-            app_kwargs={"middleware": [Middleware(Gate, access=access, share_url=lambda: page.share_url)]},
-            theme=_theme(),
-            css_paths=STATIC / "page.css",
-            favicon_path=STATIC / "icon.svg",
-            footer_links=[],
-            run_history=False,
-            enable_monitoring=False,
-            mcp_server=False,
-            ssr_mode=False,  # it would start Node
-            num_workers=0,
-            pwa=False,
-            quiet=True,
-            prevent_thread_lock=True,
-        )
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise UsageError(
-            f"Cannot listen on {access.host}, port {port}: the port is taken, or the address is not this machine's. "
+            f"Cannot listen on {host}, port {port}: the port is taken, or the address is not this machine's. "
             "Pass another --port or --host."
         ) from error
-    return page
+    with listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each answer waits 40 ms
+        addresses = [f"http://{f'[{host}]' if ':' in host else host}:{port}"]
+        if access.share and (public := _open_tunnel(host, port)):
+            access = replace(access, allowed_hosts=(*access.allowed_hosts, public))
+            addresses.append(f"https://{public}")
+        app = Gate(Starlette(routes=_routes(access, desk, runs_dir)), access)
+        # Its log of requests would hold the token.
+        server = uvicorn.Server(uvicorn.Config(app, ws="none", lifespan="off", log_level="warning", access_log=False))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield [f"{address}/" if access.password else f"{address}/?token={access.token}" for address in addresses]
+        finally:
+            server.should_exit = True
+            thread.join(timeout=1)  # a check may have minutes to go
 
 
-def _theme() -> gr.themes.Base:
-    """Its fonts come with Gradio, so that the page asks no other site for anything."""
-    local = partial(gr.themes.LocalFont, weights=(400, 700))  # its files for 600 lack most letters
-    return gr.themes.Base(
-        primary_hue="indigo",
-        neutral_hue="slate",
-        font=(local("IBM Plex Sans"), "system-ui", "sans-serif"),
-        font_mono=(local("IBM Plex Mono"), "ui-monospace", "monospace"),
-    ).set(
-        body_text_color_subdued="*neutral_500",
-        button_primary_background_fill="*primary_600",
-        button_primary_background_fill_hover="*primary_700",
-        input_background_fill="*background_fill_primary",
-        input_background_fill_dark="*neutral_900",
-        input_border_width="1px",
-        input_border_color="*neutral_300",
-        input_radius="7px",
-        input_padding="7px 10px",
-        block_background_fill_dark="*neutral_900",
-        block_title_text_size="13px",
-        button_large_radius="7px",
-    )
+def _routes(access: Access, desk: Desk, runs_dir: Path) -> list[Route]:
+    logins = asyncio.Lock()
+
+    async def home(_: Request) -> Response:
+        return page("page", access=access, secret=SECRET_IN_TEXT)
+
+    async def ask(request: Request) -> Response:
+        try:
+            question = json.loads(await _body(request))
+        except (ValueError, RecursionError, ClientDisconnect) as error:
+            return failure(f"The request cannot be read: {error}", 400)
+        answer = await run_in_threadpool(desk.answer, question)
+        return Response(json.dumps(answer), media_type="application/json")  # as ASCII, which any text survives
+
+    async def log_in(request: Request) -> Response:
+        try:
+            given = (await _body(request)).decode()
+        except (ValueError, ClientDisconnect):
+            given = ""
+        async with logins:  # guesses wait their turn
+            if access.password and is_same(given, access.password):
+                return JSONResponse({"token": access.token})
+            await asyncio.sleep(_SECONDS_AFTER_WRONG_PASSWORD)
+        return failure("That is not the password.", 401)
+
+    async def upload(request: Request) -> Response:
+        try:
+            path = await uploads.store(runs_dir, request.query_params.get("name", ""), request.stream())
+        except (UsageError, OSError, ClientDisconnect) as error:
+            return failure(f"Not uploaded. {error}", 400)
+        return JSONResponse({"path": str(path)})
+
+    posts = {"/ask": ask} | ({"/login": log_in} if access.password else {})
+    posts |= {"/upload": upload} if access.is_trusted else {}
+    return [Route("/", home), *(Route(path, handler, methods=["POST"]) for path, handler in posts.items())]
+
+
+async def _body(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MOST_BYTES:
+            raise UsageError("it is over a megabyte.")
+    return body
+
+
+def _open_tunnel(host: str, port: int) -> str | None:
+    """The public host name."""
+    from gradio.networking import setup_tunnel  # importing Gradio takes longer than all the rest of the start
+
+    try:
+        return urlsplit(setup_tunnel(host, port, secrets.token_urlsafe(32), None, None)).netloc
+    except Exception as error:  # it downloads a program and runs it, which can fail in many ways
+        print(f"There is no public link: {error}", flush=True)
+        return None

@@ -1,7 +1,7 @@
 """The form's own process, and the lines of JSON that reach it.
 
-It imports the trainers while the server imports Gradio, so the form is ready in the time of the slower one. And a
-user's reward that crashes it does not take the page down.
+The page is served while this process still imports the trainers. And a user's reward that crashes it does not take
+the page down.
 """
 
 import itertools

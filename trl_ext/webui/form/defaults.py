@@ -35,7 +35,7 @@ def recipe_defaults(recipe: Recipe, given: Options, reads_files: bool) -> dict[s
         return merge(base, adapt(chosen | _only_data(folder)))
 
     with suppress(Exception):  # a half-typed name, or a config that transformers cannot read, is a model unknown
-        if reads_files and (folder := _local_folder(chosen["model_name_or_path"], chosen.get("model_revision"))):
+        if reads_files and (folder := local_folder(chosen["model_name_or_path"], chosen.get("model_revision"))):
             return {"": for_model(folder)}
     if recipe.is_dialogue:
         return {"pretrained": merge(base, recipe.pretrained_defaults), "trained here": base}
@@ -61,7 +61,7 @@ def _by_tokenizer(adapt: Callable[[Options], Options], folder: str, changed_at: 
     return adapt(_only_data(folder))
 
 
-def _local_folder(name: str, revision: str | None) -> str | None:
+def local_folder(name: str, revision: str | None) -> str | None:
     if Path(name).is_dir():
         is_whole_model = (Path(name) / "config.json").is_file() and not (Path(name) / "adapter_config.json").exists()
         return name if is_whole_model else None

@@ -45,19 +45,20 @@ class Plan:
     """
 
     def __init__(self, draft: Draft, reads_files: bool) -> None:
-        self.recipe, self.errors, self.warnings = draft.recipe, list[str](), list[str]()
-        typed = self._parse(draft.texts)
+        self.draft, self.recipe, self.reads_files, self.warnings = draft, draft.recipe, reads_files, list[str]()
+        typed, unreadable = self._parse(draft.texts)
         self._defaults = recipe_defaults(self.recipe, typed, reads_files)
         # A field that is hidden keeps its text, so that a switch can be tried both ways; the run does not get it.
         everything = [self._all_values(with_defaults(each, typed)) for each in self._defaults.values()]
         self.idle = idle_options(self.recipe, everything[0])
+        self.errors = [message for name, message in unreadable.items() if name not in self.idle]
         given = {name: value for name, value in typed.items() if name not in self.idle}
         if given != typed:
             self._defaults = recipe_defaults(self.recipe, given, reads_files)
         self.edited = self._without_redundant(given)
         self.variants = {kind: with_defaults(each, self.edited) for kind, each in self._defaults.items()}
         self.changed = self.without_launch(self.edited)
-        self._note_parked(self._without_redundant(typed).keys() & self.idle.keys())
+        self._note_parked((self._without_redundant(typed).keys() | unreadable.keys()) & self.idle.keys())
         self.launch = self._launch()
         self.config = self._validate()
 
@@ -79,8 +80,9 @@ class Plan:
         if self.errors:
             raise UsageError(" ".join(self.errors))
 
-    def _parse(self, texts: dict[str, str]) -> Options:
-        typed = {}
+    def _parse(self, texts: dict[str, str]) -> tuple[Options, dict[str, str]]:
+        """The values, and why each of the other texts is none."""
+        typed, unreadable = {}, {}
         if unknown := sorted(texts.keys() - self.recipe.fields.keys()):
             self.warnings.append(f"Left out, since this release has no such option: {', '.join(unknown)}.")
         for name, field in self.recipe.fields.items():
@@ -88,8 +90,8 @@ class Plan:
                 if name in texts and ((value := field.parse(texts[name])) is not None or field.optional):
                     typed[name] = value
             except UsageError as error:
-                self.errors.append(str(error))
-        return typed
+                unreadable[name] = str(error)
+        return typed, unreadable
 
     def _without_redundant(self, given: Options) -> Options:
         """Options are tried one by one, since even a default may matter: `num_train_epochs` unsets `max_steps`."""

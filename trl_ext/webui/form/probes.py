@@ -1,26 +1,30 @@
 """Looking at a plan's data and rewards before training on them. All of it reads files, or loads models."""
 
 import json
+from contextlib import closing
 from dataclasses import fields
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerState
 
 from trl_ext.commands import check
 from trl_ext.data.files import ROW_COLUMN, read_table
 from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
-from trl_ext.generation.rollout import RewardInputs
-from trl_ext.generation.texts import without_reasoning
-from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.managers import Manager
-from trl_ext.rewards.named import RewardLoader
-from trl_ext.rewards.steps import Steps
+from trl_ext.generation.episodes import Episode, Row, Turn
+from trl_ext.generation.rollout import Rollout
+from trl_ext.generation.texts import Written, text_decoder
+from trl_ext.ppo.credit import CreditAssigner
+from trl_ext.ppo.inputs import build_rewards
+from trl_ext.rewards.answers import as_ground_truth
+from trl_ext.rewards.named import RewardLoader, is_rouge
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.rewards.user_code import import_file
 from trl_ext.scripts.data_options import DataOptions
-from trl_ext.scripts.model_options import RewardOptions
+from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.plan import Plan
 from trl_ext.webui.form.validation import build
@@ -30,50 +34,61 @@ _CELL_CHARACTERS = 240
 
 
 def preview_rows(plan: Plan) -> dict[str, Any]:
-    """The first training rows, read as the recipe reads them."""
-    if data_class := plan.recipe.class_of(DataOptions):
-        data = build(data_class, plan.chosen)
-        splits = data.load(has_chat_template=False)
-        is_copy = "prompt" not in (getattr(data, "prompt_column", None), getattr(data, "document_column", None))
-        table = splits.train.remove_columns("prompt") if is_copy else splits.train
-        caption = f"{len(table):,} rows to train on, and {len(splits.eval):,} to evaluate on."
-        caption += "" if data.train_file or data.dataset_name else " They are the built-in sample."
-    elif path := plan.chosen.get("train_file"):
-        table = read_table(path)
-        caption = f"{len(table):,} rows."
-    elif name := plan.chosen.get("dataset_name"):
-        table, _ = NamedDataset(name, plan.chosen.get("dataset_config"), ()).split("train", "Name another data set.")
-        caption = f"{len(table):,} rows."
+    """The first rows of the training data, as the recipes' reader gives them."""
+    wanted = [value for name in plan.recipe.fields if name.endswith("_column") and (value := _value(plan, name))]
+    if path := plan.chosen.get("train_file"):
+        table, source = read_table(path, wanted), Path(path).name
+    elif source := plan.chosen.get("dataset_name", ""):
+        found = NamedDataset(source, plan.chosen.get("dataset_config"), wanted)
+        table, _ = found.split(plan.chosen.get("dataset_train_split", "train"), "Name another split.")
+    elif data_class := plan.recipe.class_of(DataOptions):
+        table, source = build(data_class, plan.chosen).load(has_chat_template=False).train, "The built-in sample"
+        table = table.remove_columns("prompt") if "document_column" in plan.recipe.fields else table
     else:
         raise UsageError("Without train_file, this recipe learns in its simulator, which has no rows to show.")
     columns = [name for name in table.column_names if name != ROW_COLUMN]
-    rows = [table[index] for index in range(min(len(table), _PREVIEW_ROWS))]
-    return {"caption": caption, "columns": columns, "rows": [[_cell(row[name]) for name in columns] for row in rows]}
+    rows = [[_cell(table[index][name]) for name in columns] for index in range(min(len(table), _PREVIEW_ROWS))]
+    return {"source": source, "count": len(table), "columns": columns, "rows": rows}
 
 
-def score_text(plan: Plan, document: str, reference: str, summary: str) -> dict[str, Any]:
-    """What the plan's rewards pay for `summary`, as a record like those in a run's `predictions`."""
-    options = build(_reward_class(plan), plan.chosen)
-    column = plan.chosen.get("summary_column") or plan.chosen.get("reference_column") or "summary"
-    if not reference.strip() and any(name.startswith("rouge") for name in options.reward_funcs):
-        raise UsageError("ROUGE compares the summary with a reference. Type one.")
+def score_text(plan: Plan, document: str, reference: str, text: str) -> dict[str, Any]:
+    """What training would pay if the policy wrote `text`, as a record like those in a run's `predictions`."""
+    options, args = build(_reward_class(plan), plan.chosen), plan.config
+    plan.require_valid()
+    column = _value(plan, "summary_column") or _value(plan, "reference_column")
+    if not reference.strip() and any(map(is_rouge, options.reward_funcs)):
+        raise UsageError("ROUGE compares the text with a reference. Type one.")
     loader = options.loader(column)
     import_file.cache_clear()  # a user's own reward is read again, since it may have been edited
     functions = [loader.load(name) if ".py" in name else _kept(loader, name) for name in options.reward_funcs]
-    weights = plan.chosen.get("reward_weights")
-    if weights and len(weights) != len(functions):
-        plan.require_valid()
-    row = {"prompt": document, plan.chosen.get("document_column", "document"): document}
-    row |= {column: reference, "ground_truth": reference}
-    inputs = RewardInputs.of(
-        [row], [summary], [without_reasoning(summary)], completion_ids=None, trainer_state=TrainerState()
-    )
-    steps = Steps(plan.chosen.get("step_unit") or "sentence", plan.chosen.get("step_separator"))
-    gradebook = RewardSet(functions, weights, Manager(steps=steps)).grade(inputs)
-    scores = {name: grading.grades[0].total for name, grading in gradebook.gradings.items()}
-    total = gradebook.totals()[0]
-    scores["reward"] = None if total.isnan() else total.item()
-    return {"prediction": summary, "sentences": gradebook.sentence_rows(0), "scores": scores}
+
+    tokenizer = build(ModelOptions, plan.chosen).tokenizer(args.trust_remote_code)
+    as_chat = _value(plan, "use_chat_template")
+    as_chat = tokenizer.chat_template if as_chat is None else as_chat
+    row: Row = {_value(plan, "document_column") or _value(plan, "prompt_column"): document, column: reference}
+    row |= dict.fromkeys(("ground_truth", "solution"), as_ground_truth(reference))
+    episode = Episode(row | {"prompt": [{"role": "user", "content": document}] if as_chat else document}, [])
+    ids = [*tokenizer.encode(text, add_special_tokens=False, verbose=False), tokenizer.eos_token_id]
+    written = Written(text_decoder(tokenizer, ids[-1:]), [], ids[: args.max_completion_length])
+    episode.add(Turn(written, has_stopped=len(ids) <= args.max_completion_length))
+
+    with closing(build_rewards(functions, None, args, has_environment=False)) as rewards:
+        grades = rewards.grade(Rollout([episode]).reward_inputs(trainer_state=TrainerState()))
+    scores, _ = grades.on_tokens([episode], len(written.ids), args.sentence_credit, args.discounts_sentences)
+    paid = CreditAssigner(args, None).shape(scores, torch.ones_like(scores), torch.tensor([[episode.is_cut_off]]))
+    total = grades.scores_of(0)["reward"]
+    return {
+        "prediction": written.text,
+        "sentences": grades.sentence_rows(0),
+        "scores": {name: grading.grades[0].total for name, grading in grades.gradings.items()},
+        "weighted": total,
+        "paid": None if total is None else paid.sum().item(),
+        **{"tokens": len(ids), "is_cut_off": episode.is_cut_off, "args": args},
+    }
+
+
+def _value(plan: Plan, name: str) -> Any:
+    return next(iter(plan.values(name).values())) if name in plan.recipe.fields else None
 
 
 def check_options(plan: Plan) -> Options:

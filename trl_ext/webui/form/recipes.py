@@ -19,6 +19,7 @@ from trl_ext.webui.form.launch import Launch
 _TITLES = {
     "summarize": "Summarize with PPO",
     "summarize-sft": "Summarize, supervised warm start",
+    "summarize-rank": "Summarize, rank the samples",
     "ppo": "PPO on any prompts",
     "reward": "Reward model from labels",
     "dialogue": "Dialogue policy",
@@ -38,6 +39,7 @@ class Recipe:
     name: str
     title: str
     script: Path
+    main: Callable[[], None]
     description: str
     classes: tuple[type, ...]
     defaults: Options
@@ -86,8 +88,9 @@ def _load(name: str, command: Command) -> Recipe:
     presets = {path.stem: path.read_text(encoding="utf-8") for path in configs}
     return Recipe(
         name=name,
-        title=_TITLES.get(name, name),
+        title=_TITLES.get(name, f"{name}: {command.summary}"),
         script=RECIPES / command.target,
+        main=script["main"],
         description=script["__doc__"].splitlines()[0],
         classes=script["OPTIONS"],
         defaults=script["DEFAULTS"],

@@ -34,12 +34,16 @@ class Service:
             return {"failure": explain(error)}
 
     def _write_config(self, question: dict[str, Any]) -> dict[str, Any] | None:
-        text, notes = str(question.get("text", "")), list[str]()
+        text = str(question.get("text", ""))
         match question.get("action"):
             case "review":
                 return {"review": editor.review(_draft(question), self._is_trusted)}
             case "open":
                 draft = _draft(question)
+                form = render("form", **editor.outline(draft.recipe), is_trusted=self._is_trusted)
+                return {"form": form, "review": editor.review(draft, self._is_trusted)}
+            case "rehearse":
+                return editor.rehearsed(_draft(question), self._is_trusted)
             case "preset":
                 draft, notes = editor.load_preset(_draft(question).recipe, text)
             case "yaml":
@@ -48,8 +52,7 @@ class Service:
                 draft, notes = editor.load_verl(text)
             case _:
                 return None
-        form, review = editor.form_of(draft.recipe, self._is_trusted), editor.review(draft, self._is_trusted)
-        return {"draft": draft.for_page(), "notes": notes, "form": form, "review": review}
+        return {"draft": draft.for_page(), "notes": notes}
 
     def _use_machine(self, question: dict[str, Any]) -> dict[str, Any]:
         library = Library(self._runs_dir)
@@ -60,12 +63,13 @@ class Service:
             case "start":
                 return {"run": start_run(plan, library).name}
             case "preview":
-                return {"html": render("preview", **probes.preview_rows(plan))}
+                rows = probes.preview_rows(plan)
+                return {"html": render("preview", **rows), "columns": rows["columns"]}
             case "check":
                 return {"html": render("check", **run_check(plan))}
             case "score":
                 record = probes.score_text(plan, *question["texts"])
-                return {"html": render("scored", sample=painted([record])[0], scores=record["scores"])}
+                return {"html": render("scored", sample=painted([record])[0])}
         raise UsageError("The page and the server do not agree. Reload the page.")
 
 

@@ -16,7 +16,7 @@ from trl_ext.webui.form.recipes import Recipe
 from trl_ext.webui.form.relevance import foreign_options
 
 # Checking these would read a file, or ask for this machine's GPUs.
-_CHECKED_AT_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "tf32", "ddp_backend")
+CHECKED_AT_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "tf32", "ddp_backend")
 _ONE_AT_A_TIME = threading.Lock()  # warnings are caught for the whole process
 
 
@@ -29,7 +29,7 @@ class Verdict:
 
 
 def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Verdict:
-    checked = {name: value for name, value in chosen.items() if name not in _CHECKED_AT_LAUNCH}
+    checked = {name: value for name, value in chosen.items() if name not in CHECKED_AT_LAUNCH}
     config, errors = None, _between_classes(recipe, chosen)
     if recipe.class_of(ModelOptions) and chosen.get("model_name_or_path"):
         checked["model_name_or_path"] = STAND_INS["causal"]
@@ -44,8 +44,6 @@ def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Verdict:
             except (ValueError, TypeError, ArithmeticError, ImportError, AttributeError) as error:
                 errors.append(str(error))
     notices = [str(each.message) for each in caught if issubclass(each.category, UserWarning | FutureWarning)]
-    if later := [name for name in _CHECKED_AT_LAUNCH if chosen.get(name)]:
-        notices.append(f"{', '.join(later)}: checked only when the run starts.")
     return Verdict(config, errors, list(dict.fromkeys(notices)))
 
 

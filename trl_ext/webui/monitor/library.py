@@ -24,7 +24,7 @@ class Library:
     def get(self, name: str) -> Run:
         """A name from the page is looked up, and never opened as a path."""
         if (run := self.all().get(name)) is None:
-            raise UsageError(f'There is no run "{name}". Choose one from the list.')
+            raise UsageError(f'No such run: "{name}". Choose one from the list.')
         return run
 
     def add(self, run: Run) -> str:

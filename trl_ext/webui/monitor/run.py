@@ -47,7 +47,7 @@ class Run:
     @cached_property
     def record(self) -> dict[str, Any]:
         """How the page last started it. Empty if it never did."""
-        return _stored(self.record_file, read_json, RECORD_VERSION) or {}
+        return stored(self.record_file, read_json, RECORD_VERSION) or {}
 
     @cached_property
     def process(self) -> psutil.Process | None:
@@ -79,18 +79,18 @@ class Run:
         """Empty until this launch has written one."""
         if changed_at(self.report_file) == self.record.get("earlier_report"):
             return {}
-        return _stored(self.report_file, read_json, _REPORT_VERSION) or {}
+        return stored(self.report_file, read_json, _REPORT_VERSION) or {}
 
     @cached_property
     def logs(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`."""
-        return _stored(self.metrics_file, run_files.read_lines, run_files.METRICS_VERSION) or []
+        return stored(self.metrics_file, run_files.read_lines, run_files.METRICS_VERSION) or []
 
     @cached_property
     def progress(self) -> Progress:
         if not self.is_live and (steps := self.report.get("steps")):
             return Progress(steps, steps)
-        if told := _stored(self.progress_file, read_json, run_files.PROGRESS_VERSION):
+        if told := stored(self.progress_file, read_json, run_files.PROGRESS_VERSION):
             return Progress(told["step"], told["max_steps"], told["seconds_left"])
         return Progress(self.logs[-1]["step"] if self.logs else 0)
 
@@ -101,7 +101,7 @@ class Run:
             path.parent.name.partition("-")[2]: path for path in self.folder.glob("checkpoint-*/checkpoint.json")
         }
         for step in sorted(filter(str.isdecimal, numbered), key=int, reverse=True):
-            if (_stored(numbered[step], read_json, _MANIFEST_VERSION) or {}).get("files"):
+            if (stored(numbered[step], read_json, _MANIFEST_VERSION) or {}).get("files"):
                 return numbered[step].parent.name
         return None
 
@@ -122,7 +122,7 @@ def changed_at(path: Path) -> int | None:
         return None
 
 
-def _stored(path: Path, read: Callable[[Path, int], Any], version: int) -> Any:
+def stored(path: Path, read: Callable[[Path, int], Any], version: int) -> Any:
     """None if there is no such file. The page asks every second or two, so only a changed file is read again."""
     try:
         status = path.stat()

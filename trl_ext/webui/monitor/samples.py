@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 from trl_ext.scripts.run_files import read_lines
-from trl_ext.webui.monitor.run import Run
+from trl_ext.webui.monitor.run import Run, stored
 
 Record = dict[str, Any]
 
@@ -16,11 +17,14 @@ SOURCES = (*_SPLITS, "training")
 _SIGNS = {"as in the data": 0, "most improved": -1, "most worsened": 1}
 ORDERS = tuple(_SIGNS)
 _PAGE_SIZE = 5
-_SAMPLES_VERSION = 1
+_TRAINING_SAMPLES, _SAMPLES_VERSION = "sentence_scores.jsonl", 1
 
 
 def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, Any]:
     """A page of the earliest samples beside the latest. Those of an evaluation are of the same rows."""
+    has = {name: bool(_evaluations(run, split)) for name, split in _SPLITS.items()}
+    sources = [name for name in SOURCES if has.get(name, (run.folder / _TRAINING_SAMPLES).exists())]
+    source = source if source in sources or not sources else sources[0]
     is_paired = source in _SPLITS
     sides = _evaluated(run, _SPLITS[source]) if is_paired else _sampled(run)
     rows = list(zip_longest(*sides.values()))
@@ -33,7 +37,9 @@ def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, 
     return {
         "rows": [[next(samples) if record else None for record in row] for row in rows],
         "steps": list(sides),
-        **{"page": page, "pages": pages, "source": source, "is_paired": is_paired},
+        "is_scored": any(record.get("sentences") for row in rows for record in row if record),
+        **{"page": page, "pages": pages, "is_paired": is_paired},
+        **{"source": source, "sources": sources, "order": order, "orders": ORDERS},
     }
 
 
@@ -66,14 +72,18 @@ def _worth(record: Record | None) -> float:
     return total[1] if record and (total := _total(record)) else 0.0
 
 
-def _evaluated(run: Run, split: str) -> dict[int, list[Record]]:
+def _evaluations(run: Run, split: str) -> dict[int, Path]:
     names = (re.fullmatch(rf"{split}-step-(\d+)\.jsonl", path.name) for path in run.folder.glob("predictions/*"))
-    files = {int(name[1]): run.folder / "predictions" / name[0] for name in names if name}
-    return {step: read_lines(files[step], _SAMPLES_VERSION) for step in _ends(list(files))}
+    return {int(name[1]): run.folder / "predictions" / name[0] for name in names if name}
+
+
+def _evaluated(run: Run, split: str) -> dict[int, list[Record]]:
+    files = _evaluations(run, split)
+    return {step: stored(files[step], read_lines, _SAMPLES_VERSION) or [] for step in _ends(list(files))}
 
 
 def _sampled(run: Run) -> dict[int, list[Record]]:
-    records = read_lines(run.folder / "sentence_scores.jsonl", _SAMPLES_VERSION)
+    records = stored(run.folder / _TRAINING_SAMPLES, read_lines, _SAMPLES_VERSION) or []
     steps = _ends([record["step"] for record in records])
     return {step: [record for record in records if record["step"] == step] for step in steps}
 

@@ -40,7 +40,7 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any]:
 def _summary(run: Run) -> dict[str, Any]:
     try:
         before, after = _results(run)
-        row = {"name": run.name, "state": run.state, "step": run.progress.step}
+        row = {"name": run.name, "state": run.state, "step": run.progress.step, "verdict": run.report.get("verdict")}
     except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:  # one folder must not hide the rest
         return {"name": run.name, "state": "unreadable", "step": None, "problem": str(error)}
     metric = next((name for name in _HEADLINES if name in after), "")

@@ -1,38 +1,31 @@
-// The Configure tab. Gradio runs this once, with `element`, `server` and `trigger` in scope.
-// It keeps the edited texts and shows the server's review of them. It knows no option by name.
+// The Configure tab. It keeps the edited texts and shows the server's review of them. It knows no option by name.
 
 const VERSION = 1;
 const STORAGE_KEY = `trl_ext.form.${VERSION}`;
 const FILE_NAMES = { yaml: "config.yaml", bash: "train.sh", powershell: "train.ps1", verl: "verl.sh" };
 const MOST_FILE_BYTES = 200_000;
+const MOST_UNDOS = 30;
+const MILLISECONDS_OF_REST = 250;
+const UNREVIEWED = { errors: [], faults: {}, warnings: [], arithmetic: [], panel_notes: {}, exports: {} };
 
-const one = (selector, within = element) => within.querySelector(selector);
-const all = (selector, within = element) => [...within.querySelectorAll(selector)];
+const editor = one(".editor");
 const controlOf = (field) => one("[name]", field);
-const make = (tag, text, className = "") => Object.assign(document.createElement(tag), { textContent: text, className });
 const listInto = (list, texts) => list.replaceChildren(...texts.map((text) => make("li", text)));
 
-const kept = { recipe: "summarize", drafts: {}, panel: "Data", format: "yaml", ...recall() };
+const kept = { recipe: "summarize", drafts: {}, undos: [], panel: "Data", format: "yaml", ...recall(localStorage, STORAGE_KEY) };
 const texts = () => (kept.drafts[kept.recipe] ??= {});
 const draft = () => ({ format_version: VERSION, recipe: kept.recipe, texts: texts() });
-window.trlExtDraft = draft;
 
+/** The server's name for the present settings, and null until it has seen them. Each answer has that of its own. */
+let stamp = null;
 let review = null;
-let beforeLoading = null;
-let edits = 0;
-let isReviewing = false;
-
-function recall() {
-  try {
-    return JSON.parse(localStorage.getItem(STORAGE_KEY));
-  } catch {
-    return null;
-  }
-}
+let rehearsal = null;
+/** The recipe whose fields have come from the trainers themselves. */
+let opened = null;
 
 /** The browser stores this in a file, so a field that holds a token is left out. */
 function remember() {
-  const secret = new RegExp(one(".editor").dataset.secret, "i");
+  const secret = new RegExp(editor.dataset.secret, "i");
   const withoutSecrets = (_, value) => (typeof value === "string" && secret.test(value) ? undefined : value);
   try {
     localStorage.setItem(STORAGE_KEY, JSON.stringify(kept, withoutSecrets));
@@ -41,54 +34,75 @@ function remember() {
   }
 }
 
-async function ask(action, text = "", about = draft()) {
-  const answer = await server.ask({ action, text, draft: about }).catch(() => null);
-  return answer ?? { failure: "The server does not answer. Start it again, and reload: your edits are kept." };
-}
-
 // Asking the server
 
-/** One request at a time. Edits that come meanwhile are sent together, and only the latest answer is shown. */
-async function edited() {
-  edits += 1;
-  remember();
-  if (isReviewing) return;
-  isReviewing = true;
-  one(".editor").ariaBusy = "true";
-  let sent, answer;
-  do {
-    sent = edits;
-    answer = await ask("review");
-  } while (sent !== edits);
-  isReviewing = false;
-  one(".editor").ariaBusy = "false";
-  if (answer.failure) showMessages([answer.failure]);
-  else show(answer.review);
+function setStamp(latest) {
+  stamp = latest;
+  editor.ariaBusy = String(!stamp);
+  announce("settings");
 }
 
-/** Replace the form. With a title, say so and offer to undo it. Returns the reason if nothing changed. */
-async function load(action, text, title, about = draft()) {
-  const answer = await ask(action, text, about);
+function edited() {
+  remember();
+  setStamp(null);
+  askForReview();
+}
+
+const askForReview = latestOnly(async (isStale) => {
+  const { recipe } = kept;
+  const answer = await ask(opened === recipe ? "review" : "open", { draft: draft() });
+  if (isStale() || recipe !== kept.recipe) return;
+  if (answer.failure) return showFailure(answer.failure);
+  opened = recipe;
+  review = answer.review;
+  setStamp(answer.stamp);
+  if (answer.form) showForm(answer.form);
+  else show();
+  askForRehearsal();
+});
+
+/** The server builds the trainer, which takes a moment. */
+const askForRehearsal = latestOnly(async (isStale) => {
+  await pause(MILLISECONDS_OF_REST);
+  if (isStale() || !stamp || review.errors.length || rehearsal?.stamp === stamp) return;
+  const answer = await ask("rehearse", { draft: draft() });
+  rehearsal = answer.failure ? { ...UNREVIEWED, stamp: answer.stamp, unchecked: answer.failure } : answer;
+  show();
+});
+
+/** A file that the form names may have changed, or the server may be a new one. */
+const askForStamp = latestOnly(async () => {
+  const before = stamp;
+  const answer = await ask("stamp", { draft: draft() });
+  if (answer.stamp && stamp === before && stamp !== answer.stamp && (stamp || review?.has_failed)) edited();
+});
+
+/** The server draws a stored outline at once, even while it is still importing the trainers. */
+async function openRecipe(recipe) {
+  kept.recipe = recipe;
+  setStamp(null);
+  const answer = opened === recipe ? {} : await ask("outline", { draft: draft() });
+  if (recipe !== kept.recipe) return;
+  if (answer.form) {
+    opened = null;
+    review = { ...UNREVIEWED, ...answer.review, edited: Object.keys(texts()) };
+    showForm(answer.form);
+  } else if (!review && !answer.failure && recipe !== "summarize") {
+    return openRecipe("summarize"); // another release had that recipe
+  }
+  edited();
+}
+
+/** Replace a recipe's edits, and offer to undo it. Returns the reason if nothing changed. */
+async function load(action, text, title) {
+  const answer = await ask(action, { text, draft: draft() });
   if (answer.failure) return answer.failure;
-  const focused = document.activeElement?.id;
-  beforeLoading = structuredClone({ recipe: kept.recipe, drafts: kept.drafts });
-  edits += 1;
-  kept.recipe = answer.draft.recipe;
-  kept.drafts[kept.recipe] = answer.draft.texts;
-  one(".form-host").innerHTML = answer.form;
-  one(".editor").classList.remove("loading");
-  one(".loaded").hidden = !title;
-  one(".loaded strong").textContent = title + (action === "verl" && answer.notes.length ? " Not carried over:" : "");
-  listInto(one(".loaded ul"), answer.notes);
-  show(answer.review);
-  remember();
-  if (focused) document.getElementById(focused)?.focus();
-}
-
-async function open(recipe) {
-  const failure = await load("open", "", "", { ...draft(), recipe, texts: kept.drafts[recipe] ?? {} });
-  if (failure) showMessages([failure]);
-  return failure;
+  const { recipe, texts: loaded } = answer.draft;
+  const heading = title + (action === "verl" && answer.notes.length ? " Not carried over:" : "");
+  const undo = { heading, notes: answer.notes, from: kept.recipe, recipe, texts: kept.drafts[recipe] ?? {} };
+  kept.undos = [...kept.undos, undo].slice(-MOST_UNDOS);
+  kept.drafts[recipe] = loaded;
+  await openRecipe(recipe);
 }
 
 async function importText(action, title) {
@@ -99,16 +113,42 @@ async function importText(action, title) {
 
 // Showing
 
-function show(latest) {
-  review = latest;
+const isRehearsed = () => stamp !== null && rehearsal?.stamp === stamp;
+const findings = () => (isRehearsed() && !review.errors.length ? rehearsal : review);
+
+function showForm(html) {
+  const query = one("#search")?.value ?? "";
+  setHtml(one(".form-host"), html, () => {
+    one("#search").value = query;
+    show();
+  });
+}
+
+function show() {
+  editor.classList.remove("loading");
   for (const field of all(".field")) showField(field);
   for (const panel of all(".panel")) one(".panel-note", panel).textContent = review.panel_notes[panel.ariaLabel] ?? "";
-  showMessages(review.errors);
+  showMessages(findings().errors);
   listInto(one(".warnings"), review.warnings);
   one(".arithmetic").hidden = !review.arithmetic.length;
   one(".arithmetic dl").replaceChildren(...review.arithmetic.flatMap(([term, sum]) => [make("dt", term), make("dd", sum)]));
+  showUndo();
   showPanels();
   showExport();
+}
+
+/** What was said of earlier settings goes too. */
+function showFailure(failure) {
+  if (!review) return showMessages([failure]);
+  review = { ...review, ...UNREVIEWED, errors: [failure], has_failed: true };
+  show();
+}
+
+function showUndo() {
+  const undo = kept.undos.at(-1);
+  one(".loaded").hidden = !undo;
+  one(".loaded strong").textContent = undo?.heading;
+  listInto(one(".loaded ul"), undo?.notes ?? []);
 }
 
 function showField(field) {
@@ -121,7 +161,9 @@ function showField(field) {
     control.indeterminate = text === "";
   } else if (control.tagName === "SELECT") {
     if (control.options[0].text !== placeholder) control.options[0].text = placeholder;
-    if (![...control.options].some((option) => option.value === text)) control.add(new Option(text, text));
+    if (![...control.options].some((option) => option.value === text)) {
+      control.add(Object.assign(new Option(control.columns ? `${text} (not in the file)` : text, text), { hidden: true }));
+    }
     if (control.value !== text) control.value = text;
   } else {
     if (control.value !== text.replace(/\r\n?/g, "\n")) control.value = text;
@@ -129,7 +171,8 @@ function showField(field) {
     const rows = Math.min(text.split("\n").length, 8);
     if (control.rows && control.rows !== rows) control.rows = rows;
   }
-  const isFaulty = review.faulty.includes(name);
+  const isFaulty = name in findings().faults;
+  one(":scope > .fault", field).textContent = findings().faults[name] ?? "";
   field.classList.toggle("edited", review.edited.includes(name) || (isFaulty && name in texts()));
   field.classList.toggle("faulty", isFaulty);
   control.ariaInvalid = isFaulty ? "true" : null;
@@ -149,25 +192,28 @@ function showPanels() {
     const folded = one("details", panel);
     panel.toggleAttribute("hidden", query ? !one(".field:not([hidden])", panel) : !isChosen);
     folded.toggleAttribute("hidden", !one(".field:not([hidden])", folded));
-    if (query || one(".faulty.edited", folded)) folded.open = true;
+    if (query || one(".faulty", folded)) folded.open = true;
     tabs[index].ariaSelected = String(isChosen);
     tabs[index].classList.toggle("faulty", Boolean(one(".faulty:not([hidden])", panel)));
     one("span", tabs[index]).textContent = all(".edited", panel).length || "";
   });
-  one(".editor").classList.toggle("searching", query !== "");
+  editor.classList.toggle("searching", query !== "");
   one(".no-match").hidden = Boolean(one(".panel:not([hidden])"));
 }
 
 function showMessages(errors) {
-  const messages = errors.map((text) => make("p", text, "notice error"));
-  one(".messages").replaceChildren(...(errors.length ? messages : [make("p", "The config is valid.", "notice good")]));
-  for (const start of all("[data-do=start]")) start.disabled = errors.length > 0;
+  const [text, tone] = isRehearsed() ? ["The config is valid.", "good"] : [opened ? "Checking." : "Loading the checks.", "busy"];
+  const messages = errors.map((error) => make("p", error, "notice error"));
+  one(".messages").replaceChildren(...(errors.length ? messages : [make("p", text, `notice ${tone}`)]));
+  one(".unchecked").textContent = isRehearsed() && !errors.length ? rehearsal.unchecked : "";
+  for (const start of all("[data-do=start]")) start.disabled = errors.length > 0 || !opened;
 }
 
 function showExport() {
-  const { text, notes } = review.exports[kept.format];
+  const lacking = review.errors.length ? "Mend the config first." : "It shows once the checks are loaded. You can fill the form in meanwhile.";
+  const { text, notes } = review.exports[kept.format] ?? { text: "", notes: [lacking] };
   for (const tab of all("[data-format]")) tab.ariaSelected = String(tab.dataset.format === kept.format);
-  Object.assign(one(".export pre"), { textContent: text, hidden: !text });
+  setHtml(one(".export pre"), make("p", text).innerHTML);
   for (const button of all("[data-do=copy], [data-do=download]")) button.disabled = !text;
   listInto(one(".export .notes"), notes);
 }
@@ -175,8 +221,8 @@ function showExport() {
 // Listening
 
 function setText(field, text) {
-  texts()[field.dataset.name] = text;
-  delete texts()[field.dataset.rival];
+  for (const name of [field.dataset.name, field.dataset.rival]) delete texts()[name];
+  texts()[field.dataset.name] = text; // the latest edit comes last
   edited();
 }
 
@@ -191,13 +237,6 @@ const actions = {
     if (!items.delete(button.textContent)) items.add(button.textContent);
     controlOf(field).value = [...items].join("\n");
     setText(field, controlOf(field).value);
-  },
-  async preview(button) {
-    const pane = button.nextElementSibling;
-    pane.replaceChildren(make("p", "Reading the data.", "notice busy"));
-    const answer = await ask("preview");
-    if (answer.failure) pane.replaceChildren(make("p", answer.failure, "notice error"));
-    else pane.innerHTML = answer.html;
   },
   async copy(button) {
     try {
@@ -216,18 +255,29 @@ const actions = {
     URL.revokeObjectURL(href);
   },
   undo() {
-    kept.drafts = beforeLoading.drafts;
-    open(beforeLoading.recipe);
+    const undo = kept.undos.pop();
+    kept.drafts[undo.recipe] = undo.texts;
+    openRecipe(undo.from);
   },
-  dismiss: () => (one(".loaded").hidden = true),
+  dismiss() {
+    kept.undos = [];
+    remember();
+    showUndo();
+  },
   import: () => one("dialog").showModal(),
   close: () => one("dialog").close(),
   yaml: () => importText("yaml", "The YAML is loaded."),
   verl: () => importText("verl", "The verl command is converted."),
-  start: () => trigger("submit"),
+  async start(button) {
+    button.disabled = true;
+    const answer = await ask("start", { draft: draft() });
+    if (answer.failure) showMessages([`Not started. ${answer.failure}`]);
+    else setView({ tab: "run", run: answer.run, page: [] });
+    button.disabled = false;
+  },
 };
 
-element.addEventListener("click", ({ target }) => {
+editor.addEventListener("click", ({ target }) => {
   if (target.matches(".help")) target.classList.toggle("whole");
   const button = target.closest("button");
   if (!button || !review) return;
@@ -240,26 +290,31 @@ element.addEventListener("click", ({ target }) => {
   showExport();
 });
 
-element.addEventListener("input", ({ target }) => {
+editor.addEventListener("input", ({ target }) => {
   if (target.id === "search") showPanels();
   else if (target.name) setText(target.closest(".field"), target.type === "checkbox" ? String(target.checked) : target.value);
 });
 
-element.addEventListener("keydown", (event) => {
+editor.addEventListener("keydown", (event) => {
   const isOneLine = event.target.matches(".field textarea:not([data-lines])");
   if (event.key === "Enter" && isOneLine && !event.isComposing) event.preventDefault();
 });
 
-element.addEventListener("change", async ({ target }) => {
-  if (target.id === "recipe") open(target.value);
+editor.addEventListener("change", async ({ target }) => {
+  if (target.id === "recipe") {
+    one("#search").value = "";
+    openRecipe(target.value);
+  }
   if (target.id === "preset") {
-    const failure = await load("preset", target.value, `Preset: ${target.selectedOptions[0].text}`);
+    const [{ value, text }] = target.selectedOptions;
+    target.value = "";
+    const failure = await load("preset", value, `Preset: ${text}`);
     if (failure) showMessages([failure]);
   }
-  if (target.type === "file" && target.files.length) readFile(target.files[0]).finally(() => (target.value = ""));
+  if (target.matches("dialog input") && target.files.length) readFile(target.files[0]).finally(() => (target.value = ""));
 });
 
-/** The browser reads the file, so that the server needs no uploads. */
+/** The browser reads the file, so that a page without uploads can import too. */
 async function readFile(file) {
   if (file.size > MOST_FILE_BYTES) {
     Object.assign(one("dialog .notice"), { textContent: `${file.name} is too large to be a config.`, hidden: false });
@@ -276,4 +331,5 @@ async function readFile(file) {
   await (/\.ya?ml$/i.test(file.name) ? actions.yaml() : actions.verl());
 }
 
-open(kept.recipe).then((failure) => failure && open("summarize"));
+addEventListener("beat", askForStamp);
+openRecipe(kept.recipe);

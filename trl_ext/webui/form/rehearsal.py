@@ -1,0 +1,192 @@
+"""Asking the trainer itself. A recipe's own `main` builds it on the user's data, with models that have no weights.
+
+That happens in a process of its own, with no GPU and no network. It writes nothing to `output_dir`, and runs no code of
+the user's.
+"""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from huggingface_hub import constants
+from transformers import PreTrainedModel, dynamic_module_utils
+
+from trl_ext.data.files import existing
+from trl_ext.dialogue.imitation import ImitationOptions
+from trl_ext.errors import UsageError
+from trl_ext.ppo.inputs import check_policy
+from trl_ext.rewards.named import dotted_name
+from trl_ext.rewards.pool import WorkerPool
+from trl_ext.scripts.parsing import Options
+from trl_ext.scripts.progress import REHEARSAL_VARIABLE, TrainerIsBuilt
+from trl_ext.training.locks import script_scope
+from trl_ext.training.options import overridden
+from trl_ext.webui.form.config_files import write_config
+from trl_ext.webui.form.defaults import STAND_INS, local_folder
+from trl_ext.webui.form.plan import Plan
+from trl_ext.webui.form.recipes import get_recipe
+from trl_ext.webui.form.validation import CHECKED_AT_LAUNCH
+
+_MOST_SECONDS = 120
+_MOST_ROWS = 2000
+_ABSENT = "a model or a data set that is not downloaded yet, and all that needs it"
+# These need the run's own devices, accounts or folder.
+_LEFT_OUT = (
+    *CHECKED_AT_LAUNCH,
+    *("attn_implementation", "load_in_4bit", "load_in_8bit", "push_to_hub", "resume_from_checkpoint", "use_vllm"),
+)
+_OF_ONE_MODEL = ("model_revision", "max_prompt_length", "lora_target_modules", "lora_modules_to_save", "fp16", "dtype")
+
+
+@dataclass
+class Rehearsal:
+    refusal: str | None = None
+    unchecked: list[str] = field(default_factory=list)
+    """What only the run will look at."""
+
+
+def rehearse(plan: Plan) -> Rehearsal:
+    """A model that is not downloaded has a stand-in of each kind, and one of them has to pass."""
+    unchecked, model = list[str](), plan.chosen.get("model_name_or_path")
+    try:
+        options = _without_user_code(plan.changed | _in_one_process(plan), unchecked)
+    except UsageError as error:
+        return Rehearsal(str(error))
+    result = _outcome(plan.recipe.name, options)
+    if result.unchecked == [_ABSENT] and model and not local_folder(model, plan.chosen.get("model_revision")):
+        unchecked.append(f"{model}, which is not downloaded yet")
+        options = _without(options, *_OF_ONE_MODEL)
+        options |= {"max_prompt_length": None} if "max_prompt_length" in plan.recipe.fields else {}
+        for folder in STAND_INS.values():
+            if not (result := _outcome(plan.recipe.name, options | {"model_name_or_path": folder})).refusal:
+                break
+    return Rehearsal(result.refusal, unchecked + result.unchecked)
+
+
+def _in_one_process(plan: Plan) -> Options:
+    """One process takes the batches of all, and reads the first rows."""
+    chosen, names, options = plan.chosen, plan.recipe.fields, dict[str, Any](use_cpu=True)
+    if plan.launch.num_processes > 1:
+        options["per_device_train_batch_size"] = plan.config.per_device_train_batch_size * plan.launch.num_processes
+    if "max_train_samples" in names and "max_completion_length" in names:  # a reward model needs both of its classes
+        rows = _MOST_ROWS + 2 * getattr(plan.config, "generation_batch_size", 0)
+        options["max_train_samples"] = min(chosen.get("max_train_samples") or rows, rows)
+    if plan.recipe.is_dialogue and not chosen.get("eval_only"):
+        options |= {"skip_imitation": True} | {spec.name: spec.default for spec in fields(ImitationOptions)}
+    return options
+
+
+def _without_user_code(options: Options, unchecked: list[str]) -> Options:
+    """Typing a file's name must not run it."""
+
+    def is_own(name: str) -> bool:
+        if ".py" in Path(name).name:
+            existing(name.partition(".py:")[0] + ".py" * (".py:" in name))
+        elif not dotted_name(name):
+            return False
+        unchecked.append(name)
+        return True
+
+    if own := [name for name in options.get("reward_funcs") or () if is_own(name)]:
+        rewards = ["final_answer" if name in own else name for name in options["reward_funcs"]]
+        options = _without(options, "metric_for_best_model") | {"reward_funcs": rewards}
+        options |= {"reward_manager": "naive"} if options.get("reward_manager") == "batch" else {}
+    if [name for name in options.get("metrics") or () if is_own(name)]:
+        options = _without(options, "metrics", "metric_for_best_model")
+    options = _without(options, *(name for name in ("user", "tracker") if is_own(options.get(name) or "")))
+    if "trust_remote_code" in (options.get("model_init_kwargs") or ()):
+        options = _without(options, "model_init_kwargs")
+    return _without(options, "trust_remote_code")
+
+
+def _without(options: Options, *names: str) -> Options:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _outcome(recipe: str, options: Options) -> Rehearsal:
+    with _ONE_AT_A_TIME:
+        (outcome,) = _POOL.map([(recipe, options, Path.cwd())])
+    return outcome if isinstance(outcome, Rehearsal) else Rehearsal(None, ["the trainer, which took too long to build"])
+
+
+# In the other process
+
+
+def _build_trainer(recipe: str, options: Options, folder: Path) -> Rehearsal:
+    _go_without_weights()
+    os.chdir(folder)
+    skipped = [name for name in _LEFT_OUT if options.get(name)]
+    try:
+        with _flags(_without(options, *_LEFT_OUT)):
+            try:
+                get_recipe(recipe).main()
+            except TrainerIsBuilt as built:
+                _begin(built.trainer, options)
+    except Exception as error:
+        message, causes = " ".join(str(error).split()), "".join(traceback.format_exception(error))
+        if re.search("LocalEntryNotFoundError|OfflineModeIsEnabled", causes) and "no such folder" not in message:
+            return Rehearsal(None, [_ABSENT])
+        if re.search(r"trust_remote_code|\b[Mm]eta (tensor|device)|device:? meta", message):
+            return Rehearsal(None, ["what needs a model's weights or its own code"])
+        return Rehearsal(message or type(error).__name__)
+    return Rehearsal(None, skipped)
+
+
+def _begin(trainer: Any, options: Options) -> None:
+    """What `train` does first."""
+    if options.get("use_vllm"):
+        with overridden(trainer.args, use_vllm=True):
+            check_policy(trainer.model, trainer.args, None, has_environment=False)
+    trainer.create_optimizer()
+    trainer.create_scheduler(max(trainer.args.max_steps, 1000))
+
+
+@contextmanager
+def _flags(options: Options) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as scratch, script_scope():
+        config = Path(scratch, "config.yaml")
+        config.write_text(write_config(options | {"output_dir": str(Path(scratch, "out"))}), encoding="utf-8")
+        sys.argv = ["rehearsal", "--config", str(config)]
+        yield
+
+
+@cache
+def _go_without_weights() -> None:
+    os.environ.update({REHEARSAL_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": ""})
+    constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
+    dynamic_module_utils.TIME_OUT_REMOTE_CODE = 0  # else it would ask at the terminal
+    datasets.disable_progress_bars()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    PreTrainedModel.from_pretrained = classmethod(_weightless)
+    torch.nn.Module.to = lambda module, *_, **__: module  # type: ignore[assignment]
+
+
+def _weightless(cls: Any, name: str, *_: Any, config: Any = None, **options: Any) -> Any:
+    config = config or cls.config_class.from_pretrained(name)
+    config.name_or_path, dtype = str(name), options.get("dtype")
+    with torch.device("meta"):
+        model = cls._from_config(config, **({} if dtype in (None, "auto") else {"dtype": dtype}))
+    model.register_forward_pre_hook(_refuse_to_run)
+    report = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
+    return (model, report) if options.get("output_loading_info") else model
+
+
+def _refuse_to_run(*_: Any) -> None:
+    raise RuntimeError("A model on the meta device cannot run.")
+
+
+_POOL, _ONE_AT_A_TIME = WorkerPool(_build_trainer, 1, _MOST_SECONDS), threading.Lock()

@@ -6,6 +6,8 @@ accelerate launch recipes/summarize_ppo.py --config recipes/configs/summarize_sc
 
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.scripts.data_options import SummaryData
+from trl_ext.scripts.estimator_defaults import estimator_defaults
+from trl_ext.scripts.lengths import fit_length
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions, is_encoder_decoder, trains_adapter
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
@@ -14,6 +16,7 @@ OPTIONS = (SummaryData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
 DEFAULTS = {
     **RUN_DEFAULTS,
     **SUMMARY_DEFAULTS,
+    "max_completion_length": None,  # from the references
     "max_steps": 160,
     "steps_per_generation": 4,
     "num_generations": 4,
@@ -25,9 +28,10 @@ DEFAULTS = {
 
 
 def adapt_defaults(options: Options) -> Options:
+    defaults = summary_template(options) | estimator_defaults(options)
     if is_encoder_decoder(options):
-        return summary_template(options) | {"freeze_encoder": True, "learning_rate": 3e-4}
-    return summary_template(options) | {"learning_rate": 1e-4 if trains_adapter(options) else 1e-5}
+        return defaults | {"freeze_encoder": True, "learning_rate": 3e-4}
+    return defaults | {"learning_rate": 1e-4 if trains_adapter(options) else 1e-5}
 
 
 def main() -> None:
@@ -41,6 +45,7 @@ def main() -> None:
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
+    fit_length(args, splits.train, data.summary_column, tokenizer)
     trainer = PPOTrainer(
         model=model.model_name_or_path,
         reward_funcs=rewards.load(data.summary_column),

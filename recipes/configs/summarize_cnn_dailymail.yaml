@@ -12,6 +12,7 @@ truncation: right
 max_completion_length: 100
 generation_kwargs: {min_new_tokens: 50}
 top_k: 50
+keep_sampling_mask: false
 missing_eos_penalty: null
 
 # 100 rollouts of about 5,120 tokens, 5 epochs each, in minibatches of one completion (theirs: 64 tokens).
@@ -25,6 +26,7 @@ learning_rate: 2.0e-6
 lr_scheduler_type: constant
 max_grad_norm: 0.5
 epsilon: 0.2
+adv_estimator: gae
 gamma: 0.99
 lam: 0.95
 freeze_encoder: false

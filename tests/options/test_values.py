@@ -44,7 +44,6 @@ def test_every_number_refuses_what_is_none_of_its_kind(config):
         (1.5, "gamma top_p min_p top_entropy_quantile ref_model_mixup_alpha vllm_gpu_memory_utilization"),
         (2**32, "seed data_seed vllm_server_port"),
         (math.inf, "temperature entropy_coef beta max_steps reward_on_error"),
-        (None, "max_completion_length"),
         ("-8", "pad_to_multiple_of"),
         ("eight", "pad_to_multiple_of"),
         ([1, math.nan], "reward_weights"),

@@ -158,7 +158,7 @@ def test_clipping_that_is_off_here_is_not_exported_as_a_limit_of_zero():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"adv_estimator": "sentence_rloo"}, "no adv_estimator"),
+        ({"adv_estimator": "my_own", "num_generations": 2}, "no adv_estimator"),
         ({"loss_type": "vespo"}, "no loss_type"),
         ({"freeze_encoder": True}, "no encoder-decoder"),
         ({"num_generations": 16, "per_device_train_batch_size": 8, "steps_per_generation": 2}, "whole groups"),
@@ -167,6 +167,12 @@ def test_clipping_that_is_off_here_is_not_exported_as_a_limit_of_zero():
 def test_a_run_that_verl_cannot_do_is_refused(options, message):
     with pytest.raises(UsageError, match=message):
         to_verl(options)
+
+
+def test_the_summarizers_defaults_go_to_verl_as_its_nearest_with_a_note():
+    keys, notes = exported(adv_estimator="sentence_rloo", max_completion_length=None)
+    assert keys["algorithm.adv_estimator"] == "rloo" and "which makes this rloo" in notes[0]
+    assert f"It will be {keys.get('data.max_response_length', 512)}." in notes[1]
 
 
 def exported(launch=None, **options):

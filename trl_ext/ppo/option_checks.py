@@ -85,7 +85,6 @@ def refuse_unsupported(config: "PPOConfig") -> None:
 def check_values(config: "PPOConfig") -> None:
     """Before TRL computes with them."""
     check_options(config, _TRL_LIMITS)
-    checked_number("max_completion_length", config.max_completion_length, Limits(low=1), True)  # TRL allows None
     Steps(config.step_unit, config.step_separator)  # refuses a pair that does not fit
     multiple = config.pad_to_multiple_of
     if str(multiple).lower() not in ("auto", "none", "null"):
@@ -149,7 +148,7 @@ def check_combinations(config: "PPOConfig") -> None:
             f"drift, the second measures it. Now there are {steps_per_rollout:g}. Raise num_iterations.",
         ),
         (
-            (config.overlong_buffer_length or 0) > config.max_completion_length,
+            (config.overlong_buffer_length or 0) > (config.max_completion_length or math.inf),
             "overlong_buffer_length is more than max_completion_length. Lower it.",
         ),
         (

@@ -18,7 +18,9 @@ from trl_ext.errors import UsageError, as_usage_error, did_you_mean, exit_on_mis
 from trl_ext.scripts.config_file import read_config
 from trl_ext.scripts.option_help import format_help
 from trl_ext.scripts.threads import undo_launchers_thread_limit
+from trl_ext.training.checkpoints import find_flaw, list_checkpoints
 from trl_ext.training.locks import lock_for_script, script_scope
+from trl_ext.training.options import read_options
 
 Options = dict[str, Any]
 
@@ -28,6 +30,8 @@ RIVALS = {
     "steps_per_generation": "generation_batch_size",
     "num_train_epochs": "max_steps",
 }
+# Their defaults depend on the data or the release, and a run must go on as it began.
+_KEPT_ON_RESUME = ("adv_estimator", "num_generations", "keep_sampling_mask", "max_completion_length")
 
 
 class _Parser(TrlParser):
@@ -74,6 +78,8 @@ def parse_options(
         chosen = merge(defaults, adapt_defaults(chosen), from_file, flags)
     if run_name and not chosen.get("output_dir"):
         chosen["output_dir"] = _default_output_dir(run_name, chosen.get("resume_from_checkpoint"))
+    if run_name:
+        chosen |= {name: value for name, value in _as_it_began(chosen).items() if name not in from_file | flags}
     if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in from_file | flags:
         chosen["save_steps"] = chosen["eval_steps"]  # the best can be kept only if each evaluation is saved
     _require_extras(chosen)
@@ -147,6 +153,17 @@ def merge(*sources: Options) -> Options:
             merged.pop(RIVALS[name], None)
         merged |= source
     return merged
+
+
+def _as_it_began(options: Options) -> Options:
+    """For a run that is resumed, what `_KEPT_ON_RESUME` were."""
+    resume = str(options.get("resume_from_checkpoint"))
+    if resume.lower() in ("none", "false"):
+        return {}
+    folder = Path(options["output_dir"] if resume.lower() in ("true", "auto") else resume).expanduser()
+    whole = (each for each in reversed(list_checkpoints(folder) or [folder]) if not find_flaw(each))
+    stored = next(map(read_options, whole), {})
+    return {name: stored[name] for name in _KEPT_ON_RESUME if name in stored and name in options}
 
 
 def _default_output_dir(run_name: str, resume: object) -> str:

@@ -34,7 +34,9 @@ _NOT_LEARNED = -100
 class WarmStartConfig(TextOptions):
     """Prompts, decoding and the run."""
 
-    max_completion_length: int = option(128, "The most tokens of an output. A longer target is cut, unstopped.", low=1)
+    max_completion_length: int | None = option(
+        128, "The most tokens of an output. A longer target is cut, unstopped.", low=1
+    )
     model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, such as `dtype`.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "For the tokenizer's chat template.")
     trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")

@@ -18,6 +18,8 @@ _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 def load_model_and_tokenizer(
     model: str | Policy, tokenizer: Any, quantization_config: Any, args: Any
 ) -> tuple[Policy, PreTrainedTokenizerBase]:
+    if args.max_completion_length is None:  # a summarizing recipe has filled it in by now
+        raise UsageError("max_completion_length=None would let an output run on for ever. Set it to 1 or more.")
     init_kwargs = dict(args.model_init_kwargs or {})
     if quantization_config is not None:
         init_kwargs |= {"quantization_config": quantization_config, "device_map": {"": args.device}}

@@ -51,6 +51,12 @@ class _Source:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._values, self._read = _DEFAULTS | dict(options), set[str]()
         self.notes: list[str] = []
+        if self["adv_estimator"] == "sentence_rloo":
+            self.leave("adv_estimator", "verl pays a completion at its end, which makes this rloo.")
+            self._values["adv_estimator"] = "rloo"
+        if self["max_completion_length"] is None:
+            self._values["max_completion_length"] = length = _DEFAULTS["max_completion_length"]
+            self.notes.append(f"max_completion_length: verl does not take it from the data. It will be {length}.")
         if self["beta"]:
             self._values |= {"use_kl_loss": True, "kl_loss_coef": self["beta"]}
         if self["gradient_checkpointing"] is not None:

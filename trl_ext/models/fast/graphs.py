@@ -26,7 +26,7 @@ def run_and_capture(step: Step, device: torch.device) -> tuple[tuple[Tensor, ...
         if torch.cuda.mem_get_info()[0] < _FREE_BYTES:
             torch.cuda.empty_cache()
         # `torch.cuda.graph` would empty that cache every time. NCCL's and the loader's threads go on using CUDA.
-        graph.capture_begin(earlier and earlier.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(earlier.pool() if earlier else None, capture_error_mode="thread_local")
         try:
             results = step()
         finally:

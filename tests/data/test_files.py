@@ -174,6 +174,7 @@ def test_a_damaged_folder_is_named(tmp_path, state):
 
 def test_a_title_is_passed_over_though_no_name_is_known(tmp_path):
     assert read(tmp_path, "a.csv", b"My export\n\ntext;abstract\na, b;c\n") == [{"text": "a, b", "abstract": "c"}]
+    assert read(tmp_path, "b.csv", b"My export,\n,\ntext,abstract\na,b\n") == [{"text": "a", "abstract": "b"}]
 
 
 def test_commas_in_a_single_column_and_bare_quotes_between_tabs_are_text(tmp_path):

@@ -43,6 +43,8 @@ def _find_header(path: Path, expected: Collection[str]) -> tuple[int, dict[str, 
     # Each line is split by the delimiter that suits it best, since under the others a header looks like a title.
     fits = []
     for number, text in enumerate(texts, start=1):
+        if not text.strip(_DELIMITERS + " \r\n"):  # a spreadsheet's empty row, which is a name under another delimiter
+            continue
         by_delimiter = {each: header_fit([Line(number, split(text, each))], expected) for each in _DELIMITERS}
         delimiter = max(by_delimiter, key=lambda each: (by_delimiter[each].expected_names, by_delimiter[each].width))
         fits.append((by_delimiter[delimiter], delimiter, text))

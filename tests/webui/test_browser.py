@@ -6,7 +6,7 @@ import subprocess
 import threading
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 from playwright.sync_api import expect
@@ -111,6 +111,19 @@ def test_the_form_takes_input_before_the_trainers_are_imported(browser, tmp_path
         assert "num_candidates: 12" in exported(page, "yaml")
 
 
+def test_the_columns_of_uploaded_logs_are_named_above_their_rows(browser, site, tmp_path):
+    rows = [f"{row // 4},{row // 2},{row % 2},item {row % 5},{int(row % 3 == 0)}" for row in range(80)]
+    (tmp_path / "logs.csv").write_text("\n".join(["session_id,step,position,Article,Opened", *rows]))
+    with visit(browser, site) as page:
+        page.select_option("#recipe", "slateq")
+        expect(seen(page, "[data-panel=Ranker]")).to_be_visible()
+        upload(page, "train_file", tmp_path / "logs.csv")
+        for column, meaning in (("Article", "click"), ("Opened", "click"), ("Article", "item_id")):
+            page.get_by_label(f"What {column} holds").select_option(label=meaning)
+        reads(seen(page, ".messages"), VALID)
+        assert "log_columns:\n- click=Opened\n- item_id=Article\n" in exported(page, "yaml")
+
+
 def test_the_page_follows_a_restart_of_the_server(browser, tmp_path):
     with ExitStack() as first:
         site = first.enter_context(served_here(tmp_path, config_only=True))
@@ -150,7 +163,7 @@ def test_a_check_is_shown_only_for_the_settings_that_were_checked(page, site, tm
         shows(seen(page, "#check"), "no result for the present settings" if expected else "Passed")
         expect(seen(page, "#check table")).to_have_count(0 if expected else 1)
 
-    monkeypatch.setattr(checking, "subprocess", type("Here", (), {"run": run_here, "DEVNULL": None}))
+    monkeypatch.setattr(checking, "subprocess", Mock(run=run_here))
     (rows := tmp_path / "rows.csv").write_text(
         "document,summary\n" + "A cat sat down. Dogs ran.,A cat sat down.\n" * 20
     )
@@ -196,6 +209,7 @@ def test_a_tried_text_earns_what_training_would_pay(page):
 
 def test_a_hidden_field_no_longer_counts(page):
     page.click("[data-panel=Critic]")
+    fill(page, adv_estimator="gae")
     fill(page, critic_warmup="many")
     shows(fault_of(page, "critic_warmup"), "is not a whole number")
     expect(seen(page, "[data-do=start]")).to_be_disabled()

@@ -9,7 +9,7 @@ from trl_ext.commands.table import TRAINING
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.shipped import RECIPE_CONFIGS
 from trl_ext.training.options import option
-from trl_ext.webui.form import editor
+from trl_ext.webui.form import editor, probes
 from trl_ext.webui.form.commands import launch_lines
 from trl_ext.webui.form.fields import fields_of
 from trl_ext.webui.form.panels import panels_of
@@ -172,3 +172,16 @@ def test_a_model_that_cannot_be_looked_at_goes_to_verl_with_the_defaults_of_a_ca
     assert f"actor_rollout_ref.actor.optim.lr={rate}" in exported["text"].split()
     assert "some/model to be causal" in exported["notes"][0]
     assert "sentence_gamma=0.5: it has no equivalent." in exported["notes"]
+
+
+def test_an_option_at_its_default_is_exported_where_other_defaults_follow_from_it():
+    lam = str(get_recipe("summarize").fields["lam"].default)
+    reviewed = review(adv_estimator="gae", lam=lam)
+    assert "adv_estimator: gae" in reviewed["exports"]["yaml"]["text"] or "lam:" in reviewed["exports"]["yaml"]["text"]
+
+
+def test_a_tried_text_and_a_check_get_the_length_that_the_references_give(tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("document,summary\n" + f"a,{'cat ' * 70}\n" * 4)
+    fitted = plan(reads_files=True, model_name_or_path=tiny.saved(tmp_path, tiny.model()), train_file=str(rows))
+    assert probes.check_options(fitted)["max_completion_length"] == 80  # 71 tokens, up to a multiple of 16
+    assert [probes.score_text(fitted, "a", "cat", "cat " * count)["is_cut_off"] for count in (79, 80)] == [False, True]

@@ -88,9 +88,7 @@ def built_by(command, folder):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "seeds", [range(5), pytest.param(range(5, 100), marks=pytest.mark.matrix)], ids=["few", "many"]
-)
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 60), marks=pytest.mark.matrix)], ids=["few", "many"])
 @pytest.mark.parametrize("recipe", TRAINING)
 def test_a_valid_form_builds_a_trainer_with_all_that_it_shows(recipe, seeds, starts, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

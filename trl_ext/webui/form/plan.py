@@ -96,15 +96,17 @@ class Plan:
     def _without_redundant(self, given: Options) -> Options:
         """Options are tried one by one, since even a default may matter: `num_train_epochs` unsets `max_steps`."""
 
-        def outcome(options: Options) -> list[dict[str, str]]:
-            return [self._differences(with_defaults(each, options)) for each in self._defaults.values()]
+        def outcome(options: Options, defaults: dict[str, Options]) -> list[dict[str, str]]:
+            return [self._differences(with_defaults(each, options)) for each in defaults.values()]
 
         was_set = {name for each in self._defaults.values() for name in self._differences(each)}
         kept = {name: value for name, value in given.items() if value is not None or name in was_set}
-        wanted = outcome(kept)
+        wanted = outcome(kept, self._defaults)
         for name in list(kept):
             fewer = {other: value for other, value in kept.items() if other != name}
-            if outcome(fewer) == wanted:
+            # The second test is the slower one: without this option, the recipe may choose other defaults.
+            is_default = outcome(fewer, self._defaults) == wanted
+            if is_default and outcome(fewer, recipe_defaults(self.recipe, fewer, self.reads_files)) == wanted:
                 kept = fewer
         return kept
 

@@ -23,9 +23,11 @@ from trl_ext.rewards.answers import as_ground_truth
 from trl_ext.rewards.named import RewardLoader, is_rouge
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.rewards.user_code import import_file
-from trl_ext.scripts.data_options import DataOptions
+from trl_ext.scripts.data_options import DataOptions, SummaryData
+from trl_ext.scripts.lengths import fit_length
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
+from trl_ext.slateq.logs.cells import COLUMNS, columns_to_find, parse_columns
 from trl_ext.webui.form.plan import Plan
 from trl_ext.webui.form.validation import build
 
@@ -36,6 +38,8 @@ _CELL_CHARACTERS = 240
 def preview_rows(plan: Plan) -> dict[str, Any]:
     """The first rows of the training data, as the recipes' reader gives them."""
     wanted = [value for name in plan.recipe.fields if name.endswith("_column") and (value := _value(plan, name))]
+    meanings = parse_columns(_value(plan, "log_columns") or ())
+    wanted += columns_to_find(meanings)[0] if plan.recipe.is_slateq else []
     if path := plan.chosen.get("train_file"):
         table, source = read_table(path, wanted), Path(path).name
     elif source := plan.chosen.get("dataset_name", ""):
@@ -48,13 +52,14 @@ def preview_rows(plan: Plan) -> dict[str, Any]:
         raise UsageError("Without train_file, this recipe learns in its simulator, which has no rows to show.")
     columns = [name for name in table.column_names if name != ROW_COLUMN]
     rows = [[_cell(table[index][name]) for name in columns] for index in range(min(len(table), _PREVIEW_ROWS))]
-    return {"source": source, "count": len(table), "columns": columns, "rows": rows}
+    pickers = {"meanings": meanings, "log_names": list(COLUMNS) if plan.recipe.is_slateq else []}
+    return {"source": source, "count": len(table), "columns": columns, "rows": rows} | pickers
 
 
 def score_text(plan: Plan, document: str, reference: str, text: str) -> dict[str, Any]:
     """What training would pay if the policy wrote `text`, as a record like those in a run's `predictions`."""
-    options, args = build(_reward_class(plan), plan.chosen), plan.config
-    plan.require_valid()
+    reward_class, args = _reward_class(plan), _fitted_config(plan)
+    options = build(reward_class, plan.chosen)
     column = _value(plan, "summary_column") or _value(plan, "reference_column")
     if not reference.strip() and any(map(is_rouge, options.reward_funcs)):
         raise UsageError("ROUGE compares the text with a reference. Type one.")
@@ -94,13 +99,26 @@ def _value(plan: Plan, name: str) -> Any:
 def check_options(plan: Plan) -> Options:
     """The plan's options, as `trl-ext check` names them."""
     _reward_class(plan)
-    plan.require_valid()
+    length = _fitted_config(plan).max_completion_length
     names = {"prompt_column": "document_column", "reference_column": "summary_column"}
     is_for_prompts = "prompt_column" in plan.recipe.fields
     options: Options = {"prompt_template": "{prompt}", "max_prompt_length": None} if is_for_prompts else {}
     options |= {names.get(name, name): value for name, value in plan.chosen.items()}
+    options["max_completion_length"] = length
     known = {spec.name for each in check.OPTIONS for spec in fields(each)} - check.TRAINING_ONLY
     return {name: value for name, value in options.items() if name in known}
+
+
+def _fitted_config(plan: Plan) -> Any:
+    """With the length limit that the recipe would take from the references."""
+    plan.require_valid()
+    if plan.config.max_completion_length is None:
+        if not plan.recipe.class_of(SummaryData):
+            raise UsageError("max_completion_length is not set. Set it under Configure.")
+        data, model = build(SummaryData, plan.chosen), build(ModelOptions, plan.chosen)
+        rows = data.load(has_chat_template=False).train
+        fit_length(plan.config, rows, data.summary_column, model.tokenizer(plan.config.trust_remote_code))
+    return plan.config
 
 
 def _reward_class(plan: Plan) -> type:

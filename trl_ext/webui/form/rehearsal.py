@@ -42,6 +42,7 @@ from trl_ext.webui.form.validation import CHECKED_AT_LAUNCH
 
 _MOST_SECONDS = 120
 _MOST_ROWS = 2000
+_UNBUILT = "the trainer, which takes too much time or memory to build for a check"
 _ABSENT = "a model or a data set that is not downloaded yet, and all that needs it"
 # These need the run's own devices, accounts or folder.
 _LEFT_OUT = (
@@ -119,7 +120,7 @@ def _without(options: Options, *names: str) -> Options:
 def _outcome(recipe: str, options: Options) -> Rehearsal:
     with _ONE_AT_A_TIME:
         (outcome,) = _POOL.map([(recipe, options, Path.cwd())])
-    return outcome if isinstance(outcome, Rehearsal) else Rehearsal(None, ["the trainer, which took too long to build"])
+    return outcome if isinstance(outcome, Rehearsal) else Rehearsal(None, [_UNBUILT])
 
 
 # In the other process

@@ -32,6 +32,7 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any]:
     is_known = are_reported or all(run.record for run in runs)
     return {
         "names": [run.name for run in runs],
+        "kept": [run.report.get("best_step") if run.report.get("kept") else None for run in runs],
         "options": {name: texts for name, texts in options.items() if is_known and len(set(texts)) > 1},
         "metrics": {name: [(before.get(name), after.get(name)) for before, after in results] for name in ordered},
     }

@@ -53,4 +53,13 @@ actions.upload = (button) => {
   input.click();
 };
 
+/** Pickers above the preview's columns write the lines of one field. Its other lines may be about another file. */
+editor.addEventListener("change", ({ target }) => {
+  if (!target.dataset.into) return;
+  const field = one(`[data-name=${target.dataset.into}]`);
+  const isReplaced = (line) => [...target.options].some(({ value }) => value === line) || line.split("=")[0] === target.value.split("=")[0];
+  const others = (texts()[target.dataset.into] ?? "").split("\n").filter((line) => !isReplaced(line));
+  setText(field, [...others, target.value].filter(Boolean).join("\n"));
+});
+
 addEventListener("settings", followData);

@@ -30,7 +30,7 @@ function remember() {
   try {
     localStorage.setItem(STORAGE_KEY, JSON.stringify(kept, withoutSecrets));
   } catch {
-    // Storage is full or forbidden. The form still works until the page is closed.
+    // Storage is full. The form still works until the page is closed.
   }
 }
 

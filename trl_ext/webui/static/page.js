@@ -56,7 +56,7 @@ function setHtml(pane, html, fillIn = () => {}) {
   if (pane.html === html) return fillIn();
   const focused = pane.contains(document.activeElement) ? document.activeElement : {};
   const { selectionStart, selectionEnd } = focused;
-  const places = all("details[id], div[id]", pane).map(({ id, open, scrollTop }) => [id, { open, scrollTop }]);
+  const places = all("details[id], div[id]", pane).map(({ id, open, scrollTop, scrollLeft }) => [id, { open, scrollTop, scrollLeft }]);
   pane.innerHTML = pane.html = html;
   for (const [id, place] of places) Object.assign(document.getElementById(id) ?? {}, place);
   fillIn();

@@ -16,7 +16,8 @@ from datasets import Dataset
 from trl_ext import SlateQConfig, SlateQTrainer
 from trl_ext.scripts.report import print_table
 from trl_ext.slateq import read_logs
-from trl_ext.slateq.evaluation.off_policy import has_too_little_data
+from trl_ext.slateq.evaluation.off_policy import has_too_little_data, off_policy_metrics
+from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.logs.reading import SlateLogs
 
 ITEMS, CLICK_RATE, TRIALS = 34, 0.004, 100
@@ -54,14 +55,18 @@ def coverage(skew: float, sizes: tuple[int, ...]) -> list[list[object]]:
         args = SlateQConfig(output_dir=folder, report_to="none", save_strategy="no", disable_tqdm=True)
         trainer = SlateQTrainer(args=args, train_dataset=site.read(10_000))
         trainer.train()
-    own = site.rates[trainer.model.rank(None, [list(range(ITEMS))], len(SEEN))[0]] * SEEN
+    ranker = trainer.model
+    own = site.rates[ranker.rank(None, [list(range(ITEMS))], len(SEEN))[0]] * SEEN
     lines: list[list[object]] = []
     for size in sizes:
         logs, counts = site.read(size), defaultdict[str, int](int)
         share = (logs.slate >= 0).mean(0)
         truths = {"item_": own @ share, "random_item_": site.rates.mean() * SEEN @ share}
+        scored = ScoredLogs(ranker, logs, ranker.baselines, 1024)  # what it says is the same in every trial
+        scores = scored.served(ranker.serving)
+        slates = scored.slates(ranker.serving, scores)
         for _ in range(TRIALS):
-            metrics = trainer.measure(site.redraw(logs))
+            metrics = off_policy_metrics(site.redraw(logs), scores, slates, ranker.config.reward_scale)
             for policy, truth in truths.items():
                 for name in (f"{policy}snips_reward", f"{policy}dr_reward"):
                     counts[name] += int(metrics[f"{name}_low"] <= truth <= metrics[f"{name}_high"])
@@ -71,7 +76,7 @@ def coverage(skew: float, sizes: tuple[int, ...]) -> list[list[object]]:
 
 
 def main() -> None:
-    lines = [line for skew in (0.0, 1.5) for line in coverage(skew, (2_000, 10_000, 50_000))]
+    lines = [line for skew in (0.0, 1.5) for line in coverage(skew, (2_000, 10_000, 30_000))]
     kinds = ("self-normalised", "doubly robust", "too little data")
     header = ["skew", "rows", *(f"{policy}: {kind}" for policy in ("ranker", "random") for kind in kinds)]
     print_table(f"Of {TRIALS} trials, the intervals that hold the truth", header, lines)

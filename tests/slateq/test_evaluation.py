@@ -105,3 +105,21 @@ def test_recorded_sessions_read_back_with_their_propensities():
     assert not logs.terminated.any()
     assert (logs.reward == 4 * logs.clicks.any(1)).all()
     assert (set(logs.propensity), set(logs.item_propensities.flat)) == ({1 / 20}, {1 / 5})
+
+
+def test_without_positions_one_weight_serves_for_all(tmp_path):
+    rows = [{"session_id": n, "item_id": item, "click": item == n % 4 == 0} for n in range(40) for item in range(2)]
+    ranker = train(tmp_path, train_dataset=rows, max_steps=1).model
+    assert ranker.position_bias is None
+    assert ranker.baselines.position_weights == pytest.approx([1 / 6] * 2, rel=0.01)  # 2w / (1 + 2w) = 1 / 4
+
+
+def test_the_order_that_is_measured_is_the_one_served_under_unchecked_position_weights(tmp_path):
+    rows = [
+        {"slate": [0, 1], "item_features": [[0.0], [1.0]], "clicks": [0, 1]},
+        {"slate": [0, 1], "item_features": [[0.0], [1.0]], "clicks": [0, 0]},
+    ]
+    trainer = make_trainer(tmp_path, train_dataset=rows, eval_dataset=rows, serve="value")
+    trainer.model.q_head.item_bias["item_features"].weight.data.fill_(1)
+    assert trainer.model.rank(None, [[[0.0], [1.0]]], 2).tolist() == [[0, 1]]  # the second position seems seen more
+    assert trainer.measure()["auc"] == 0

@@ -195,6 +195,8 @@ def test_flags_are_not_taken_for_the_ids_0_and_1():
     flags = {"slate": [0, 1, 2], "clicked": [0, 0, 1]}
     with pytest.raises(UsageError, match=r'row 0 .* Name the column "clicks"'):
         read(flags)
+    with pytest.raises(UsageError, match=r'row 1 .* Name the column "clicks"'):
+        read(flags | {"clicked": []}, flags)
     assert read(flags, columns={"clicks": "clicked"}).clicks.tolist() == [[False, False, True]]
     ids = read({"slate": [1, 0], "clicked": [0, 1]}, {"slate": [1, 0], "clicked": [0]})
     assert ids.clicks.tolist() == [[True, True], [False, True]]
@@ -222,7 +224,7 @@ def test_rows_that_are_no_dataset_are_refused():
         read_logs(SLATES)
 
 
-def test_labelled_texts_need_no_id_and_no_position(tmp_path):
+def test_labelled_texts_need_no_id_and_no_position(tmp_path, caplog):
     path = tmp_path / "answers.csv"
     path.write_text("question,label,answer\nwho,1,Ann\nwho,0,Rome\nwhere,1,Rome\n")
     logs = read_logs(
@@ -230,6 +232,7 @@ def test_labelled_texts_need_no_id_and_no_position(tmp_path):
     )
     assert logs.observation["item_texts"].tolist() == [["Ann", "Rome"], ["Rome", ""]]
     assert (logs.clicks.tolist(), logs.has_positions) == ([[True, False], [True, False]], False)
+    assert "position=YOURS" in caplog.text
 
 
 def test_lone_impressions_keep_their_positions_among_all_items():

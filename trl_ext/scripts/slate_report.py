@@ -26,8 +26,8 @@ _TOO_LITTLE = "too little data"
 def conclusions(ranker: Ranker, metrics: Metrics) -> dict[str, Any]:
     """The entries of `report.json` beside the metrics."""
     notes = [
-        f"There is {_TOO_LITTLE} for the reward of {words}: the rows that bear on it are worth "
-        f"{metrics[f'{prefix}snips_effective_rows']:.0f}, with {metrics[f'{prefix}snips_effective_clicks']:.0f} clicks."
+        f"There is {_TOO_LITTLE} for the reward of {words} (effective rows: "
+        f"{metrics[f'{prefix}snips_effective_rows']:.0f}, clicks: {metrics[f'{prefix}snips_effective_clicks']:.0f})."
         for prefix, words in _estimated(metrics).items()
         if has_too_little_data(metrics, prefix)
     ]
@@ -49,7 +49,7 @@ def with_interval(metrics: Metrics, name: str, digits: int) -> str | None:
 
 def print_logs(report: Mapping[str, Any]) -> None:
     metrics = report["after"]
-    if not np.isnan(metrics["auc"]) or (metrics["ndcg"] != metrics["random_ndcg"] and not np.isnan(metrics["ndcg"])):
+    if metrics["random_ndcg"] < 1:  # else every order is the best one, as in slates of one item
         rows = [
             [words, *(with_interval(metrics, prefix + name, 3) for name in ORDER_METRICS)]
             for prefix, words in _ORDERS.items()

@@ -172,9 +172,8 @@ class SlateQTrainer(RunTrainer):
             self._ranker.config.serving, self._ranker.config.lookahead, self._ranker.baselines = {}, None, None
         output = super().train(*args, **kwargs)
         self._settle_serving()
-        if self._baselines is not None and self.args.serve != "value":
-            level = logging.WARNING if self._eval_logs is None else logging.INFO
-            logger.log(level, "%s", " ".join(self._ranker.serving.reasons))
+        if self._baselines is not None and self._eval_logs is None and self.args.serve != "value":
+            logger.warning("%s", " ".join(self._ranker.serving.reasons))
         return output
 
     # Batches

@@ -34,9 +34,10 @@ def fit_position_weights(logs: SlateLogs) -> np.ndarray:
 def fit_baselines(ranker: Ranker, logs: SlateLogs, batch_size: int) -> Baselines:
     """Those that the ranker's inputs allow. They have position bias if it has."""
     seen, shown = select_items(logs.observation, logs.slate), logs.slate >= 0
-    positions = fit_position_weights(logs)
-    if not logs.has_positions:
-        positions[:] = positions[0]
+    if logs.has_positions:
+        positions = fit_position_weights(logs)
+    else:
+        positions = np.full(shown.shape[1], np.exp(_fit(np.zeros((shown.sum(), 1)), logs, None, False).intercept))
     weights = positions * shown
     chances = weights / (1 + weights.sum(1, keepdims=True))
     of_impressions = np.stack([click_shares(logs)[:, :-1][shown], chances[shown]])

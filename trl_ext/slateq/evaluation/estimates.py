@@ -18,8 +18,8 @@ class Estimate(NamedTuple):
         return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
 
     def in_words(self) -> str:
-        interval = "" if np.isnan(self.low) else f" (95% interval {self.low:+.3f} to {self.high:+.3f})"
-        return f"{self.mean:+.3f}{interval}"
+        interval = "" if np.isnan(self.low) else f" (95% interval {self.low:+.2g} to {self.high:+.2g})"
+        return f"{self.mean:+.2g}{interval}"
 
 
 def self_normalized(values: np.ndarray, weights: np.ndarray, session: np.ndarray) -> Estimate:

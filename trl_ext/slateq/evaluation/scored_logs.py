@@ -17,7 +17,7 @@ from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.model.scores import Scores
 from trl_ext.slateq.model.serving import Serving
 
-BY_CHOICE = Serving(q_share=0.0, best_first=True)
+BY_CHOICE = Serving(q_share=0.0, best_first=True, has_checked_positions=True)
 
 
 class ScoredLogs:
@@ -51,7 +51,9 @@ class ScoredLogs:
         keys = scores.log_weights.double()
         if serving.q_share:
             filled = torch.arange(keys.shape[1]) < scores.mask.sum(1, keepdim=True)
-            trusted = scores._replace(supported=torch.ones_like(scores.mask)).with_falling_positions()
+            trusted = scores._replace(supported=torch.ones_like(scores.mask))
+            if serving.has_checked_positions:  # the position that is seen most then counts as the first
+                trusted = trusted.with_falling_positions()
             order = self._choose(serving, trusted, filled)
             ordered = scores.of_items(order)
             differs = (ordered.q_values.diff() != 0) | (ordered.log_weights.diff() != 0)

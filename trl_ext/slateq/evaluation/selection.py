@@ -52,11 +52,13 @@ def _select_choice(scored: ScoredLogs, is_held_out: bool) -> Serving:
     """The baseline with the best AUC, or what explains the clicks better than it once positions are allowed for."""
     ranker, logs = scored.ranker, scored.logs
     assert scored.baselines is not None
-    of_ids = () if "item_ids" in ranker.vocabularies else ("popularity", "most_clicked")  # requests may have none
-    names = [name for name in scored.baselines.models if name not in of_ids]
+    # Whether any clicked item has a rival in its slate. If none has, a count of clicks mostly counts showings.
+    compares = bool((logs.clicks.any(1) & (scored.shown & ~logs.clicks).any(1)).any())
+    has_ids = "item_ids" in ranker.vocabularies  # else requests may have none
+    applies = {"popularity": has_ids, "most_clicked": has_ids and compares}
+    names = [name for name in scored.baselines.models if applies.get(name, True)]
     if ranker.choice_head is None or not names:
         return BY_CHOICE
-    compares = bool((scored.shown.sum(1) > logs.clicks.sum(1).clip(min=1))[logs.clicks.any(1)].any())
 
     def likelihoods(serving: Serving) -> np.ndarray:
         return scored.likelihoods(scored.served(serving), given_a_click=compares)

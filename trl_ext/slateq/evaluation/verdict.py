@@ -42,10 +42,10 @@ def judge_logs(metrics: Metrics) -> Verdict:
         means = {name: metrics[f"{name}_{metric}"] for name in RIVALS if f"{name}_{metric}" in metrics}
         best, gain = max(means, key=means.__getitem__), estimate_of(metrics, f"{metric}_gain")
         signs.append(_sign(gain))
-        reasons.append(
-            f"{label} is {metrics[metric]:.3f}, {_RELATIONS[signs[-1]]} {RIVALS[best]} at {means[best]:.3f}: "
-            f"{gain.in_words()}."
-        )
+        relation = f"{_RELATIONS[signs[-1]]} {RIVALS[best]} at {means[best]:.3f}: {gain.in_words()}"
+        if gain.low == gain.high == 0:
+            relation = f"the same as for {RIVALS[best]}"
+        reasons.append(f"{label} is {metrics[metric]:.3f}, {relation}.")
         if signs[-1] < 0:
             advice.append(_FOR_A_LOSS.get(best.replace("most_clicked", "popularity"), _FOR_OTHER_LOSSES))
     if not np.isnan(metrics.get("long_term_gain_low", np.nan)):

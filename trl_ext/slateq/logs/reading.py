@@ -84,6 +84,13 @@ def read_logs(
     session = np.repeat(np.arange(len(sessions)), [len(session) for session in sessions])
     is_last = np.append(session[1:] != session[:-1], True)
     is_cut = np.array([record.cells.get("truncated", False) for record in records])
+    has_positions = "slate" in rows or "position" in rows
+    if not has_positions:
+        logger.warning(
+            '%s has no "position", so no position bias is learned. If users saw an order, name its column: '
+            "--log_columns position=YOURS.",
+            rows.source,
+        )
     is_lone = "slate" not in rows and "session_id" not in rows and "position" in rows
     if repeats := sum(-1 in record.slate for record in records):
         logger.info("%s: %d slates show an item twice; it counts once, at its first position.", rows.source, repeats)
@@ -105,7 +112,7 @@ def read_logs(
         propensity=None if propensity is None else np.array(propensity),
         item_propensities=None if item_propensities is None else _pad(item_propensities, 1.0, np.float64),
         source=rows.source,
-        has_positions="slate" in rows or "position" in rows,
+        has_positions=has_positions,
         has_candidates="candidates" in rows or has_unshown,
         has_lone_impressions=is_lone,
     )

@@ -110,6 +110,8 @@ def _refuse_flags_as_ids(rows: Rows) -> None:
     misread = None
     for number, row in rows:
         shown, clicked = row.get("slate", []), row.get("clicked", [])
+        if not clicked:  # no click, under either reading
+            continue
         if len(clicked) != len(shown) or not {"0", "1", "True", "False"}.issuperset(clicked):
             return
         flagged = {name for name, flag in zip(shown, clicked, strict=True) if flag in ("1", "True")}

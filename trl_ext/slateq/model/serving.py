@@ -19,6 +19,7 @@ class Serving:
     q_share: float = 1.0  # of the way from "every click is worth the same" to the Q head's values
     optimizer: str | None = None  # in place of the ranker's own
     best_first: bool = False  # and not at the position that seems to be seen most
+    has_checked_positions: bool = False  # whether held-out sessions decided that
     reasons: list[str] = field(default_factory=list)
 
     @property

@@ -21,6 +21,7 @@ DEFAULTS = {
     "steps_per_generation": 4,
     "num_generations": 4,
     "logging_steps": 4,
+    "temperature": 0.5,  # at 1, samples seldom loop where greedy outputs do, and the reward never sees it
     "top_k": 50,
     "use_kl_in_reward": True,
     "missing_eos_penalty": 0.1,

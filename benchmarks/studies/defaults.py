@@ -13,6 +13,7 @@ import runpy
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean
@@ -28,17 +29,16 @@ DATA = {
     "sample": ("", ""),
 }
 SUPERVISED_STEPS = {"mts_dialog": 30}
-_AS_RELEASED = "--adv_estimator gae --keep_sampling_mask false"
+_AS_RELEASED = "--adv_estimator gae --keep_sampling_mask false --temperature 1 --max_completion_length 64"
 ARMS = {
     "defaults": "",
-    "rate_1e-4": "--learning_rate 1e-4",
     "sft_coef": "--sft_coef 0.1",
     "temperature_0.7": "--temperature 0.7",
+    "temperature_1": "--temperature 1",
     "dynamic_sampling": "--dynamic_sampling_rounds 1",
     "gae": "--adv_estimator gae",
     "gae_critic_lam": "--adv_estimator gae --critic_lam 1",
-    "gae_without_mask": _AS_RELEASED,
-    "release_0.1": f"{_AS_RELEASED} --max_completion_length 64 --junk_penalty 0 --allow_new_names",
+    "release_0.1": f"{_AS_RELEASED} --junk_penalty 0 --allow_new_names",
     "rate_0": "--learning_rate 0 --max_steps 8",
 }
 # None of these changes the training. The last model is judged, since the best would be chosen on the same rows.
@@ -58,11 +58,15 @@ def train(data: str, arm: str, seed: int, args: argparse.Namespace, path: Path) 
     if suffix:
         flags += ["--train_file", str(args.data / data / f"train.{suffix}")]
         flags += ["--eval_file", str(args.data / data / f"validation.{suffix}")] * args.on_validation
-    with tempfile.TemporaryDirectory() as name:
-        start, folder = Path(name, "start"), Path(name, "run")
+    with tempfile.TemporaryDirectory(dir=args.output_dir) as name:
+        folder = Path(name, "run")
         if data in SUPERVISED_STEPS:
-            short = ["--max_steps", str(SUPERVISED_STEPS[data]), "--eval_strategy", "no", "--max_eval_samples", "1"]
-            run_recipe("summarize_sft.py", [*short, *flags], start)
+            start = args.output_dir / f"{data}-start-{'validation' if args.on_validation else 'held_out'}-seed{seed}"
+            if not start.exists():
+                short = ["--max_steps", str(SUPERVISED_STEPS[data]), "--eval_strategy", "no", "--max_eval_samples", "1"]
+                run_recipe("summarize_sft.py", [*short, *flags], Path(name, "start"))
+                with suppress(OSError):  # another arm's worker was first
+                    Path(name, "start").rename(start)
             flags += ["--model_name_or_path", str(start)]
         report = run_recipe("summarize_ppo.py", [*ARMS.get(arm, arm).split(), *flags], folder)
         report["log"] = _lines(folder / "metrics.jsonl")

@@ -11,6 +11,7 @@ max_prompt_length: 512
 truncation: right
 max_completion_length: 100
 generation_kwargs: {min_new_tokens: 50}
+temperature: 1.0
 top_k: 50
 keep_sampling_mask: false
 missing_eos_penalty: null

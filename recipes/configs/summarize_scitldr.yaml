@@ -15,6 +15,7 @@ num_generations: 4
 adv_estimator: sentence_rloo
 max_steps: 400
 learning_rate: 3.0e-4
+temperature: 1.0
 top_k: 50
 keep_sampling_mask: true
 

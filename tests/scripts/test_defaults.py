@@ -47,12 +47,13 @@ def test_the_limit_fits_nine_references_in_ten(caplog, words, given, limit, shar
 @pytest.mark.slow
 def test_a_run_stores_the_defaults_that_it_took_and_a_resumed_one_keeps_its_own(tmp_path):
     flags = [*inputs(tmp_path), "--max_steps", 2, "--save_steps", 1, "--bf16", "false", "--report_to", "none"]
-    names = ("adv_estimator", "keep_sampling_mask", "max_completion_length")
+    names = ("adv_estimator", "keep_sampling_mask", "max_completion_length", "temperature")
 
     def chosen(folder, *more):
         call("recipes/summarize_ppo.py", *flags, "--eval_strategy", "no", "--output_dir", tmp_path / folder, *more)
         return [report(tmp_path / folder)["config"][name] for name in names]
 
-    assert chosen("new") == ["sentence_rloo", True, 48]
-    own = chosen("old", "--adv_estimator", "gae", "--keep_sampling_mask", "false", "--max_completion_length", 5)
-    assert chosen("rest", "--resume_from_checkpoint", tmp_path / "old" / "checkpoint-1") == own == ["gae", False, 5]
+    assert chosen("new") == ["sentence_rloo", True, 48, 0.5]
+    old = ["--adv_estimator", "gae", "--keep_sampling_mask", "false", "--max_completion_length", 5, "--temperature", 1]
+    own = chosen("old", *old)
+    assert chosen("rest", "--resume_from_checkpoint", tmp_path / "old" / "checkpoint-1") == own == ["gae", False, 5, 1]

@@ -31,7 +31,7 @@ RIVALS = {
     "num_train_epochs": "max_steps",
 }
 # Their defaults depend on the data or the release, and a run must go on as it began.
-_KEPT_ON_RESUME = ("adv_estimator", "num_generations", "keep_sampling_mask", "max_completion_length")
+_KEPT_ON_RESUME = ("adv_estimator", "num_generations", "temperature", "keep_sampling_mask", "max_completion_length")
 
 
 class _Parser(TrlParser):

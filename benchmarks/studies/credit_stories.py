@@ -30,21 +30,23 @@ from trl_ext.functional.advantages import group_sum, reward_to_go
 from trl_ext.rewards import ClassifierInstructor, ProcessRewardInstructor, split_sentences
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-ROLLOUT, UPDATES, EVAL_ROWS = 16, 12, 64
-LEARNING_RATES = (2e-5, 5e-5, 1e-4, 2e-4)
+ROLLOUT, UPDATES, EVAL_ROWS = 16, 8, 32
+LEARNING_RATES = (5e-5, 1e-4, 2e-4)
 CONTROL = "paid at the end"
 ARMS: dict[str, dict[str, Any]] = {
     CONTROL: {"sentence_credit": False},
-    "sentence_gamma 1": {},
-    "sentence_gamma 0": {"sentence_gamma": 0.0},
     "token mean": {"sentence_gamma": 0.0, "adv_estimator": "token_mean"},
+    "sentence_gamma 0": {"sentence_gamma": 0.0},
+    "sentence_gamma 1": {},
 }
 OPTIONS: dict[str, Any] = {
     **{"max_completion_length": 128, "eval_temperature": 1.0, "per_device_eval_batch_size": EVAL_ROWS},
     **{"per_device_train_batch_size": ROLLOUT, "num_generations": 4, "adv_estimator": "sentence_rloo"},
-    **{"use_kl_in_reward": True, "kl_coef": 0.0},  # KL is measured, and not charged
-    **{"lr_scheduler_type": "constant", "logging_steps": 1, "max_steps": UPDATES + 1},  # the last one gives a KL
+    **{"lr_scheduler_type": "constant", "logging_steps": 1},
 }
+TUNING = {"max_steps": UPDATES, "eval_steps": UPDATES}
+# KL is measured and not charged. A rollout gives that of the update before it, hence one more.
+REPORTED = {"max_steps": UPDATES + 1, "eval_steps": 2, "use_kl_in_reward": True, "kl_coef": 0.0}
 
 
 @register_estimator("token_mean", needs_group=True)
@@ -56,7 +58,8 @@ def token_mean(inputs: AdvantageInputs) -> Tensor:
 
 def train(run: Run, args: argparse.Namespace) -> Result:
     train_rows, eval_rows = splits(run, args, ["prompt"])
-    options = {"learning_rate": run.learning_rate, "seed": run.seed, "eval_steps": UPDATES if run.is_tuning else 2}
+    options: dict[str, Any] = {"learning_rate": run.learning_rate, "seed": run.seed}
+    options |= TUNING if run.is_tuning else REPORTED
     options |= {"prompt_template": "Question: {prompt}\nAnswer:"} if args.process else {}
     result = learning_curve(
         OPTIONS | options | ARMS[run.arm],
@@ -65,8 +68,8 @@ def train(run: Run, args: argparse.Namespace) -> Result:
         train_dataset=train_rows,
         eval_dataset=eval_rows.take(EVAL_ROWS),
     )
-    kl_after = {point["step"] - 1: point["kl"] for point in result["training"]}
-    curve = [point | {"kl": kl_after[point["step"]]} for point in result["curve"] if point["step"] <= UPDATES]
+    kl_after = {point["step"] - 1: point.get("kl") for point in result["training"]}
+    curve = [point | {"kl": kl_after.get(point["step"])} for point in result["curve"] if point["step"] <= UPDATES]
     return result | {"curve": curve}
 
 

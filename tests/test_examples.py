@@ -45,6 +45,12 @@ def test_the_calculator_runs(example, tmp_path):
 
 
 @pytest.mark.matrix
+def test_the_clerk_who_looks_ahead_promises_less(example):
+    myopic, q_learning = map(float, re.findall(r"mean return (\S+),", example("honest_clerk.py")))
+    assert myopic < q_learning
+
+
+@pytest.mark.matrix
 def test_distilgpt2_learns_to_be_positive(example):
     rewards = rewards_in(example("sentiment_loop.py", "distilbert/distilgpt2", 20))
     assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.2

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trl_ext.ppo import PPOConfig, PPOTrainer
-    from trl_ext.slateq import SlateQConfig, SlateQTrainer
+    from trl_ext.slateq import RerankConfig, RerankTrainer, SlateQConfig, SlateQTrainer
 
 __version__ = "0.2.0.dev0"
-__all__ = ["PPOConfig", "PPOTrainer", "SlateQConfig", "SlateQTrainer"]
+__all__ = ["PPOConfig", "PPOTrainer", "RerankConfig", "RerankTrainer", "SlateQConfig", "SlateQTrainer"]
 
 # Loaded on first use, so that `trl-ext --help` does not wait for torch.
-_HOMES = {"PPOConfig": "ppo", "PPOTrainer": "ppo", "SlateQConfig": "slateq", "SlateQTrainer": "slateq"}
+_HOMES = {"PPOConfig": "ppo", "PPOTrainer": "ppo"}
+_HOMES |= dict.fromkeys(("RerankConfig", "RerankTrainer", "SlateQConfig", "SlateQTrainer"), "slateq")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ PATH = ROOT / "docs" / "options.md"
 _INTRODUCTION = """# Option reference
 
 Generated from the config dataclasses by `make records`. Each option is a flag (`--kl_coef 0.01`) and a key of a
-`--config` file; those of `PPOConfig` and `SlateQConfig`, with the text and run options below them, are also their
-arguments in Python. A blank default means unset.
+`--config` file; those of `PPOConfig`, `SlateQConfig` and `RerankConfig`, with the text and run options below them, are
+also their arguments in Python. A blank default means unset.
 
 The options that come from TRL and transformers are not repeated here. `trl-ext COMMAND --help` names them, and
 `--help WORD` explains those with WORD in their name. The [tools](cli.md) `launch`, `copy`, `webui` and `env` have only

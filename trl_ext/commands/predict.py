@@ -2,6 +2,7 @@
 
   trl-ext predict --model_name_or_path runs/summarize-1 --input_file new.csv --output_file summaries.csv
   trl-ext predict --model_name_or_path runs/summarize-1 --input_format document < article.txt
+  trl-ext predict --ranker runs/summarize-rank-1 --input_file new.csv
 
 The prompt and the decoding default to those of the model's own run. Standard output gets nothing but the results.
 """
@@ -29,9 +30,8 @@ from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
-from trl_ext.scripts.trained import as_trained, report_of
+from trl_ext.scripts.trained import as_ranked, as_trained, report_of
 from trl_ext.sft.trainer import WarmStartConfig
-from trl_ext.training.evaluator import load_evaluator
 from trl_ext.training.options import check_options, option
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,9 @@ class PredictOptions:
         'A summary on each line, or each row with a "prediction". By default output_file\'s ending says, and else txt.',
         choices=_OUTPUT_FORMATS,
     )
+    ranker: str | None = option(
+        None, "A folder of `trl-ext summarize-rank`: write its pick of several samples. It brings its own model."
+    )
     use_chat_template: bool | None = DataOptions.__dataclass_fields__["use_chat_template"]  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
@@ -87,7 +90,7 @@ def main() -> None:
 
         def adapt_defaults(options: Options) -> Options:
             stack.enter_context(redirect_stdout(sys.stderr))  # from here on, since --help is a result too
-            defaults = as_trained(options)
+            defaults = as_ranked(options["ranker"]) if options.get("ranker") else as_trained(options)
             if defaults.get("truncation") in ("error", "drop"):  # every document gets its summary
                 del defaults["truncation"]
             return defaults | {"output_dir": scratch}
@@ -120,11 +123,10 @@ def _predict(
         filled = list(range(len(table)))
     if _PREDICTION in table.column_names and options.output_format != "txt":
         raise UsageError(f'{source} has a column "{_PREDICTION}" already. Rename it, so that both are kept.')
-    model.apply_to(args)
-    tokenizer = model.tokenizer(args.trust_remote_code)
+    tokenizer, evaluator = trained.load_writer(model, options.ranker, args)
     as_chat = bool(tokenizer.chat_template) if options.use_chat_template is None else options.use_chat_template
     prompts = with_prompts(table.select(filled), column, source, as_chat)
-    texts = load_evaluator(model.model_name_or_path, tokenizer, args).predict(prompts, source)
+    texts = evaluator.predict(prompts, source)
     wanted = set(filled)
     for number, row in enumerate(tqdm(table, unit="row", disable=None)):
         yield row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
@@ -147,7 +149,8 @@ def _read_text(path: Path, by_line: bool, source: str) -> Dataset:
 
 def _read_table(path: Path, options: PredictOptions, model: ModelOptions, source: str) -> tuple[Dataset, str]:
     """The rows, and their column of documents."""
-    flags = report_of(model.model_name_or_path, model.model_revision).get("config", {})
+    run = report_of(options.ranker) if options.ranker else report_of(model.model_name_or_path, model.model_revision)
+    flags = run.get("config", {})
     of_the_run = flags.get("document_column") or flags.get("prompt_column") or "document"
     names = [options.document_column] if options.document_column else [of_the_run, "document"]
     table = read_table(path, names, ending=options.input_format and f".{options.input_format}")

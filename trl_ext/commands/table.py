@@ -28,6 +28,7 @@ class Command(NamedTuple):
 TRAINING = {
     "summarize": Command("summarize_ppo.py", "a summarizer, with PPO and a reward for each sentence"),
     "summarize-sft": Command("summarize_sft.py", "a summarizer, on reference summaries, as a start for PPO"),
+    "summarize-rank": Command("summarize_rank.py", "a ranking head that picks the best of a summarizer's samples"),
     "ppo": Command("rlhf_ppo.py", "any model on any prompts, with rewards named by flags"),
     "reward": Command("reward_model.py", "a reward model, on preference pairs, labelled steps or error spans"),
     "dialogue": Command("dialogue_ppo.py", "a dialogue policy, by imitation and then with multi-turn PPO"),

@@ -35,6 +35,8 @@ class Scores:
     entropies: Tensor
     values: Tensor | None = None
     aux_loss: Tensor | None = None
+    states: Tensor | None = None
+    """`(valid tokens, width)`, in row order: what the output head read."""
 
 
 def written_tokens(batch: Batch) -> Tensor:
@@ -144,6 +146,7 @@ def score(
     allowed: Tensor | None = None,
     critic: nn.Module | None = None,
     with_aux_loss: bool = False,
+    with_states: bool = False,
 ) -> Scores:
     """Score a batch in one call of `runner`, which is `model` or the DDP or DeepSpeed wrapper around it.
 
@@ -172,7 +175,7 @@ def score(
             scores["values"] = spread(critic(states[0], batch), valid)
         if with_aux_loss and isinstance(output.get("aux_loss"), Tensor):
             scores["aux_loss"] = output.aux_loss
-        return scores
+        return scores | ({"states": states[0]} if with_states else {})
 
     # As a hook, this runs inside the wrapper's forward pass: DDP, ZeRO-3 and FSDP track only what runs there.
     with selecting_states(model, predicts, states), model.register_forward_hook(finish, prepend=True):

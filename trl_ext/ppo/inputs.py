@@ -1,12 +1,10 @@
 """Checking and loading what `PPOTrainer` is given."""
 
 import warnings
-from itertools import accumulate
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig, PeftModel
-from transformers import PreTrainedModel
 from trl.trainer.utils import get_callable_name
 
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
@@ -16,11 +14,11 @@ from trl_ext.generation.environment import as_episode_rows
 from trl_ext.models.loading import Policy
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.vllm_options import check_vllm_token_ids
-from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.instructor import Grade, Instructor, split_texts
+from trl_ext.rewards.combined import RewardSet, environment
+from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
-from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.steps import Steps
+from trl_ext.slateq.replies.reward import as_reward
 from trl_ext.training.options import changed_options
 
 _BLANK_ROLLOUTS = 100
@@ -79,9 +77,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
             f"reward_processing_classes has {len(tokenizers)} entries for {len(given)} rewards. Give one each."
         )
     functions = [
-        RewardModel(each, tokenizer=tokenizer, trust_remote_code=args.trust_remote_code)
-        if isinstance(each, str | PreTrainedModel)
-        else each
+        as_reward(each, tokenizer, trust_remote_code=args.trust_remote_code)
         for each, tokenizer in zip(given, tokenizers, strict=True)
     ]
     if functions and not has_environment and not any(isinstance(function, Instructor) for function in functions):
@@ -131,16 +127,6 @@ def check_trainable(has_data: bool, rewards: RewardSet) -> None:
         )
     if not has_data:
         raise UsageError(f'There is no train_dataset. Pass a datasets.Dataset with a "prompt" column{own_loop}')
-
-
-def environment(turns: list[list[dict[str, Any]]], **_: Any) -> list[Grade]:
-    """The environment's rewards as a reward function, which logs under this name."""
-    grades = []
-    for records in turns:
-        rewards = [record["reward"] for record in records]
-        ends = [count - 1 for count in accumulate(record["tokens"] for record in records)]
-        grades.append(Grade(sum(rewards), [record["text"] + "\n" for record in records], rewards, ends))
-    return grades
 
 
 def check_train_dataset(

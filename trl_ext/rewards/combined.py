@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.credit import sentence_end_tokens
 from trl_ext.generation.episodes import Episode
 from trl_ext.generation.rollout import RewardInputs
+from trl_ext.rewards.instructor import Grade
 from trl_ext.rewards.managers import Grading, ManagedReward, Manager, grade_together
 from trl_ext.rewards.texts import RewardFunction
 
@@ -23,6 +25,16 @@ def distinct_names(functions: Sequence[RewardFunction]) -> list[str]:
     return [
         f"{name}_{names[:index].count(name) + 1}" if name in names[:index] else name for index, name in enumerate(names)
     ]
+
+
+def environment(turns: list[list[dict[str, Any]]], **_: Any) -> list[Grade]:
+    """The environment's rewards as a reward function, which logs under this name."""
+    grades = []
+    for records in turns:
+        rewards = [record["reward"] for record in records]
+        ends = [count - 1 for count in accumulate(record["tokens"] for record in records)]
+        grades.append(Grade(sum(rewards), [record["text"] + "\n" for record in records], rewards, ends))
+    return grades
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from trl_ext.rewards.user_code import from_file, from_module
 
 FORMS = (
     "rouge1, rouge2, rougeL, rougeLsum, entailment[:MODEL], judge:MODEL, classifier:MODEL[:LABEL], "
-    "process:MODEL[:LABEL], prefix:MODEL[:LABEL], remote:MODEL, final_answer, a reward model as MODEL[:LABEL], "
-    "file.py:name, or package.module.name"
+    "process:MODEL[:LABEL], prefix:MODEL[:LABEL], remote:MODEL, ranker:FOLDER, final_answer, "
+    "a reward model as MODEL[:LABEL], file.py:name, or package.module.name"
 )
 _BUILT_IN = ("rouge1", "rouge2", "rougeL", "rougeLsum", "entailment", "judge", "classifier")
 _DOTTED = re.compile(r"((?!\d)\w+(?:\.(?!\d)\w+)*)\.((?!\d)\w+)")

@@ -1,6 +1,7 @@
 """A recipe's model, rewards and metrics, from flags."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
@@ -15,6 +16,7 @@ from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
+from trl_ext.slateq.replies.reward import RankerReward, holds_ranker
 from trl_ext.training.options import changed_options, check_options, option
 
 
@@ -70,6 +72,14 @@ def trains_adapter(options: dict[str, Any]) -> bool:
     return bool(options.get("use_peft")) or base_model_name(name) != name
 
 
+class _LoaderWithRankers(RewardLoader):
+    def load(self, name: str) -> RewardFunction:
+        kind, _, folder = name.partition(":")
+        if kind == "ranker" or (("/" in name or Path(name).is_dir()) and holds_ranker(name)):
+            return RankerReward(folder if kind == "ranker" else name)
+        return super().load(name)
+
+
 @dataclass
 class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
@@ -105,7 +115,7 @@ class RewardOptions(RemoteJudgeOptions):
             raise UsageError(f"--{idle[0]} needs a remote judge. Add remote:MODEL to --reward_funcs.")
 
     def loader(self, reference_column: str) -> RewardLoader:
-        return RewardLoader(
+        return _LoaderWithRankers(
             reference_column=reference_column,
             rubric=self.judge_rubric,
             max_length=self.reward_max_length,
@@ -125,15 +135,13 @@ def keep_model_option() -> Any:
 
 
 @dataclass
-class MetricOptions:
-    """Further metrics for evaluation, and the choice of the model by them."""
+class ExaminerOptions:
+    """Further metrics for evaluation."""
 
     metrics: list[str] = field(default_factory=list, metadata={"help": "Your own, as file.py:name or module.name."})
     faithfulness_model: str | None = option(
         None, f"Report faithfulness, judged by this NLI model; alone, by {NLI_MODEL}.", nargs="?", const=NLI_MODEL
     )
-
-    keep_model: str = keep_model_option()
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -147,3 +155,10 @@ class MetricOptions:
             )
         metrics = [loader.load(name) for name in self.metrics]
         return Examiner(reference_column, faithfulness_model=faithfulness, metrics=metrics)
+
+
+@dataclass
+class MetricOptions(ExaminerOptions):
+    """Further metrics for evaluation, and the choice of the model by them."""
+
+    keep_model: str = keep_model_option()

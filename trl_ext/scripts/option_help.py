@@ -47,7 +47,7 @@ def refused_options(options: type) -> Mapping[str, str]:
     bases = {base.__name__ for base in options.__mro__}  # by name, so that a command imports only its own trainer
     if "PPOConfig" in bases:
         from trl_ext.ppo.option_checks import REFUSED
-    elif "SlateQConfig" in bases:
+    elif bases & {"SlateQConfig", "RerankConfig"}:
         from trl_ext.slateq.config import REFUSED
     elif "RewardTrainingConfig" in bases:
         from trl_ext.reward_training.config import REFUSED

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from trl_ext.errors import UsageError
@@ -14,8 +15,13 @@ from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.text_run import summary_template
 from trl_ext.sft.trainer import WarmStartConfig
-from trl_ext.training.options import CONFIG_FILE, read_options
+from trl_ext.slateq.model.ranker_config import RankerConfig
+from trl_ext.slateq.replies.reranker import load_reply_ranker, picking_evaluator
+from trl_ext.slateq.replies.reward import holds_ranker
+from trl_ext.training.evaluator import Evaluator, load_evaluator
+from trl_ext.training.options import CONFIG_FILE, changed_options, read_options
 from trl_ext.training.report_file import REPORT_FILE, read_report
+from trl_ext.training.text_inputs import load_model_and_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +50,8 @@ def as_trained(options: Options) -> Options:
     stored = read_options(config.parent)
     if "slate_optimizer" in stored:
         raise UsageError(f"{name} holds a slate ranker, which writes no text. Use `trl-ext rank`.")
+    if "head_penalty" in stored:
+        raise UsageError(f"{name} holds a ranker of samples. Use `trl-ext predict --ranker {name}`.")
     if "center_rewards_coefficient" in stored:
         raise UsageError(f"{name} holds a reward model, which writes no text. Name it in --reward_funcs.")
     flags = report_of(name, options.get("model_revision")).get("config", {})
@@ -57,6 +65,44 @@ def as_trained(options: Options) -> Options:
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
     return defaults
+
+
+def of_its_run(options: Options) -> Options:
+    """Of `as_trained`, the prompt and the length, for a model that comes from a run."""
+    if not find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision")):
+        return {}
+    kept = (*_OF_PROMPTS, "max_completion_length", "use_chat_template")
+    return {name: value for name, value in as_trained(options).items() if name in kept}
+
+
+def replies_of(name: str) -> Options | None:
+    """For a ranker of samples, how it draws them."""
+    return RankerConfig.from_pretrained(name).replies if holds_ranker(name) else None
+
+
+def as_ranked(ranker: str) -> Options:
+    """Defaults under which a model samples as the ranker was trained to choose."""
+    replies = replies_of(ranker)
+    if not replies:
+        raise UsageError(f"--ranker {ranker} holds no ranker of samples. Pass the folder of `trl-ext summarize-rank`.")
+    return dict(replies["usage"], use_chat_template=replies["as_chat"])
+
+
+def load_writer(
+    model: ModelOptions, ranker: str | None, args: WarmStartConfig
+) -> tuple[PreTrainedTokenizerBase, Evaluator]:
+    """A model, a ranker of samples with its own, or both; and the tokenizer."""
+    model.apply_to(args)
+    if not model.model_name_or_path:
+        if idle := sorted(changed_options(model)):
+            raise UsageError(f"--{idle[0]} has no effect on the ranker's own model. Leave it out.")
+        loaded = load_reply_ranker(str(ranker))
+        return loaded.text.tokenizer, picking_evaluator(loaded, args)
+    tokenizer = model.tokenizer(args.trust_remote_code)
+    if not ranker:
+        return tokenizer, load_evaluator(model.model_name_or_path, tokenizer, args)
+    other = load_model_and_tokenizer(model.model_name_or_path, tokenizer, None, args)
+    return tokenizer, picking_evaluator(load_reply_ranker(ranker), args, other)
 
 
 def find_file(model: str, name: str, revision: str | None = None) -> Path | None:

@@ -11,13 +11,33 @@ if TYPE_CHECKING:
     from trl_ext.slateq.config import SlateQConfig
     from trl_ext.slateq.envs.simulator import InterestEvolution
     from trl_ext.slateq.logs.reading import read_logs
+    from trl_ext.slateq.replies.config import RerankConfig
+    from trl_ext.slateq.replies.reranker import Reranker
+    from trl_ext.slateq.replies.reward import RankerReward
+    from trl_ext.slateq.replies.trainer import RerankTrainer
     from trl_ext.slateq.trainer import SlateQTrainer
 
-__all__ = ["InterestEvolution", "Ranker", "RankerConfig", "SlateQConfig", "SlateQTrainer", "best_slate", "read_logs"]
+__all__ = [
+    "InterestEvolution",
+    "Ranker",
+    "RankerConfig",
+    "RankerReward",
+    "RerankConfig",
+    "RerankTrainer",
+    "Reranker",
+    "SlateQConfig",
+    "SlateQTrainer",
+    "best_slate",
+    "read_logs",
+]
 
 # Loaded on first use, so that a process that only serves imports no trainer and no simulator.
 _HOMES = {
     "InterestEvolution": "envs.simulator",
+    "RankerReward": "replies.reward",
+    "RerankConfig": "replies.config",
+    "RerankTrainer": "replies.trainer",
+    "Reranker": "replies.reranker",
     "SlateQConfig": "config",
     "SlateQTrainer": "trainer",
     "read_logs": "logs.reading",

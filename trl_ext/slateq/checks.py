@@ -65,6 +65,8 @@ def check_arguments(
         if args.num_envs != count:
             _refuse(args, ["num_envs"], f"on an environment that is already built, for {count} users")
     if isinstance(model, Ranker):
+        if model.config.replies:
+            raise UsageError("This ranker chooses among a model's samples, and has no clicks. Use RerankTrainer.")
         if any(given is not None for given in (choice_fn, tokenizer, lora)):
             raise UsageError("A Ranker brings its own choice_fn, processing_class and peft_config. Leave them out.")
         differing = [name for name in NETWORK_OPTIONS if getattr(model.config, name, None) != getattr(args, name)]

@@ -26,6 +26,7 @@ from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examination, Examiner
 from trl_ext.evaluation.verdict import SIGNS, judge, junk_changes
 from trl_ext.generation.collector import Collector, Stream
+from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.environment import Environment, as_episode_rows
 from trl_ext.generation.episodes import Episode, Row
 from trl_ext.generation.generator import Generator
@@ -151,11 +152,11 @@ class Evaluator:
         # Every rank takes equally many rows; those past the end are repeats, and are left out of the result.
         share = -(-len(dataset) // args.world_size)
         places = [args.process_index + index * args.world_size for index in range(share)]
-        records = self._records(self._collect([dataset[place % len(dataset)] for place in places], places), state)
+        records = self.records(self.collect([dataset[place % len(dataset)] for place in places], places), state)
         gathered = dict(gather_object(list(zip(places, records, strict=True))))
         records = [gathered[place] for place in range(len(dataset))]
         if args.should_save:
-            self._write_predictions(records, f"{split}-step-{step}", is_in_train or state.global_step > 0)
+            self.write_predictions(records, f"{split}-step-{step}", is_in_train or state.global_step > 0)
         self._latest[split] = self.examiner.summarize(records, step, fingerprint(dataset))
         self._latest_setups[split] = self._setup()
         if state.global_step == 0:
@@ -167,11 +168,12 @@ class Evaluator:
         dataset, size = self.checked(dataset, name), _BATCHES_SORTED_TOGETHER * self._args.per_device_eval_batch_size
         for start in range(0, len(dataset), size):
             places = range(start, min(start + size, len(dataset)))
-            yield from (each.answer for each in self._collect([dataset[place] for place in places], places).episodes)
+            yield from (each.answer for each in self.collect([dataset[place] for place in places], places).episodes)
 
-    def _collect(self, rows: list[Row], places: Sequence[int]) -> Rollout:
+    def collect(self, rows: list[Row], places: Sequence[int], decoding: Decoding | None = None) -> Rollout:
         """A row's place is its environment's seed, so that every run is evaluated on the same episodes."""
         collector, size = self._collector, self._args.per_device_eval_batch_size
+        decoding = decoding or self._args.eval_decoding
         by_length = sorted(range(len(rows)), key=lambda index: -len(str(rows[index]["prompt"])))
         episodes: dict[int, Episode] = {}
         with collector.generator.ready():
@@ -179,11 +181,11 @@ class Evaluator:
                 batch = by_length[start : start + size]
                 own_places = [places[index] for index in batch]
                 stream = Stream(_STREAM, own_places, own_places)
-                rollout = collector.collect([rows[index] for index in batch], self._args.eval_decoding, stream)
+                rollout = collector.collect([rows[index] for index in batch], decoding, stream)
                 episodes.update(zip(batch, rollout.episodes, strict=True))
         return Rollout([episodes[index] for index in range(len(rows))], collector.has_environment)
 
-    def _records(self, rollout: Rollout, state: TrainerState) -> list[dict[str, Any]]:
+    def records(self, rollout: Rollout, state: TrainerState) -> list[dict[str, Any]]:
         inputs = rollout.reward_inputs(trainer_state=state)
         records = self.examiner.score_rows(inputs)
         grades = self._rewards.grade(inputs) if self._rewards else None
@@ -208,7 +210,7 @@ class Evaluator:
             scores |= episode.metrics
         return records
 
-    def _write_predictions(self, records: list[dict[str, Any]], name: str, owns_folder: bool) -> None:
+    def write_predictions(self, records: list[dict[str, Any]], name: str, owns_folder: bool) -> None:
         folder = Path(self._args.output_dir) / "predictions"
         path, copies = folder / f"{name}.jsonl", (folder / f"{name}-{number}.jsonl" for number in itertools.count(2))
         while not owns_folder and path.exists() and path not in self.written:  # another run's

@@ -37,7 +37,8 @@ def model_card(
     config = report.get("config", {})
     base = hub_id(config.get("model_name_or_path", model.name_or_path))
     dataset = hub_id(dataset_name or config.get("dataset_name"))
-    is_ppo, is_ranker, is_adapter = "adv_estimator" in config, "slate_optimizer" in config, isinstance(model, PeftModel)
+    is_ppo, is_adapter = "adv_estimator" in config, isinstance(model, PeftModel)
+    is_ranker = model.config.model_type == "slateq_ranker"
     task = "summarization" if "summary_column" in config else "text-generation"
     is_reward = tokenizer is not None and bool(read_mark(tokenizer))
     scores_steps = is_reward and "is_framed" in read_mark(tokenizer)
@@ -54,7 +55,10 @@ def model_card(
     parts = [f"---\n{ModelCardData(**header | metadata).to_yaml()}\n---", f"# {_plain(model_name or name)}"]
     parts.append(f"Made with trl_ext {__version__}" + (f", from {_plain(base)}." if base else "."))
     parts.append("## Use")
-    if tokenizer is None or is_ranker:
+    if getattr(model.config, "replies", None):
+        code = f"from trl_ext.slateq import Reranker\n\nprint(Reranker({name!r}).generate(['Your text.'])[0])"
+        parts.append(f"```python\n{code}\n```")
+    elif tokenizer is None or is_ranker:
         parts.append(f"```python\nfrom trl_ext.slateq import Ranker\n\nranker = Ranker.from_pretrained({name!r})\n```")
     elif is_adapter and not hub_id(model.active_peft_config.base_model_name_or_path):
         parts.append(

@@ -32,6 +32,17 @@ def td_loss(errors: Tensor, shares: Tensor, huber_delta: float | None) -> Tensor
     return (shares * F.huber_loss(errors, torch.zeros_like(errors), reduction="none", delta=huber_delta)).sum(-1)
 
 
+def candidate_loss(q_values: Tensor, targets: Tensor) -> Tensor:
+    """Half the mean squared error over `(batch, candidates)`, where a target is not NaN.
+
+    The error that a row's candidates share counts once, and not once for each: it cannot change which is chosen.
+    """
+    is_known = ~targets.isnan()
+    errors, counts = (targets - q_values).where(is_known, 0.0), is_known.sum(1, keepdim=True)
+    shared = errors.sum(1, keepdim=True) / counts.clamp(min=1)
+    return (((errors - shared) * is_known).square().sum() + shared.square().sum()) / counts.sum().clamp(min=1) / 2
+
+
 def is_supported(shown_logits: Tensor, mask: Tensor, threshold: float) -> Tensor:
     """Which candidates the logging policy shows at least `threshold` times as often as its favourite in that row."""
     chance = shown_logits.sigmoid() * mask

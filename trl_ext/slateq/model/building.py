@@ -24,6 +24,7 @@ from trl_ext.errors import UsageError
 from trl_ext.models.classifiers import head_of
 from trl_ext.models.loading import load_tokenizer, naming_failure
 from trl_ext.models.positions import max_positions
+from trl_ext.models.snapshots import snapshot
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.envs.environments import Users, random_slates
 from trl_ext.slateq.evaluation.baselines import fit_position_weights
@@ -173,9 +174,11 @@ def _load_backbone(
             scores_pairs = _scores_pairs(" ".join(stored.architectures or ()), stored, config)
             auto_class = AutoModelForSequenceClassification if scores_pairs else AutoModel
             backbone = auto_class.from_pretrained(backbone, dtype=torch.float32)
+    else:
+        backbone = snapshot(backbone)
     tokenizer = tokenizer or load_tokenizer(backbone.name_or_path)
     config.cross_encoder = _scores_pairs(type(backbone).__name__, backbone.config, config)
-    model = (backbone if config.cross_encoder else backbone.base_model).float()
+    model = backbone if config.cross_encoder else backbone.base_model
     if config.cross_encoder and model.config.pad_token_id is None:  # a causal one finds the last token by it
         model.config.pad_token_id = tokenizer.pad_token_id or 0
     config.backbone = model.config.to_dict() | {"is_encoder_decoder": model.config.is_encoder_decoder}

@@ -42,7 +42,7 @@ from trl_ext.slateq import Ranker, RankerConfig  # noqa: F401
 class Ranker(PreTrainedModel):
     """Chooses the slate with the best long-term value, from a Q head and a model of the user's choice.
 
-    `SlateQTrainer` builds and trains it, and `from_pretrained` loads a saved one.
+    `SlateQTrainer` or `RerankTrainer` builds and trains it, and `from_pretrained` loads a saved one.
 
     Args:
         config: The inputs that it reads, and the shape of the network.
@@ -61,14 +61,18 @@ class Ranker(PreTrainedModel):
         self.standardizers = nn.ModuleDict({key: Standardizer(size) for key, size in config.feature_sizes.items()})
         widths = dict(config.feature_sizes)
         self.text: TextEncoder | None = None
-        if config.backbone:
+        if config.replies:
+            from trl_ext.slateq.model.replies import ReplyReader, always_taken  # other rankers serve without TRL
+
+            self.text, self.choice_fn = ReplyReader(encoder, config), always_taken
+        elif config.backbone:
             if encoder is None and config.cross_encoder:
                 encoder = AutoModelForSequenceClassification.from_config(config.backbone_config())
             encoder = encoder or encoder_of(AutoModel.from_config(config.backbone_config()))
             if config.lora:
                 add_lora(encoder, config.lora)
             self.text = (CrossEncoder if config.cross_encoder else TextEncoder)(encoder, config)
-            widths |= dict.fromkeys(config.text_inputs, encoder.config.hidden_size)
+        widths |= self.text.widths if self.text else {}
 
         # The heads share nothing but the text model: the noise of TD errors would drown the signal of the clicks.
         def head(user_gain: float = 1.0) -> Head:
@@ -268,6 +272,7 @@ class Ranker(PreTrainedModel):
             raise UsageError(
                 f'"{name_or_path}" holds no ranker ({str(error).splitlines()[0]}). Pass the output_dir of a SlateQ run.'
             ) from error
+        choice_fn = choice_fn or ranker.choice_fn
         if ranker.config.learns_choice == (choice_fn is not None):
             raise UsageError(
                 f"{name_or_path} learned its own choice model. Leave out choice_fn."

@@ -44,6 +44,8 @@ class RankerConfig(PreTrainedConfig):
 
         self.backbone: dict[str, Any] | None = settings.pop("backbone", None)
         self.cross_encoder: bool = settings.pop("cross_encoder", False)
+        # Of a language model that reads its own replies: how it samples them, and how many.
+        self.replies: Any = settings.pop("replies", None)
         self.keeps_query_end: bool = settings.pop("keeps_query_end", False)
         self.lora: dict[str, Any] | None = settings.pop("lora", None)
         self.freeze_backbone: bool = settings.pop("freeze_backbone", True)

@@ -16,14 +16,14 @@ from trl_ext.slateq.model.ranker_config import RankerConfig
 _CHUNK = 64
 
 
-class _Query(NamedTuple):
+class Query(NamedTuple):
     """A text that loses its start if it is too long, alone or with the item that a cross-encoder reads beside it."""
 
     text: str
     item: str | None = None
 
 
-_Key = str | _Query
+_Key = str | Query
 _Tokens = dict[str, list[int]]
 
 
@@ -52,6 +52,11 @@ class TextEncoder(nn.Module):
         self._keeps_query_end = config.keeps_query_end
         self.forget()
 
+    @property
+    def widths(self) -> dict[str, int]:
+        """Of each input's embeddings."""
+        return dict.fromkeys(self._inputs, self.model.config.hidden_size)
+
     def forget(self) -> None:
         """Empty the cache. Call it after changing a frozen model's weights."""
         self._slots: dict[_Key, int] = {}
@@ -65,7 +70,7 @@ class TextEncoder(nn.Module):
         """The embeddings of each text input, and with both the cosine `(batch, candidates)` of query and item."""
         keys: dict[str, Any] = {key: observation[key] for key in self._inputs}
         if "query" in keys and self._keeps_query_end:
-            keys["query"] = np.frompyfunc(_Query, 1, 1)(keys["query"])
+            keys["query"] = np.frompyfunc(Query, 1, 1)(keys["query"])
         texts = {key: self(each, is_frozen) for key, each in keys.items()}
         if len(texts) < 2:
             return texts, None
@@ -149,7 +154,7 @@ class CrossEncoder(TextEncoder):
     """A model that scores a query and an item read together. An item's embedding is that of the pair."""
 
     def read(self, observation: Observation, is_frozen: bool) -> tuple[dict[str, Texts], Tensor]:
-        query, pair = observation["query"], np.frompyfunc(_Query, 2, 1)
+        query, pair = observation["query"], np.frompyfunc(Query, 2, 1)
         items = np.where(observation["item_mask"], observation["item_texts"], "")
         keys = {"query": pair(query, ""), "item_texts": pair(query[:, None], items)}
         read = {key: self(each, is_frozen) for key, each in keys.items()}

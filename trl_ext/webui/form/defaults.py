@@ -7,7 +7,6 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import RIVALS, Options, merge
 from trl_ext.webui.form.launch import launch_defaults
 from trl_ext.webui.form.recipes import Recipe
@@ -26,7 +25,7 @@ def recipe_defaults(recipe: Recipe, given: Options, reads_files: bool) -> dict[s
     base, chosen = recipe.defaults | launch_defaults(given), merge(recipe.defaults, given)
     if not (adapt := recipe.adapt_defaults):
         return {"": base}
-    if not recipe.class_of(ModelOptions) or (recipe.is_dialogue and not chosen.get("model_name_or_path")):
+    if "model_revision" not in recipe.fields or (recipe.is_dialogue and not chosen.get("model_name_or_path")):
         return {"": merge(base, adapt(chosen))}
 
     def for_model(folder: str) -> Options:

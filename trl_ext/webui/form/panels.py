@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from trl_ext.slateq.replies.config import RerankConfig
 from trl_ext.webui.form.fields import Field
 from trl_ext.webui.form.recipes import Recipe
 
@@ -77,6 +78,13 @@ _SUPERVISED: Layout = {
     "Model": (f"model_name_or_path learning_rate max_length {_LORA}", f"{_MODEL} {_OPTIMIZER}"),
     "Trainer": (_TRAINER, ""),
 }
+_RERANK: Layout = {
+    "Data": _TEXT_DATA,
+    "Samples": ("model_name_or_path temperature top_k top_p", f"{_MODEL} generation_kwargs"),
+    "Reward": _PPO["Reward"],
+    "Head": ("learning_rate head_penalty hidden_size", _OPTIMIZER),
+    "Trainer": (_TRAINER, ""),
+}
 _SLATEQ: Layout = {
     "Data": (
         "train_file eval_file dataset_name dataset_config items_file log_columns all_candidates num_candidates "
@@ -123,4 +131,6 @@ def _layout(recipe: Recipe) -> Layout:
         return _SLATEQ
     if recipe.is_dialogue:
         return _DIALOGUE
+    if recipe.class_of(RerankConfig):
+        return _RERANK
     return _PPO if recipe.is_ppo else _SUPERVISED

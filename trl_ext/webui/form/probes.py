@@ -17,6 +17,7 @@ from trl_ext.errors import UsageError
 from trl_ext.generation.episodes import Episode, Row, Turn
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.texts import Written, text_decoder
+from trl_ext.ppo import PPOConfig
 from trl_ext.ppo.credit import CreditAssigner
 from trl_ext.ppo.inputs import build_rewards
 from trl_ext.rewards.answers import as_ground_truth
@@ -118,7 +119,12 @@ def _fitted_config(plan: Plan) -> Any:
         data, model = build(SummaryData, plan.chosen), build(ModelOptions, plan.chosen)
         rows = data.load(has_chat_template=False).train
         fit_length(plan.config, rows, data.summary_column, model.tokenizer(plan.config.trust_remote_code))
-    return plan.config
+    if plan.recipe.is_ppo:
+        return plan.config
+    # A ranking head learns the weighted total, which is what PPO pays with no shaping.
+    return PPOConfig(
+        **{name: getattr(plan.config, name) for name in ("max_completion_length", "reward_weights", "bf16")}
+    )
 
 
 def _reward_class(plan: Plan) -> type:

@@ -6,7 +6,6 @@ from dataclasses import fields
 from typing import Any
 
 from trl_ext.errors import UsageError
-from trl_ext.ppo import option_checks
 from trl_ext.ppo.idle_options import RULES
 from trl_ext.rewards.named import is_rouge
 from trl_ext.scripts.data_options import DataOptions
@@ -16,6 +15,7 @@ from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.option_help import refused_options
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq import config as slateq
+from trl_ext.slateq.replies.config import OF_EPISODES, RerankConfig
 from trl_ext.training.rules import Rule
 from trl_ext.webui.form.recipes import Recipe
 
@@ -73,15 +73,15 @@ _NEEDLESS = (
 
 def never_offered(recipe: Recipe) -> set[str]:
     """These show only when a loaded file sets one, so that the trainer's message can be mended."""
-    if recipe.is_ppo:
-        return {*_NEEDLESS, *option_checks.REFUSED, *foreign_options(recipe)}
-    return {*_NEEDLESS, *refused_options(recipe.config_class)}
+    return {*_NEEDLESS, *refused_options(recipe.config_class), *foreign_options(recipe)}
 
 
 def foreign_options(recipe: Recipe) -> tuple[str, ...]:
-    """Options of `PPOConfig` that serve another kind of recipe. The run would refuse them once its model is loaded."""
+    """Options of its config that serve another kind of recipe. The run would refuse them once its model is loaded."""
     if recipe.is_dialogue:
         return (*CHANGE_THE_PROMPT, "use_vllm", "keep_sampling_mask")
+    if recipe.class_of(RerankConfig):
+        return tuple(OF_EPISODES)
     return ("max_turns", "keep_history") if recipe.is_ppo else ()
 
 

@@ -1,0 +1,1 @@
+"""Ranking heads that choose among a language model's own replies."""

@@ -1,0 +1,74 @@
+"""Serving a language model's best sample."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from accelerate import Accelerator
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from trl_ext.data.prompts import Prompt
+from trl_ext.errors import UsageError
+from trl_ext.generation.generator import Generator
+from trl_ext.models.families import adapt
+from trl_ext.models.loading import Policy
+from trl_ext.slateq.model.ranker import Ranker
+from trl_ext.slateq.replies.config import RerankConfig
+from trl_ext.slateq.replies.picking import PickingCollector, rules_of
+from trl_ext.slateq.replies.reward import in_form_of
+from trl_ext.training.evaluator import Evaluator
+from trl_ext.training.text_inputs import build_prompt_encoder
+from trl_ext.training.text_options import TextOptions
+
+
+class Reranker:
+    """Samples as a ranker of `RerankTrainer` was trained to choose, and gives its pick.
+
+    Args:
+        ranker: The ranker, its folder or its Hub id. It holds the model that samples.
+    """
+
+    def __init__(self, ranker: str | Path | Ranker) -> None:
+        self.ranker = load_reply_ranker(ranker)
+        self._evaluator = picking_evaluator(self.ranker, RerankConfig(**self.ranker.config.replies["usage"]))
+
+    def generate(self, prompts: Sequence[Prompt]) -> list[str]:
+        """Write one output for each prompt.
+
+        Args:
+            prompts: Texts or chats, without the run's template. For a later turn, the conversation so far.
+
+        Returns:
+            The picks. The run's seed and a prompt's place in the list decide its candidates.
+        """
+        if isinstance(prompts, str):
+            raise UsageError("prompts is one text. Pass a list of prompts.")
+        rows = Dataset.from_dict({"prompt": [in_form_of(self.ranker, prompt) for prompt in prompts]})
+        return list(self._evaluator.predict(rows, "prompts")) if prompts else []
+
+
+def load_reply_ranker(ranker: str | Path | Ranker) -> Ranker:
+    loaded = ranker if isinstance(ranker, Ranker) else Ranker.from_pretrained(ranker)
+    if loaded.config.replies is None:
+        raise UsageError(
+            "This ranker was trained on clicks, and not on a model's samples. Use `trl-ext rank` or Ranker.rank with "
+            "it, or train one with `trl-ext summarize-rank`."
+        )
+    return loaded
+
+
+def picking_evaluator(
+    ranker: Ranker, args: TextOptions, other: tuple[Policy, PreTrainedTokenizerBase] | None = None
+) -> Evaluator:
+    """Its `predict` samples by the `eval_` options, from the ranker's own model or from an `other` one."""
+    assert ranker.text is not None
+    policy, tokenizer = other or (ranker.text.model, ranker.text.tokenizer)
+    if tokenizer.get_vocab() != ranker.text.tokenizer.get_vocab():
+        raise UsageError("The model and the ranker have different tokenizers. Leave the model out: the ranker has one.")
+    if not args.eval_temperature:
+        raise UsageError("A ranker chooses among samples, and at an eval_temperature of 0 all are alike. Raise it.")
+    ranker.to(args.device)
+    adapt(policy.to(args.device))
+    encoder = build_prompt_encoder(args, policy, tokenizer)
+    generator = Generator(policy, encoder, args, Accelerator(mixed_precision=args.mixed_precision))
+    return Evaluator(PickingCollector(generator, ranker.config.replies["count"], rules_of(ranker)["pick"]), args)

@@ -1,0 +1,256 @@
+"""Training a Q head, on a frozen language model, to choose among that model's samples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
+from transformers.trainer_utils import TrainOutput
+
+from trl_ext.data.chats import end_of_turn_id
+from trl_ext.data.files import fingerprint, with_row_numbers
+from trl_ext.errors import UsageError
+from trl_ext.evaluation.examiner import Examiner
+from trl_ext.generation.environment import Environment, as_episode_rows
+from trl_ext.generation.generator import Generator
+from trl_ext.models.loading import Policy
+from trl_ext.models.snapshots import snapshot
+from trl_ext.rewards.combined import RewardSet, environment
+from trl_ext.rewards.managers import Manager
+from trl_ext.rewards.texts import RewardFunction
+from trl_ext.slateq.checks import check_launch
+from trl_ext.slateq.learning.losses import candidate_loss
+from trl_ext.slateq.model.observations import Observation, select_rows
+from trl_ext.slateq.model.ranker import Ranker
+from trl_ext.slateq.model.ranker_config import RankerConfig
+from trl_ext.slateq.model.replies import ReplyReader
+from trl_ext.slateq.replies.candidates import Candidates, Record, Turns, rewards_of
+from trl_ext.slateq.replies.config import OF_EPISODES, RerankConfig
+from trl_ext.slateq.replies.picking import rules_of
+from trl_ext.slateq.replies.reward import as_reward
+from trl_ext.training import checkpoints, output_folder
+from trl_ext.training.options import changed_options
+from trl_ext.training.run import RunTrainer
+from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
+
+
+class RerankTrainer(RunTrainer):
+    """Trains a `Ranker` to choose among a language model's own samples. The language model does not change.
+
+    It samples `num_generations` candidates for each row, once, and the Q head learns their rewards from the model's
+    hidden states. In an environment a random candidate is sent at each turn, and Q learns its reward and the value of
+    the next turn's best candidate. That is SlateQ with a slate of one, which is always taken.
+
+    Args:
+        model: A causal or encoder-decoder model, its id or its folder. Of a loaded one, a copy is taken, with any
+            adapter merged. The saved ranker holds that copy.
+        reward_funcs: As for `PPOTrainer`. In an environment they are optional, and are paid with the last turn.
+        args: The options.
+        train_dataset: Rows with a "prompt". In an environment each row is one episode, and needs no prompt.
+        eval_dataset: Held-out rows, in the same form.
+        processing_class: The tokenizer. If None, it is loaded from the model's id or folder.
+        environment_factory: Makes an `Environment`, for episodes of several turns.
+        examiner: What evaluation measures beside the reward.
+        callbacks: As for `transformers.Trainer`.
+    """
+
+    method = "SlateQ"
+    loss_is_scaled_for_ga = False
+    _saves_renamed_weights = False
+
+    def __init__(
+        self,
+        model: str | Path | Policy,
+        reward_funcs: RewardFunction | str | Sequence[RewardFunction | str] = (),
+        args: RerankConfig | None = None,
+        *,
+        train_dataset: Dataset,
+        eval_dataset: Dataset | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        environment_factory: Callable[[], Environment] | None = None,
+        examiner: Examiner | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+    ) -> None:
+        args, self._has_environment = args or RerankConfig(), environment_factory is not None
+        _check_arguments(args, train_dataset, self._has_environment)
+        rewards = _reward_set(reward_funcs, args, self._has_environment)
+        set_seed(args.seed)
+        source = str(model) if isinstance(model, str | Path) else snapshot(model)
+        policy, tokenizer = load_model_and_tokenizer(source, processing_class, None, args)
+        policy = snapshot(policy, in_place=True)
+        if self._has_environment and args.keep_history and policy.config.is_encoder_decoder:
+            raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+        encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=self._has_environment)
+        rows = as_episode_rows(train_dataset, "train_dataset") if self._has_environment else train_dataset
+        self._rows = encoder.check(with_row_numbers(rows), "train_dataset")
+        self._ranker = _new_ranker(policy, tokenizer, args, self._rows[0]["prompt"])
+        super().__init__(
+            self._ranker,
+            args,
+            train_dataset=range(len(self._rows)),
+            eval_dataset=eval_dataset,
+            data_collator=lambda episodes: {"episodes": np.array(episodes)},
+            callbacks=callbacks,
+        )
+        check_launch(self.accelerator)
+        self._loaded_from.append(policy.name_or_path)
+        self.examiner = examiner or Examiner()
+        generator = Generator(policy, encoder, args, self.accelerator, self._placed_model)
+        self._candidates = Candidates(generator, args, rewards, self.examiner, environment_factory)
+        self.eval_dataset = self._candidates.evaluator.for_trainer(eval_dataset)
+        self._turns: Turns | None = None
+        self._sampled: dict[str | None, tuple[Observation, list[list[Record]]]] = {}
+
+    # Learning
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Sample, and train the head. The arguments are those of `transformers.Trainer.train`."""
+        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        checkpoint = checkpoints.resolve_resume(request, Path(self.args.output_dir))
+        output_folder.check(self.args, checkpoint, self._loaded_from)  # now, and not after all the sampling
+        if self._turns is None:
+            self._turns = turns = self._candidates.to_learn_from(self._rows, rules_of(self._ranker)["random"])
+            self._ranker.config.reward_scale = _spread(turns.rewards, self._has_environment)
+            assert isinstance(self._ranker.text, ReplyReader)
+            self._ranker.text.fit(turns.observation)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
+        turns, scale = self._turns, self._ranker.config.reward_scale
+        assert turns is not None
+        rows = np.flatnonzero(np.isin(turns.episode, inputs["episodes"]))
+        q_values = model(select_rows(turns.observation, rows), q_only=True).q_values
+        goes_on = q_values.new_tensor(np.append(np.diff(turns.episode[rows]) == 0, False))
+        next_values = goes_on * q_values.detach().amax(1).roll(-1)
+        targets = q_values.new_tensor(turns.rewards[rows]) + self.args.discount * next_values[:, None]
+        errors = candidate_loss(q_values / scale, targets / scale)
+        # A Gaussian prior, spread over all that is known. The mean reward is free of it.
+        weights = [each for name, each in self._ranker.q_head.named_parameters() if name != "user_terms.bias"]
+        prior = sum(each.square().sum() for each in weights) / np.isfinite(turns.rewards).sum()
+        self._means.add("td_loss", errors.item())
+        return self._require_finite(errors + self.args.head_penalty * prior / 2)
+
+    # Evaluating
+
+    def evaluate(
+        self, eval_dataset: Dataset | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Measure the ranker's picks on held-out rows, and log the result.
+
+        Args:
+            eval_dataset: Rows to use in place of the trainer's own.
+            ignore_keys: Unused; it is part of `Trainer.evaluate`'s signature.
+            metric_key_prefix: Put before each metric's name, with an underscore.
+
+        Returns:
+            The metrics by name, the same on every rank.
+        """
+        records = self._chosen(self._checked(eval_dataset), "pick")
+        measured = self.examiner.summarize(records, self.weights_step).metrics
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
+        self.report_evaluation(metrics)
+        return metrics
+
+    def comparison(self, eval_dataset: Dataset | None = None, split: str = "eval") -> dict[str, Any]:
+        """Compare the ranker's picks with the other ways to one output, and write both to `predictions/`.
+
+        Args:
+            eval_dataset: Rows to use in place of the trainer's own.
+            split: Their name in the files of predictions.
+
+        Returns:
+            Under "ways", the metrics of `greedy`, `random`, `most_likely`, `pick` and, without an environment,
+            `oracle`. Under "gain_over", the pick's paired gains over each. "before", "after" and "gain" repeat those
+            of greedy and the pick.
+        """
+        rows, args = self._checked(eval_dataset), self.args
+        plain = "plain" if args.eval_temperature or args.eval_num_beams > 1 else "greedy"
+        names = [*rules_of(self._ranker), *["oracle"] * (not self._has_environment)]
+        records = {plain: self._candidates.plain(rows)} | {name: self._chosen(rows, name) for name in names}
+        for name, step in ((plain, 0), ("pick", self.weights_step)) if args.should_save else ():
+            self._candidates.evaluator.write_predictions(records[name], f"{split}-step-{step}", step > 0)
+        ways = {name: self.examiner.summarize(each, self.weights_step) for name, each in records.items()}
+        gains = {name: ways["pick"].gains_since(each) for name, each in ways.items() if name != "pick"}
+        result = {"before": ways[plain].metrics, "after": ways["pick"].metrics, "gain": gains[plain]}
+        return result | {"ways": {name: each.metrics for name, each in ways.items()}, "gain_over": gains}
+
+    def _checked(self, eval_dataset: Dataset | None) -> Dataset:
+        rows = self.eval_dataset if eval_dataset is None else self._candidates.evaluator.checked(eval_dataset, "rows")
+        if not isinstance(rows, Dataset):
+            raise UsageError("There is nothing to evaluate. Pass one datasets.Dataset as eval_dataset.")
+        return rows
+
+    def _chosen(self, rows: Dataset, way: str) -> list[Record]:
+        rules = rules_of(self._ranker)
+        if self._has_environment:
+            return [record for record, _ in self._candidates.played(rows, rules[way])]
+        if (key := fingerprint(rows)) not in self._sampled:
+            self._sampled[key] = self._candidates.sampled(rows)
+        offered, groups = self._sampled[key]
+        is_oracle = way == "oracle"
+        chosen = np.nan_to_num(rewards_of(groups), nan=-np.inf).argmax(1) if is_oracle else rules[way](offered)
+        return [group[index] for group, index in zip(groups, chosen, strict=True)]
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        raise UsageError("A ranker predicts no labels. Call Reranker(trainer.model).generate(prompts).")
+
+    def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return None if self._ranker.text is None else self._ranker.text.tokenizer
+
+
+def _check_arguments(args: RerankConfig, train_dataset: Any, has_environment: bool) -> None:
+    if not isinstance(args, RerankConfig):
+        raise UsageError(f"args is a {type(args).__name__}. Pass a RerankConfig.")
+    if not isinstance(train_dataset, Dataset) or not len(train_dataset):
+        raise UsageError("train_dataset must be a datasets.Dataset with rows in it.")
+    if not has_environment and (idle := sorted(changed_options(args).intersection(OF_EPISODES))):
+        raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory, or leave it unset.")
+    settings: Any = args.model_init_kwargs or {}
+    if str(settings.get("dtype", "float32")).removeprefix("torch.") != "float32" or "quantization_config" in settings:
+        raise UsageError("A ranker holds its model in float32. Leave out dtype and quantization; bf16 speeds it up.")
+
+
+def _reward_set(reward_funcs: Any, args: RerankConfig, has_environment: bool) -> RewardSet:
+    given = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+    if not (given or has_environment):
+        raise UsageError("There is no reward. Pass reward_funcs, or an environment_factory.")
+    weights = args.reward_weights or [1.0] * len(given)
+    if len(weights) != len(given):
+        raise UsageError(f"reward_weights has {len(weights)} entries for {len(given)} rewards. Give one each.")
+    functions = [*map(as_reward, given), *[environment] * has_environment]
+    return RewardSet(functions, [*weights, *[1.0] * has_environment], Manager())
+
+
+def _new_ranker(policy: Policy, tokenizer: PreTrainedTokenizerBase, args: RerankConfig, prompt: Any) -> Ranker:
+    replies: dict[str, Any] = {
+        "count": args.num_generations,
+        "usage": args.usage,
+        "as_chat": not isinstance(prompt, str),
+    }
+    replies["generation_config"] = policy.generation_config.to_diff_dict()
+    end_of_turn = end_of_turn_id(tokenizer) if replies["as_chat"] else None
+    replies["stop_id"] = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
+    backbone = policy.config.to_dict() | {"is_encoder_decoder": policy.config.is_encoder_decoder}
+    settings = {"hidden_size": args.hidden_size, "learns_choice": False, "slate_optimizer": "top_k"}
+    ranker = Ranker(
+        RankerConfig(text_inputs=["query", "item_texts"], backbone=backbone, replies=replies, **settings), policy
+    )
+    assert ranker.text is not None
+    ranker.text.tokenizer = tokenizer
+    return ranker
+
+
+def _spread(rewards: np.ndarray, has_environment: bool) -> float:
+    """How much the rewards that are compared differ."""
+    known = np.ma.masked_invalid(rewards)
+    spread = (known if has_environment else known - known.mean(1, keepdims=True)).std()
+    if not spread > 0:
+        raise UsageError(
+            "The candidates all earn the same, so there is nothing to choose by. Raise temperature, or look at the "
+            "rewards with `trl-ext check`."
+        )
+    return float(spread)

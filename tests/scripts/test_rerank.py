@@ -64,8 +64,22 @@ def test_the_folder_is_a_reward_on_the_command_line(run, tmp_path, form):
 def test_a_folder_of_the_wrong_kind_is_told_where_it_belongs(run):
     with pytest.raises(UsageError, match="predict --ranker"):
         command("predict", "--model_name_or_path", run[0] / "run")
+    with pytest.raises(UsageError, match="predict --ranker"):
+        command(
+            "rank", "--model_name_or_path", run[0] / "run", "--input_file", run[0] / "rows.jsonl", "--slate_size", 1
+        )
     with pytest.raises(UsageError, match="holds no ranker of samples"):
         command("predict", "--ranker", run[0] / "gpt2")
+
+
+def test_a_run_s_folder_brings_its_prompt_and_its_stops(tmp_path):
+    own = ["--prompt_template", "d {document}", "--generation_kwargs", '{"stop_strings": ["yes"]}']
+    flags = inputs(tmp_path, "gpt2", rows=20)
+    call("recipes/summarize_ppo.py", *flags, *QUICK, *own, "--output_dir", tmp_path / "ppo")
+    model = ["--model_name_or_path", tmp_path / "ppo"]
+    call("recipes/summarize_rank.py", *flags[2:], *model, *FLAGS, "--output_dir", tmp_path / "run")
+    config = report(tmp_path / "run")["config"]
+    assert (config["prompt_template"], config["generation_kwargs"]) == ("d {document}", {"stop_strings": ["yes"]})
 
 
 def test_two_ranks_draw_the_samples_of_one(run, tmp_path):

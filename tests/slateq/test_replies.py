@@ -1,13 +1,15 @@
 """Ranking heads on a language model's own samples."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
-from transformers import PrinterCallback
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM, PrinterCallback
 
 from tests import tiny
 from tests.slateq.helpers import make_trainer, pet_logs, text_model
@@ -113,6 +115,35 @@ def test_a_ranker_of_clicks_pays_a_slate_of_one_and_writes_nothing(tmp_path):
         Reranker(ranker)
 
 
+def test_one_repeated_prompt_sets_no_scale_for_others(of_cats):
+    reader, offered = deepcopy(of_cats.model.text), to_observation({"query": ["a b"], "item_texts": [["cat", "dog"]]})
+    reader.forget()
+    reader.read(offered, True)
+    reader._cache[:, :32] = torch.tensor([[1e-4], [1.1e-4]])  # rounding, around a state near 0
+    reader.fit(offered)
+    other = to_observation({"query": ["d c"], "item_texts": [["cat"]]})
+    assert reader.read(other, True)[0]["query"].embeddings.norm() < 10
+
+
+def test_serving_fills_columns_drops_no_prompt_and_keeps_no_sample(tmp_path):
+    rows, options = tiny.prompts().add_column("topic", ["yes"] * 16), {"max_prompt_length": 4, "truncation": "drop"}
+    given = {"train_dataset": rows, "eval_dataset": None, "processing_class": tiny.tokenizer(pad=None)}
+    trainer = reranker(tmp_path, given=given, max_steps=1, prompt_template="{topic} {prompt}", **options)
+    trainer.train()
+    assert len(Reranker(trainer.model).generate(["a", "a b c d a b", "b"], topic=["no"] * 3)) == 3
+    assert {pair.text for pair in trainer.model.text._slots} == {"no a", "no a b c", "no b"}
+
+
+def test_a_half_precision_model_keeps_its_small_adapter_and_reloads_in_float32(tmp_path):
+    folder = tiny.saved(tmp_path / "half", tiny.model().bfloat16())
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), tiny.lora())
+    layer = adapted.base_model.model.transformer.h[0].attn.c_attn
+    torch.nn.init.constant_(layer.lora_B["default"].weight, 1e-5)
+    reranker(tmp_path / "run", adapted).save_model()
+    merged = Ranker.from_pretrained(tmp_path / "run").text.model.transformer.h[0].attn.c_attn.weight
+    torch.testing.assert_close(merged - layer.weight.float(), layer.get_delta_weight("default"), atol=1e-8, rtol=0)
+
+
 class Bait:
     """A cat earns 1 now and costs 3 at the next turn."""
 
@@ -195,6 +226,8 @@ def test_heads_leave_a_model_in_training_as_it_is(tmp_path, adapter):
         ({"reward_weights": [1, 2]}, "2 entries for 1 rewards"),
         ({"model_init_kwargs": {"dtype": "bfloat16"}}, "float32"),
         ({"rewards": lambda completions, **_: [1.0] * len(completions)}, "all earn the same"),
+        ({"given": {"eval_dataset": {"a": tiny.prompts()}}}, "one datasets.Dataset"),
+        ({"given": {"environment_factory": Bait}, "prompt_template": "d {prompt}"}, "Put its text in the prompts"),
         ({"policy": "t5", "given": {"environment_factory": Bait}}, "keep_history"),
     ],
 )

@@ -18,7 +18,7 @@ from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.steps import Steps
-from trl_ext.slateq.replies.reward import as_reward
+from trl_ext.slateq.replies.reward import RankerReward, as_reward
 from trl_ext.training.options import changed_options
 
 _BLANK_ROLLOUTS = 100
@@ -80,6 +80,8 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         as_reward(each, tokenizer, trust_remote_code=args.trust_remote_code)
         for each, tokenizer in zip(given, tokenizers, strict=True)
     ]
+    if has_environment and any(isinstance(function, RankerReward) for function in functions):
+        raise UsageError("A ranker scores one reply, and not an episode. Call it from your environment's step method.")
     if functions and not has_environment and not any(isinstance(function, Instructor) for function in functions):
         for name in sorted(changed_options(args) & {"sentence_credit", "sentence_gamma"}):
             warnings.warn(f"{name}: no effect without an instructor or an environment.", stacklevel=3)

@@ -8,7 +8,7 @@ from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
 from trl_ext.rewards.named import FORMS, RewardLoader, is_rouge
@@ -76,6 +76,10 @@ class _LoaderWithRankers(RewardLoader):
     def load(self, name: str) -> RewardFunction:
         kind, _, folder = name.partition(":")
         if kind == "ranker" or (("/" in name or Path(name).is_dir()) and holds_ranker(name)):
+            if self.max_length or self.dtype != "float32":
+                warn_once(
+                    "--reward_max_length and --reward_dtype do not reach a ranker, which reads as it was trained."
+                )
             return RankerReward(folder if kind == "ranker" else name)
         return super().load(name)
 
@@ -147,7 +151,9 @@ class ExaminerOptions:
         check_options(self)
 
     def examiner(self, reference_column: str | None) -> Examiner:
-        loader = RewardLoader(reference_column=reference_column or "summary", junk_penalty=0, allow_new_names=True)
+        loader = _LoaderWithRankers(
+            reference_column=reference_column or "summary", junk_penalty=0, allow_new_names=True
+        )
         faithfulness = EntailmentInstructor(self.faithfulness_model) if self.faithfulness_model else None
         if any(name.startswith("remote:") for name in self.metrics):
             raise UsageError(

@@ -1,6 +1,7 @@
 """The reranking recipe from start to end: sample, train the head, save, and compare it with the other ways."""
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +36,11 @@ def train_and_compare(trainer: RerankTrainer, test_dataset: Dataset | None, opti
     """`options` are the recipe's other dataclasses, for the report."""
     args = trainer.args
     show_progress(trainer, _SHOWN)
-    seconds = trainer.train().metrics["train_runtime"]
+    if test_dataset is not None:  # now, and not after all the sampling
+        test_dataset = trainer.evaluator.checked(test_dataset, "test")
+    start = time.perf_counter()
+    trainer.train()
+    seconds = time.perf_counter() - start  # with the sampling
     trainer.save_without_push()  # which waits for the report
     result = trainer.comparison()
     test = None if test_dataset is None else trainer.comparison(test_dataset, "test")

@@ -68,11 +68,12 @@ def as_trained(options: Options) -> Options:
 
 
 def of_its_run(options: Options) -> Options:
-    """Of `as_trained`, the prompt and the length, for a model that comes from a run."""
+    """Of `as_trained`, the prompt, the length and the stops, for a model that comes from a run."""
     if not find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision")):
         return {}
-    kept = (*_OF_PROMPTS, "max_completion_length", "use_chat_template")
-    return {name: value for name, value in as_trained(options).items() if name in kept}
+    run, kept = as_trained(options), (*_OF_PROMPTS, "max_completion_length", "use_chat_template")
+    stops = {name: value for name, value in (run.get("eval_generation_kwargs") or {}).items() if name in STOPS}
+    return {name: value for name, value in run.items() if name in kept} | {"generation_kwargs": stops or None}
 
 
 def replies_of(name: str) -> Options | None:
@@ -97,7 +98,7 @@ def load_writer(
         if idle := sorted(changed_options(model)):
             raise UsageError(f"--{idle[0]} has no effect on the ranker's own model. Leave it out.")
         loaded = load_reply_ranker(str(ranker))
-        return loaded.text.tokenizer, picking_evaluator(loaded, args)
+        return loaded.tokenizer, picking_evaluator(loaded, args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     if not ranker:
         return tokenizer, load_evaluator(model.model_name_or_path, tokenizer, args)

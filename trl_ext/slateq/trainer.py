@@ -285,7 +285,7 @@ class SlateQTrainer(RunTrainer):
         super().save_model(*args, **kwargs)
 
     def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return None if self._ranker.text is None else self._ranker.text.tokenizer
+        return self._ranker.tokenizer
 
     def _save_run_state(self, folder: Path) -> None:
         if not self.args.save_only_model:

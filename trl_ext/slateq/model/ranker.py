@@ -97,6 +97,11 @@ class Ranker(PreTrainedModel):
         return self.text is not None and bool(self.config.lora or not self.config.freeze_backbone)
 
     @property
+    def tokenizer(self) -> Any:
+        """The text model's, if it has one."""
+        return None if self.text is None else self.text.tokenizer
+
+    @property
     def serving(self) -> Serving:
         """What `rank` goes by, and why."""
         return Serving(**self.config.serving)

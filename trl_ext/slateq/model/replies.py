@@ -21,6 +21,7 @@ from trl_ext.slateq.model.text import Query, TextEncoder
 
 _CHUNK = 32
 _FACTS = 4
+_ROUNDING = 1e-4
 _FACT_WEIGHT = 0.25  # beside a reply's states, which together have a length of about 1
 
 
@@ -59,7 +60,11 @@ class ReplyReader(TextEncoder):
 
     def fit(self, observation: Observation) -> None:
         """Take the scales from these replies. A language model's states share most of their length."""
-        self.standardize.fit(self(_pairs(observation), True).embeddings)
+        embeddings = self(_pairs(observation), True).embeddings
+        self.standardize.fit(embeddings)
+        # Where all prompts are the same, rounding alone would set the scale.
+        spread, size = self.standardize.spread[:-_FACTS], embeddings[:, :-_FACTS].square().mean().sqrt()
+        spread.copy_(spread.where(spread > _ROUNDING * size, size))
 
     def read(self, observation: Observation, is_frozen: bool) -> tuple[dict[str, Texts], Tensor]:
         pairs = self(_pairs(observation), is_frozen)

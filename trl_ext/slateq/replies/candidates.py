@@ -114,7 +114,7 @@ class Candidates:
     def _over_rows(self, rows: Dataset, play: Callable[[list[Row], list[int]], Sequence[Any]], what: str) -> list[Any]:
         args, lengths = self._args, [len(str(prompt)) for prompt in rows["prompt"]]
         own = sorted(range(args.process_index, len(rows), args.world_size), key=lambda place: -lengths[place])
-        results, size = [], args.per_device_eval_batch_size
+        results, size = list[tuple[int, Any]](), args.per_device_eval_batch_size
         for start in tqdm(range(0, len(own), size), what, disable=args.disable_tqdm or args.process_index > 0):
             places = own[start : start + size]
             results += zip(places, play([rows[place] for place in places], places), strict=True)

@@ -85,4 +85,6 @@ class RerankConfig(TextOptions):
         """The options under which prediction gives the candidates of training."""
         of_sampling = ("temperature", "top_k", "top_p", "generation_kwargs")
         own = {name: getattr(self, name) for name in (*_OF_PROMPTS, "max_completion_length", "seed")}
+        if self.truncation == "drop":  # every prompt gets its output
+            own["truncation"] = "right"
         return own | {f"eval_{name}": getattr(self, name) for name in of_sampling}

@@ -8,6 +8,7 @@ import numpy as np
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.sampling import Samples
 from trl_ext.generation.texts import Written
 from trl_ext.slateq.model.observations import Observation, to_observation
@@ -38,7 +39,11 @@ class PickingCollector(Collector):
         super().__init__(generator, **settings)
         self._count, self._rule = count, rule
         self.offers: dict[tuple[int, int], tuple[str, list[str]]] = {}
-        """By a row's place and the turn: what the policy read, and its candidates."""
+        """By a row's place and the turn: what the policy read in the latest batch, and its candidates."""
+
+    def collect(self, *args: Any, **options: Any) -> Rollout:
+        self.offers.clear()
+        return super().collect(*args, **options)
 
     def _complete(
         self, contexts: list[list[int]], decoding: Decoding, streams: Sequence[Sequence[int]], **options: Any

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from accelerate import Accelerator
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
@@ -12,6 +13,7 @@ from trl_ext.errors import UsageError
 from trl_ext.generation.generator import Generator
 from trl_ext.models.families import adapt
 from trl_ext.models.loading import Policy
+from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.replies.config import RerankConfig
 from trl_ext.slateq.replies.picking import PickingCollector, rules_of
@@ -32,18 +34,19 @@ class Reranker:
         self.ranker = load_reply_ranker(ranker)
         self._evaluator = picking_evaluator(self.ranker, RerankConfig(**self.ranker.config.replies["usage"]))
 
-    def generate(self, prompts: Sequence[Prompt]) -> list[str]:
+    def generate(self, prompts: Sequence[Prompt], **columns: Sequence[str]) -> list[str]:
         """Write one output for each prompt.
 
         Args:
-            prompts: Texts or chats, without the run's template. For a later turn, the conversation so far.
+            prompts: Texts or chats, without the run's template. For a later turn, all that the model is to read.
+            **columns: For each column that the run's template names, a value for each prompt.
 
         Returns:
             The picks. The run's seed and a prompt's place in the list decide its candidates.
         """
         if isinstance(prompts, str):
             raise UsageError("prompts is one text. Pass a list of prompts.")
-        rows = Dataset.from_dict({"prompt": [in_form_of(self.ranker, prompt) for prompt in prompts]})
+        rows = Dataset.from_dict({"prompt": [in_form_of(self.ranker, prompt) for prompt in prompts], **columns})
         return list(self._evaluator.predict(rows, "prompts")) if prompts else []
 
 
@@ -62,8 +65,8 @@ def picking_evaluator(
 ) -> Evaluator:
     """Its `predict` samples by the `eval_` options, from the ranker's own model or from an `other` one."""
     assert ranker.text is not None
-    policy, tokenizer = other or (ranker.text.model, ranker.text.tokenizer)
-    if tokenizer.get_vocab() != ranker.text.tokenizer.get_vocab():
+    policy, tokenizer = other or (ranker.text.model, ranker.tokenizer)
+    if tokenizer.get_vocab() != ranker.tokenizer.get_vocab():
         raise UsageError("The model and the ranker have different tokenizers. Leave the model out: the ranker has one.")
     if not args.eval_temperature:
         raise UsageError("A ranker chooses among samples, and at an eval_temperature of 0 all are alike. Raise it.")
@@ -71,4 +74,10 @@ def picking_evaluator(
     adapt(policy.to(args.device))
     encoder = build_prompt_encoder(args, policy, tokenizer)
     generator = Generator(policy, encoder, args, Accelerator(mixed_precision=args.mixed_precision))
-    return Evaluator(PickingCollector(generator, ranker.config.replies["count"], rules_of(ranker)["pick"]), args)
+    reader, pick = ranker.text, rules_of(ranker)["pick"]
+
+    def pick_and_forget(offered: Observation) -> np.ndarray:
+        reader.forget()  # no sample comes again
+        return pick(offered)
+
+    return Evaluator(PickingCollector(generator, ranker.config.replies["count"], pick_and_forget), args)

@@ -60,8 +60,8 @@ class RankerReward:
             return list(map(whole_text, prompts))
         assert reader is not None
         settings = SimpleNamespace(**replies["usage"], eval_max_completion_length=None)
-        if settings.truncation in ("error", "drop"):  # every completion gets its reward
-            settings.truncation = "left"
+        if settings.truncation == "error":  # every completion gets its reward
+            settings.truncation = "right"
         encoder = build_prompt_encoder(settings, reader.model, reader.tokenizer)
         cells = {name: each for name, each in columns.items() if isinstance(each, list) and len(each) == len(prompts)}
         rows = [

@@ -76,12 +76,13 @@ class RerankTrainer(RunTrainer):
         callbacks: list[TrainerCallback] | None = None,
     ) -> None:
         args, self._has_environment = args or RerankConfig(), environment_factory is not None
-        _check_arguments(args, train_dataset, self._has_environment)
+        _check_arguments(args, train_dataset, eval_dataset, self._has_environment)
         rewards = _reward_set(reward_funcs, args, self._has_environment)
         set_seed(args.seed)
         source = str(model) if isinstance(model, str | Path) else snapshot(model)
         policy, tokenizer = load_model_and_tokenizer(source, processing_class, None, args)
         policy = snapshot(policy, in_place=True)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         if self._has_environment and args.keep_history and policy.config.is_encoder_decoder:
             raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=self._has_environment)
@@ -101,7 +102,8 @@ class RerankTrainer(RunTrainer):
         self.examiner = examiner or Examiner()
         generator = Generator(policy, encoder, args, self.accelerator, self._placed_model)
         self._candidates = Candidates(generator, args, rewards, self.examiner, environment_factory)
-        self.eval_dataset = self._candidates.evaluator.for_trainer(eval_dataset)
+        self.evaluator = self._candidates.evaluator
+        self.eval_dataset = self.evaluator.for_trainer(eval_dataset)
         self._turns: Turns | None = None
         self._sampled: dict[str | None, tuple[Observation, list[list[Record]]]] = {}
 
@@ -149,7 +151,7 @@ class RerankTrainer(RunTrainer):
         Returns:
             The metrics by name, the same on every rank.
         """
-        records = self._chosen(self._checked(eval_dataset), "pick")
+        records = self._chosen(self._checked(eval_dataset, metric_key_prefix), "pick")
         measured = self.examiner.summarize(records, self.weights_step).metrics
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self.report_evaluation(metrics)
@@ -167,19 +169,19 @@ class RerankTrainer(RunTrainer):
             `oracle`. Under "gain_over", the pick's paired gains over each. "before", "after" and "gain" repeat those
             of greedy and the pick.
         """
-        rows, args = self._checked(eval_dataset), self.args
+        rows, args = self._checked(eval_dataset, split), self.args
         plain = "plain" if args.eval_temperature or args.eval_num_beams > 1 else "greedy"
         names = [*rules_of(self._ranker), *["oracle"] * (not self._has_environment)]
         records = {plain: self._candidates.plain(rows)} | {name: self._chosen(rows, name) for name in names}
         for name, step in ((plain, 0), ("pick", self.weights_step)) if args.should_save else ():
-            self._candidates.evaluator.write_predictions(records[name], f"{split}-step-{step}", step > 0)
+            self.evaluator.write_predictions(records[name], f"{split}-step-{step}", step > 0)
         ways = {name: self.examiner.summarize(each, self.weights_step) for name, each in records.items()}
         gains = {name: ways["pick"].gains_since(each) for name, each in ways.items() if name != "pick"}
         result = {"before": ways[plain].metrics, "after": ways["pick"].metrics, "gain": gains[plain]}
         return result | {"ways": {name: each.metrics for name, each in ways.items()}, "gain_over": gains}
 
-    def _checked(self, eval_dataset: Dataset | None) -> Dataset:
-        rows = self.eval_dataset if eval_dataset is None else self._candidates.evaluator.checked(eval_dataset, "rows")
+    def _checked(self, eval_dataset: Dataset | None, name: str) -> Dataset:
+        rows = self.eval_dataset if eval_dataset is None else self.evaluator.checked(eval_dataset, name)
         if not isinstance(rows, Dataset):
             raise UsageError("There is nothing to evaluate. Pass one datasets.Dataset as eval_dataset.")
         return rows
@@ -199,16 +201,20 @@ class RerankTrainer(RunTrainer):
         raise UsageError("A ranker predicts no labels. Call Reranker(trainer.model).generate(prompts).")
 
     def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return None if self._ranker.text is None else self._ranker.text.tokenizer
+        return self._ranker.tokenizer
 
 
-def _check_arguments(args: RerankConfig, train_dataset: Any, has_environment: bool) -> None:
+def _check_arguments(args: RerankConfig, train_dataset: Any, eval_dataset: Any, has_environment: bool) -> None:
     if not isinstance(args, RerankConfig):
         raise UsageError(f"args is a {type(args).__name__}. Pass a RerankConfig.")
     if not isinstance(train_dataset, Dataset) or not len(train_dataset):
         raise UsageError("train_dataset must be a datasets.Dataset with rows in it.")
     if not has_environment and (idle := sorted(changed_options(args).intersection(OF_EPISODES))):
         raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory, or leave it unset.")
+    if not isinstance(eval_dataset, Dataset | None):
+        raise UsageError("eval_dataset must be one datasets.Dataset. Pass any others to `evaluate` or `comparison`.")
+    if has_environment and args.keep_history and args.prompt_template:
+        raise UsageError("prompt_template could not be told from the turns when serving. Put its text in the prompts.")
     settings: Any = args.model_init_kwargs or {}
     if str(settings.get("dtype", "float32")).removeprefix("torch.") != "float32" or "quantization_config" in settings:
         raise UsageError("A ranker holds its model in float32. Leave out dtype and quantization; bf16 speeds it up.")

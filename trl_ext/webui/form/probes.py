@@ -122,9 +122,8 @@ def _fitted_config(plan: Plan) -> Any:
     if plan.recipe.is_ppo:
         return plan.config
     # A ranking head learns the weighted total, which is what PPO pays with no shaping.
-    return PPOConfig(
-        **{name: getattr(plan.config, name) for name in ("max_completion_length", "reward_weights", "bf16")}
-    )
+    shared = ("max_completion_length", "reward_weights", "bf16")
+    return PPOConfig(**{name: getattr(plan.config, name) for name in shared})
 
 
 def _reward_class(plan: Plan) -> type:

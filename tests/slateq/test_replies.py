@@ -119,7 +119,7 @@ def test_one_repeated_prompt_sets_no_scale_for_others(of_cats):
     reader, offered = deepcopy(of_cats.model.text), to_observation({"query": ["a b"], "item_texts": [["cat", "dog"]]})
     reader.forget()
     reader.read(offered, True)
-    reader._cache[:, :32] = torch.tensor([[1e-4], [1.1e-4]])  # rounding, around a state near 0
+    reader._cache[:2, :32] = torch.tensor([[1e-4], [1.1e-4]])  # rounding, around a state near 0
     reader.fit(offered)
     other = to_observation({"query": ["d c"], "item_texts": [["cat"]]})
     assert reader.read(other, True)[0]["query"].embeddings.norm() < 10

@@ -77,9 +77,7 @@ class _LoaderWithRankers(RewardLoader):
         kind, _, folder = name.partition(":")
         if kind == "ranker" or (("/" in name or Path(name).is_dir()) and holds_ranker(name)):
             if self.max_length or self.dtype != "float32":
-                warn_once(
-                    "--reward_max_length and --reward_dtype do not reach a ranker, which reads as it was trained."
-                )
+                warn_once("--reward_max_length and --reward_dtype do not reach a ranker.")
             return RankerReward(folder if kind == "ranker" else name)
         return super().load(name)
 

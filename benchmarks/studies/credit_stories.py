@@ -9,7 +9,6 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
-import torch
 from curves import plot
 from protocol import (
     Result,
@@ -23,10 +22,7 @@ from protocol import (
     splits,
     study,
 )
-from torch import Tensor
 
-from trl_ext.functional import AdvantageInputs, register_estimator
-from trl_ext.functional.advantages import group_sum, reward_to_go
 from trl_ext.rewards import ClassifierInstructor, ProcessRewardInstructor, split_sentences
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -47,13 +43,6 @@ OPTIONS: dict[str, Any] = {
 TUNING = {"max_steps": UPDATES, "eval_steps": UPDATES}
 # KL is measured and not charged. A rollout gives that of the update before it, hence one more.
 REPORTED = {"max_steps": UPDATES + 1, "eval_steps": 2, "use_kl_in_reward": True, "kl_coef": 0.0}
-
-
-@register_estimator("token_mean", needs_group=True)
-def token_mean(inputs: AdvantageInputs) -> Tensor:
-    to_go = reward_to_go(inputs.rewards, inputs.mask, inputs.discounts)
-    totals, tokens = (group_sum(each.sum(1), inputs.group_size) for each in (to_go, inputs.mask))
-    return to_go - (totals / torch.clamp(tokens, min=1))[:, None]
 
 
 def train(run: Run, args: argparse.Namespace) -> Result:

@@ -6,4 +6,4 @@ max_prompt_length: 256
 truncation: right
 max_completion_length: 48
 num_generations: 8
-max_train_samples: 800  # nearly all the time goes into sampling
+max_train_samples: 600  # nearly all the time goes into sampling

@@ -86,12 +86,20 @@ def test_sentence_gamma_discounts_later_sentences_and_not_later_tokens(sentence_
     assert estimate_advantages("sentence_rloo", inputs).tolist() == expected
 
 
+def test_token_mean_holds_each_sentence_against_all_tokens_of_its_group():
+    # Two tokens at 1, two at 4, and one at 5: the mean is 3.
+    rewards, ends = tensor([[0.0, 1, 0, 4], [5, 0, 0, 0]]), tensor([[0, 1, 0, 1], [1, 0, 0, 0]])
+    mask = tensor([[1, 1, 1, 1], [1, 0, 0, 0]])
+    inputs = AdvantageInputs(rewards=rewards, mask=mask, sentence_ends=ends, group_size=2, sentence_gamma=0)
+    assert estimate_advantages("token_mean", inputs).tolist() == [[-2, -2, 1, 1], [2, 0, 0, 0]]
+
+
 def test_sentence_rloo_without_sentences_is_rloo():
     inputs = AdvantageInputs(rewards=tensor([[0.0, 1], [0, 4], [0, 7]]), mask=torch.ones(3, 2), group_size=3)
     assert torch.equal(estimate_advantages("sentence_rloo", inputs), estimate_advantages("rloo", inputs))
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_plus_plus_baseline", "sentence_rloo"])
+@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_plus_plus_baseline", "sentence_rloo", "token_mean"])
 def test_an_unscored_row_is_no_part_of_its_groups_baseline(name):
     with_gap = AdvantageInputs(rewards=tensor([[1.0], [NAN], [4]]), mask=tensor([[1], [0], [1]]), group_size=3)
     without = AdvantageInputs(rewards=tensor([[1.0], [4]]), mask=torch.ones(2, 1), group_size=2)

@@ -180,3 +180,14 @@ def _sentence_rloo(inputs: AdvantageInputs) -> Tensor:
     from_sentence = torch.zeros_like(to_go).scatter_add(1, sentence, masked(to_go, opens))
     baseline = mean_of_others(from_sentence, inputs.scored[:, None], inputs.group_size)
     return to_go - baseline.gather(1, sentence)
+
+
+@register_estimator("token_mean", needs_group=True)
+def _token_mean(inputs: AdvantageInputs) -> Tensor:
+    """A token's reward-to-go, less its mean over all the group's tokens.
+
+    With `sentence_gamma=0` that is its own sentence's score against all the group's sentences, wherever they stand.
+    """
+    to_go = masked(reward_to_go(inputs.rewards, inputs.mask, inputs.discounts), inputs.mask)
+    total, tokens = (group_sum(each.sum(1), inputs.group_size) for each in (to_go, inputs.mask))
+    return to_go - (total / tokens.clamp(min=1))[:, None]

@@ -37,7 +37,7 @@ class PPOConfig(TextOptions, GRPOConfig):
     adv_estimator: str = option(
         "gae",
         "gae (with a critic), grpo, rloo, reinforce_plus_plus, reinforce_plus_plus_baseline, remax, sentence_rloo, "
-        "or one that you registered.",
+        "token_mean, or one that you registered.",
     )
     gamma: float = option(1.0, "The discount per token.", low=0, high=1)
     sentence_gamma: float = option(

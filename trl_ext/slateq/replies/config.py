@@ -18,7 +18,7 @@ class RerankConfig(TextOptions):
     """`TrainingArguments` for `RerankTrainer`. A training batch counts rows, each with all its candidates."""
 
     # Other defaults than Trainer's
-    learning_rate: float = option(3e-3, "Peak learning rate of the head.", low=0)
+    learning_rate: float = option(1e-2, "Peak learning rate of the head.", low=0)
     num_train_epochs: float = option(20, "Passes over the samples, which are drawn once.", above=0)
     per_device_train_batch_size: int = option(64, "Rows in a batch, on each rank.", low=1)
     per_device_eval_batch_size: int = option(32, "Prompts that are sampled from at once.", low=1)

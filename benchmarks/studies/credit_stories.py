@@ -8,14 +8,12 @@ import argparse
 from statistics import mean
 from typing import Any
 
-import numpy as np
 from curves import plot
 from protocol import (
     Result,
     Run,
     crossing,
     final_reward,
-    interval,
     learning_curve,
     parser_for,
     print_table,
@@ -27,7 +25,7 @@ from trl_ext.rewards import ClassifierInstructor, ProcessRewardInstructor, split
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ROLLOUT, UPDATES, EVAL_ROWS = 16, 8, 32
-LEARNING_RATES = (5e-5, 1e-4, 2e-4)
+LEARNING_RATES = (1e-4, 2e-4)
 CONTROL = "paid at the end"
 ARMS: dict[str, dict[str, Any]] = {
     CONTROL: {"sentence_credit": False},
@@ -66,40 +64,36 @@ def sentence_length(evaluation: Result) -> float:
     return mean(len(sentence.split()) for text in evaluation["texts"] for sentence in split_sentences(text) or [""])
 
 
-def is_intact(result: Result) -> bool:
-    """Neither the number nor the length of its sentences has halved or doubled, and under a tenth more texts loop."""
-    first, last = result["curve"][0], result["curve"][-1]
-    ratios = (last["sentences"] / first["sentences"], sentence_length(last) / sentence_length(first))
-    return all(0.5 < ratio < 2 for ratio in ratios) and last["loops"] < first["loops"] + 0.1
+def describe(evaluations: list[Result]) -> str:
+    sentences, loops = (mean(each[name] for each in evaluations) for name in ("sentences", "loops"))
+    return f"{sentences:.1f} of {mean(map(sentence_length, evaluations)):.0f} words, {loops:.0%} loop"
 
 
 def main() -> None:
     parser = parser_for(__doc__, "credit_stories")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--process", help="a step reward from `trl-ext reward`, in place of the sentiment classifier")
+    parser.add_argument("--only", nargs="+", choices=ARMS, default=["token mean"], help="arms beside the control")
     args = parser.parse_args()
     task = "step reward" if args.process else "sentiment"
-    arms = [(task, arm) for arm in ARMS]
-    results = study(train, args, arms, LEARNING_RATES, merit=lambda result: (is_intact(result), final_reward(result)))
-    rows = []
+    results = study(train, args, [(task, arm) for arm in (CONTROL, *args.only)], LEARNING_RATES)
+    levels, rows = [final_reward(seed) for seed in results[task, CONTROL]], []
     for (_, arm), seeds in results.items():
-        ends = [seed["curve"][-1] for seed in seeds]
-        levels = [final_reward(seed) for seed in results[task, CONTROL]]
+        curves = [seed["curve"] for seed in seeds]
         needs = (
-            [crossing(seed["curve"], level, along) for seed, level in zip(seeds, levels, strict=True)]
+            [crossing(curve, level, along) for curve, level in zip(curves, levels, strict=True)]
             for along in ("completions", "kl")
         )
         rows.append(
             [
-                *(arm, f"{seeds[0]['learning_rate']:g}", interval([end["reward"] for end in ends])),
-                f"{np.mean([end['kl'] for end in ends]):.2f}",
+                *(arm, f"{seeds[0]['learning_rate']:g}"),
+                *(", ".join(f"{curve[-1][name]:.2f}" for curve in curves) for name in ("reward", "kl")),
                 *(", ".join("never" if each is None else f"{each:.3g}" for each in need) for need in needs),
-                *(f"{mean(end[name] for end in ends):.2f}" for name in ("sentences", "loops")),
-                f"{mean(map(sentence_length, ends)):.1f}",
+                *(describe([curve[place] for curve in curves]) for place in (0, len(curves[0]) // 2, -1)),
             ]
         )
     header = ["arm", "rate", "last reward", "last KL", "completions to the control's last", "KL there"]
-    print_table([*header, "sentences", "loops", "words a sentence"], rows)
+    print_table([*header, "sentences before", "halfway", "after"], rows)
     for along in ("completions", "kl"):
         plot(results, args.output_dir / f"{along}.png", along=along)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel
 from trl.trainer.utils import pad
 
@@ -20,6 +21,7 @@ from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.model.text import Query, TextEncoder
 
 _CHUNK = 32
+_WORTH_A_BAR = 1000
 _FACTS = 4
 _ROUNDING = 1e-4
 _FACT_WEIGHT = 0.25  # beside a reply's states, which together have a length of about 1
@@ -85,7 +87,8 @@ class ReplyReader(TextEncoder):
                 self._is_checked = True
             # Replies to one prompt then stand together, and it is read once for them all.
             order = torch.tensor(sorted(range(len(rows)), key=lambda place: (len(rows[place][0]), rows[place][0])))
-            chunks = [self._of_replies([rows[place] for place in chunk]) for chunk in order.split(_CHUNK)]
+            parts = tqdm(order.split(_CHUNK), "Reading the samples", disable=len(rows) < _WORTH_A_BAR)
+            chunks = [self._of_replies([rows[place] for place in chunk]) for chunk in parts]
         return torch.cat(chunks)[order.argsort()]
 
     def _token_ids(self, pair: Query) -> tuple[list[int], list[int]]:

@@ -51,5 +51,5 @@ def _length(config: Any, total: str) -> str:
 
 
 def _count(number: float, noun: str) -> str:
-    plural = "" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s"
+    plural = "" if number == 1 else "es" if noun.endswith(("s", "batch")) else "s"
     return f"{int(number) if number % 1 == 0 else round(number, 2):,} {noun}{plural}"

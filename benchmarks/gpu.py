@@ -23,7 +23,7 @@ _WORKER = Path(__file__).parent / "loops" / "gpu_job.py"
 # Each row's jobs. The rows that matter most come first, since time may run out.
 ROWS = {
     "qwen-0.5b/check": ["check"],
-    "qwen-0.5b/short": ["ours", "peer", "ours_with_cudnn", "ours_without_graphs"],
+    "qwen-0.5b/short": ["ours", "peer", "ours_without_cudnn"],
     "qwen-0.5b/long": ["ours", "peer"],
     "qwen-0.5b/attention": ["attention"],
     "qwen-1.5b/check": ["check"],
@@ -78,8 +78,8 @@ class Job:
 
 def add_ratios(row: dict[str, Any]) -> None:
     """Above 1, `ours` is the faster. Round by round, both sides have read the same prompts."""
-    for other in row.keys() - {"ours"}:
-        pairs = list(zip(row[other].get("rounds", []), row.get("ours", {}).get("rounds", []), strict=False))
+    for other in ("peer", "ours_without_cudnn"):
+        pairs = list(zip(row.get(other, {}).get("rounds", []), row.get("ours", {}).get("rounds", []), strict=False))
         if any(theirs["work"] != own["work"] for theirs, own in pairs):
             row[other]["error"] = "it did other work than ours"
         elif pairs:

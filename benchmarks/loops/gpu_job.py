@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_ext import PPOConfig, PPOTrainer
-from trl_ext.models.fast.shortcuts import Shortcut, switched_off
+from trl_ext.models.fast.shortcuts import switched_off
 
 STAGES = ("sampling", "scoring", "update", "optimizer")
 
@@ -95,8 +95,6 @@ def train(given: argparse.Namespace, config: Any, lengths: Lengths, deadline: fl
     if not config.is_encoder_decoder:
         own, options["num_generations"] = {"adv_estimator": "grpo"}, work.GROUP
     prompts = random_prompts((1 + given.rounds) * work.ROLLOUT, lengths.prompt, config.vocab_size)
-    if given.job == "ours_with_cudnn":
-        own["pad_to_multiple_of"] = 128  # as TRL does for it
     is_peer, stopwatch = given.job == "peer", Stopwatch(given.result, deadline)
     trainer = (GRPOTrainer if is_peer else PPOTrainer)(
         random_model(config, work.DEVICE),
@@ -107,16 +105,12 @@ def train(given: argparse.Namespace, config: Any, lengths: Lengths, deadline: fl
         callbacks=[stopwatch],
     )
     trainer.model.register_forward_pre_hook(stopwatch.on_forward, with_kwargs=True)
-    if given.job == "ours_with_cudnn":
-        torch.backends.cuda.enable_cudnn_sdp(True)
-    if given.job == "ours_without_graphs":
-        switched_off(trainer.model).add(Shortcut.CUDA_GRAPH)
     trainer.train()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("job", choices=("ours", "ours_with_cudnn", "ours_without_graphs", "peer", "check", "attention"))
+    parser.add_argument("job", choices=("ours", "ours_without_cudnn", "peer", "check", "attention"))
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("prompts")
     parser.add_argument("result", type=Path)
@@ -130,6 +124,8 @@ def main() -> None:
     elif given.job == "attention":
         write(given.result, time_attention(config, Lengths.of("long", given.small)))
     else:
+        if given.job == "ours_without_cudnn":
+            torch.backends.cuda.enable_cudnn_sdp(False)
         train(given, config, lengths, deadline)
 
 

@@ -20,8 +20,6 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from tests.device import recording
-
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 
 # The host gets a value from these, or a size that depends on values, and so waits for the device.
@@ -286,10 +284,8 @@ def _patches(device):
         current_accelerator=lambda check_available=False: None if check_available else torch.device("cuda"),
     )
     yield patch.object(torch, "Generator", _Generator)
-    yield patch("trl_ext.models.fast.graphs.run_and_capture", recording.run_and_capture)
     yield patch.multiple(
         torch.cuda,
-        is_available=lambda: False,  # a real GPU stays out of it
         set_device=lambda device: None,
         get_device_capability=lambda device=None: (8, 0),
         get_device_properties=lambda device=None: SimpleNamespace(memory_clock_rate=0, memory_bus_width=0),

@@ -36,9 +36,9 @@ def test_every_row_runs(tmp_path):
     processes.run("benchmarks/gpu.py", *flags, env={"PYTHONPATH": os.pathsep.join(map(str, (ROOT, BENCHMARKS)))})
     rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
     trainings = [result for row in rows.values() for result in row.values() if "rounds" in result]
-    assert len(trainings) == 12 and sum("over_ours" in result for result in trainings) == 6
+    assert len(trainings) == 11 and sum("over_ours" in result for result in trainings) == 5
     for result in trainings:
-        assert result["rounds"][0]["work"]["tokens"] == 32 * 8 and set(result["shortcuts_off"]) <= {"CUDA_GRAPH"}
+        assert result["rounds"][0]["work"]["tokens"] == 32 * 8 and result["shortcuts_off"] == []
         assert min(result["shares"].values()) > 0 and len(result["shares"]) == 4
     assert len(rows["qwen-0.5b/attention"]["attention"]["milliseconds"]) == 4
     assert 0 < rows["t5-base/check"]["check"]["errors"]["gradient"]["shortcuts"] < 0.2

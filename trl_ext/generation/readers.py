@@ -8,18 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.modeling_outputs import BaseModelOutput
 
-from trl_ext.models.fast import graphs
-from trl_ext.models.fast.caches import SharedCrossAttention, fix_shape, make_room
+from trl_ext.models.fast.caches import SharedCrossAttention, make_room
 from trl_ext.models.fast.encoders import encode_by_length
 from trl_ext.models.fast.packing import takes_prepared_mask
 from trl_ext.models.fast.shortcuts import Shortcut, uses
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, position_ids, rope_threshold
 from trl_ext.models.scoring import accepts, logits_and_states, padded_right, without_adapter_wrapper
-
-# A replayed step goes on computing finished rows, until their caches hold this many tokens: a new graph takes time too.
-_IDLE_TOKENS = 2**16
-_WIDTH_MULTIPLE = 16  # or SDPA pads the mask in every layer
 
 
 class Reader(Protocol):
@@ -36,26 +31,14 @@ class ModelReader(Reader, Protocol):
     encoder_states: Tensor | None
 
 
-def open_reader(
-    model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, is_alone: bool = False, most_steps: int = 0
-) -> ModelReader:
+def open_reader(model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False) -> ModelReader:
     """For prompts padded on the left.
 
-    `is_alone` says that no other rank takes part in a pass. Then an encoder may take several, and a GPU replay them.
+    `in_chunks` lets an encoder take several passes, which ranks that gather weights together could not agree on.
     """
     if not uses(model, Shortcut.CACHE):
         return _UncachedReader(model, prompt_ids, prompt_mask)
-    in_chunks = is_alone and uses(model, Shortcut.ENCODER_CHUNKS)
-    if is_alone and most_steps and _can_replay(model):
-        return _ReplayingReader(model, prompt_ids, prompt_mask, in_chunks, most_steps)
-    return _CachedReader(model, prompt_ids, prompt_mask, in_chunks)
-
-
-def _can_replay(model: Policy) -> bool:
-    is_known = takes_prepared_mask(model.config) and not rope_threshold(model.config)
-    is_used = uses(model, Shortcut.CUDA_GRAPH) and uses(model, Shortcut.PREPARED_MASK)
-    devices = {weight.device for weight in model.parameters()}
-    return is_known and is_used and [device.type for device in devices] == ["cuda"]
+    return _CachedReader(model, prompt_ids, prompt_mask, in_chunks and uses(model, Shortcut.ENCODER_CHUNKS))
 
 
 class _UncachedReader:
@@ -101,7 +84,11 @@ class _CachedReader:
     def step(self, tokens: Tensor | None) -> Tensor:
         model = self._model
         inputs = self._decoder_inputs(tokens) if model.config.is_encoder_decoder else self._causal_inputs(tokens)
-        output = self._forward(inputs)
+        with (
+            self._shared.active() if self._shared else nullcontext(),
+            model.get_output_embeddings().register_forward_pre_hook(self._keep_states),
+        ):
+            output = model(**inputs)
         self._cache = output.cache
         if inputs.get("cache") is None and uses(model, Shortcut.ROOMY_CACHE):
             make_room(self._cache)
@@ -109,13 +96,6 @@ class _CachedReader:
             self._shared = SharedCrossAttention.of(model, self._mask)
             self.encoder_states = output.get("encoder_last_hidden_state")
         return output.logits[:, -1].float()
-
-    def _forward(self, inputs: dict[str, Any]) -> Any:
-        with (
-            self._shared.active() if self._shared else nullcontext(),
-            self._model.get_output_embeddings().register_forward_pre_hook(self._keep_states),
-        ):
-            return self._model(**inputs)
 
     def _keep_states(self, head: object, args: tuple[Tensor, ...]) -> None:
         self.states = args[0][:, -1]
@@ -168,64 +148,3 @@ class _CachedReader:
         self._ids, self._mask = self._ids[rows], self._mask[rows]
         if self.encoder_states is not None:
             self.encoder_states = self.encoder_states[rows]
-
-
-class _ReplayingReader(_CachedReader):
-    """After the prompts, every step has the same shapes and addresses, so that one CUDA graph serves them all."""
-
-    _tokens: Tensor
-    _place: Tensor
-    """`(1,)`, where the next token goes in the cache."""
-    _seen: Tensor | None = None
-    """`(batch, places)`, those of the cache that hold a token."""
-    _rows: Tensor
-    """The rows of the graph that the caller still asks for."""
-
-    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, in_chunks: bool, steps: int) -> None:
-        super().__init__(model, prompt_ids, prompt_mask, in_chunks)
-        self._most_steps = steps
-        self._replay: graphs.Step | None = None
-
-    def step(self, tokens: Tensor | None) -> Tensor:
-        if tokens is None:
-            return super().step(None)
-        if self._seen is None:
-            self._seen = self._fix_cache()
-        if self._replay:
-            self._tokens[self._rows] = tokens
-            logits, states = self._replay()
-        else:
-            self._tokens, self._rows = tokens.clone(), torch.arange(len(tokens), device=tokens.device)
-            (logits, states), self._replay = graphs.run_and_capture(self._fixed_step, tokens.device)
-        self.states = states[self._rows]
-        return logits[self._rows].float()
-
-    def _fix_cache(self) -> Tensor:
-        length = self._cache.get_seq_length()
-        width = length + self._most_steps
-        width += -width % _WIDTH_MULTIPLE
-        self._place = self._mask.new_full((1,), length)
-        fix_shape(self._cache, width, self._place)
-        read = self._mask.new_ones(len(self._mask), length) if self._model.config.is_encoder_decoder else self._mask
-        return pad(read, (0, width - length)).bool()
-
-    def _fixed_step(self) -> tuple[Tensor, Tensor]:
-        assert self._seen is not None
-        mask = self._seen.index_fill_(1, self._place, True)[:, None, None, :]
-        if self._model.config.is_encoder_decoder:
-            inputs = self._decoder_inputs(self._tokens) | {"decoder_attention_mask": mask}
-        else:
-            inputs = {"input_ids": self._tokens[:, None], "position_ids": self._seen.sum(1, keepdim=True) - 1}
-            inputs |= {"attention_mask": mask, "cache": self._cache, "use_cache": True}
-        logits = self._forward(inputs).logits[:, -1]
-        self._place += 1
-        return logits, self.states
-
-    def keep(self, rows: Tensor) -> None:
-        """Once a token has been read, a row may be named only once."""
-        if self._seen is not None:
-            self._rows = rows = self._rows[rows]
-            if (len(self._seen) - len(rows)) * self._seen.shape[1] < _IDLE_TOKENS:
-                return
-            self._seen, self._replay = self._seen[rows], None
-        super().keep(rows)

@@ -82,7 +82,7 @@ def sample(
     distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
     source = torch.tensor([distinct[tuple(prompt)] for prompt in prompt_ids], device=device)
     ids, mask = left_pad(list(distinct), decoding.pad_id, device)
-    policy = open_reader(model, ids, mask, is_alone=on_any_rank is None, most_steps=decoding.max_new_tokens)
+    policy = open_reader(model, ids, mask, in_chunks=on_any_rank is None)
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
     wanted = {"logps": with_logps, "values": value_head is not None}
     scores = {name: torch.zeros_like(uniforms) for name, is_wanted in wanted.items() if is_wanted}

@@ -17,7 +17,7 @@ from trl_ext.models.scoring import accepts, score, without_adapter_wrapper
 
 logger = logging.getLogger(__name__)
 
-_TOKENS = 4  # two of them come from replays of a CUDA graph
+_TOKENS = 3
 _LEAST_PROMPT = 8  # below this, packing gains nothing and would go unchecked
 _TOP_K = 50
 # Mean gaps in log-probability that rounding alone can make. GPU kernels for float32 may multiply in TF32.

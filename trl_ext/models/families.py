@@ -1,6 +1,5 @@
 """Fitting a loaded model to how it is sampled and scored here, or refusing its family."""
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from trl_ext.errors import UsageError, warn_once
@@ -43,8 +42,6 @@ def adapt(model: Policy, switches: SwitchedOff | None = None) -> None:
     if getattr(base, "is_adapted", False):
         return
     vars(base).update(is_adapted=True, shortcuts_off=switched_off(model) if switches is None else switches)
-    # For the whole process, since backward passes attend too. cuDNN plans anew for each length, and keeps every plan.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     _attend_in_full(base)
     _save_all_that_is_trained(base)
     rotate_rows_apart(base)

@@ -41,8 +41,6 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
         base = without_adapter_wrapper(model)
         own_forward = {"forward": vars(base)["forward"]} if "forward" in vars(base) else {}
         arguments["reward_funcs"] = arguments["reward_funcs"] or [self.next_batch]  # TRL asks for one, and calls none
-        if args.pad_to_multiple_of == "auto":  # TRL pads on an H100 for the sake of cuDNN's attention, which is off
-            args.pad_to_multiple_of = None
         # We have applied these, or will: TRL would warn of the first, and refuse the others.
         with overridden(args, model_init_kwargs=None, reward_weights=None, sync_ref_model=False), as_usage_error():
             super().__init__(model=model, args=args, **arguments)

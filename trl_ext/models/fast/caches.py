@@ -39,32 +39,6 @@ class _RoomyLayer(DynamicLayer):
         self._rooms = []  # now, or every layer would hold its old rows beside the new
 
 
-class _FixedLayer(DynamicLayer):
-    """Has all its room from the start, and writes where the tensor `place` says: each step runs the same kernels."""
-
-    def __init__(self, layer: DynamicLayer, width: int, place: Tensor) -> None:
-        self.__dict__.update(vars(layer))
-        self._place, spare = place, (0, 0, 0, width - layer.keys.shape[-2])
-        # Under autocast, RoPE leaves the keys in float32, and attention would round all of them again at each step.
-        self.keys = nn.functional.pad(layer.keys.to(layer.values.dtype), spare).contiguous()
-        self.values = nn.functional.pad(layer.values, spare).contiguous()
-
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys.index_copy_(2, self._place, key_states.to(self.keys.dtype))
-        self.values.index_copy_(2, self._place, value_states)
-        return self.keys, self.values
-
-    def get_seq_length(self) -> Tensor:
-        return self._place[0]
-
-
-def fix_shape(cache: Any, width: int, place: Tensor) -> None:
-    """Give `width` places to each layer of a cache that has read its prompts. The caller masks them, and moves on."""
-    layers = getattr(cache, "self_attention_cache", cache).layers
-    for index, layer in enumerate(layers):
-        layers[index] = _FixedLayer(layer, width, place)
-
-
 def make_room(cache: Any) -> None:
     """Change the plain layers of a cache that has read its prompts. Other kinds stay as they are."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])

@@ -13,7 +13,6 @@ class Shortcut(StrEnum):
     ROOMY_CACHE = "growing the cache in place"
     SHARED_CROSS_ATTENTION = "sharing a group's cross-attention keys"
     PREPARED_MASK = "sampling with a prepared attention mask"
-    CUDA_GRAPH = "replaying sampling's steps from a CUDA graph"
     ENCODER_CHUNKS = "encoding prompts in chunks"
     WEIGHTS_FIRST = "multiplying with the weights first"
     SAMPLED_SCORES = "taking log-probabilities from sampling"

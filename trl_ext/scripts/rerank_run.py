@@ -10,7 +10,7 @@ from typing import Any
 import wandb
 from datasets import Dataset
 
-from trl_ext.evaluation.verdict import judge
+from trl_ext.evaluation.verdict import judge, junk_changes
 from trl_ext.scripts.outcome import log_outcome, print_outcome
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 _SHOWN = ("td_loss", "eval_reward", "eval_rouge1")
 _COLUMNS = ("reward", "rouge1", "rouge2", "rougeL", "length", "loops", "cut_off", "invented")
-_ADVICE = "Sample from more rows. If the oracle is little above greedy, change temperature or raise num_generations."
+_FOR_NO_GAIN = "Sample from more rows. If the oracle is near greedy, change temperature or raise num_generations."
+_FOR_JUNK = "Add a reward that charges for what rose. For outputs that are cut off, raise max_completion_length."
 
 
 @dataclass
@@ -46,7 +47,8 @@ def train_and_compare(trainer: RerankTrainer, test_dataset: Dataset | None, opti
     test = None if test_dataset is None else trainer.comparison(test_dataset, "test")
     if trainer.is_world_process_zero():
         verdict = judge(result)
-        report = result | replace(verdict, advice=[_ADVICE] * bool(verdict.advice)).for_report()
+        advice = _FOR_JUNK if junk_changes(result, 1) else _FOR_NO_GAIN
+        report = result | replace(verdict, advice=[advice] * bool(verdict.advice)).for_report()
         report |= {"test": test, "steps": trainer.state.global_step, "train_seconds": seconds}
         report["kept"] = "the ranker, with the model that it samples from"
         write_report(args, options, report)

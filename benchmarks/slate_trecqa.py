@@ -17,7 +17,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="with the columns qtext, atext and label")
     parser.add_argument("target", type=Path)
-    options, answers, draw = parser.parse_args(), defaultdict(dict), random.Random(0)
+    options, draw = parser.parse_args(), random.Random(0)
+    answers: dict[str, dict[str, int]] = defaultdict(dict)
     with options.source.open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             answers[row["qtext"]][row["atext"]] = int(row["label"])

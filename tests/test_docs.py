@@ -14,6 +14,7 @@ from tests import tiny
 from tests.processes import ROOT
 from tests.rewards.judge_server import serving
 from tests.scripts.recipes import QUICK, call
+from trl_ext.commands import evaluate_ranker
 from trl_ext.commands.table import COMMANDS, TOOLS
 from trl_ext.functional.estimators import ESTIMATORS
 from trl_ext.shipped import RECIPE_CONFIGS, RECIPES, find_shipped
@@ -82,7 +83,8 @@ def test_commands_use_flags_and_configs_that_exist(page, monkeypatch):
         names = [word.removeprefix("recipes/") for word in words]
         if (start := next((at for at, name in enumerate(names) if name in known), None)) is None:
             continue
-        options = {spec.name for each in known[names[start]].load()["OPTIONS"] for spec in fields(each)}
+        classes = (*known[names[start]].load()["OPTIONS"], *evaluate_ranker.OPTIONS * (names[start] == "evaluate"))
+        options = {spec.name for each in classes for spec in fields(each)}
         assert {word[2:] for word in words[start:] if word.startswith("--")} <= {*options, "config", "help"}, words
         if "--config" in words[start:]:
             find_shipped(words[words.index("--config") + 1], RECIPE_CONFIGS, "--config")

@@ -95,7 +95,7 @@ def test_an_untrained_ranker_serves_the_order_of_its_encoder(tmp_path):
     parts, texts = text_model(), ["about cats", "news", "dogs", "more on dogs", "cats", "on"]
     ranker = make_trainer(tmp_path, train_dataset=pet_logs(), **parts).model
     query, *items = (
-        parts["model"](**parts["processing_class"](text, return_tensors="pt")).last_hidden_state[0].mean(0)
+        parts["model"].eval()(**parts["processing_class"](text, return_tensors="pt")).last_hidden_state[0].mean(0)
         for text in ("news on dogs", *texts)
     )
     cosines = torch.cosine_similarity(torch.stack(items), query[None])

@@ -88,7 +88,10 @@ def served(folder):
     log = folder / "server.log"
     with log.open("w") as file:
         command = [sys.executable, ROOT / "webui.py", "--port", str(free_port())]
+        # A shell's background job ignores Ctrl-C, and its children would too.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=file, stderr=subprocess.STDOUT)
+        signal.signal(signal.SIGINT, before)
     try:
         wait_until(lambda: "\n" in log.read_text() or process.poll() is not None)
         yield Site(re.search(r"The web UI is at (\S+)", log.read_text())[1])

@@ -5,6 +5,7 @@ Those of Trainer stand in `training/run.py`, and those of `GRPOTrainer` in `ppo/
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -38,9 +39,9 @@ def block_names(model: object) -> Iterable[str]:
     return getattr(model, "_no_split_modules", None) or ()
 
 
-def built_like(model: PreTrainedModel, config: PreTrainedConfig) -> PreTrainedModel:
+def built_from(model_class: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """With random weights, which ZeRO-3 partitions as they are made."""
-    return type(model)._from_config(config, dtype=model.dtype)
+    return model_class._from_config(config, **options)
 
 
 def converted(model: PreTrainedModel, saved: dict[str, Tensor], is_renamed: bool) -> Iterator[dict[str, Tensor]]:

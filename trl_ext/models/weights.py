@@ -15,7 +15,7 @@ from trl.models import prepare_fsdp
 from trl.models.utils import add_hooks, remove_hooks
 
 from trl_ext.errors import UsageError
-from trl_ext.models.internals import block_names, built_like
+from trl_ext.models.internals import block_names, built_from
 
 
 def is_partitioned(module: nn.Module) -> bool:
@@ -111,7 +111,7 @@ def fill_from_file(parameters: Mapping[str, Tensor], path: Path) -> None:
 def copy_model(model: PreTrainedModel, share_frozen: bool = False) -> PreTrainedModel:
     """A frozen copy of a model as it is in memory. With `share_frozen`, weights that never change are not doubled."""
     if is_partitioned(model):
-        twin = built_like(model, copy.deepcopy(model.config))
+        twin = built_from(type(model), copy.deepcopy(model.config), dtype=model.dtype)
         for name, parameter in twin.named_parameters():
             write_weight(parameter, read_weight(model.get_parameter(name)))
         for name, buffer in twin.named_buffers():  # such as a router's bias, which a checkpoint sets

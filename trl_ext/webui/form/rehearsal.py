@@ -27,6 +27,7 @@ from transformers import PreTrainedModel, dynamic_module_utils
 from trl_ext.data.files import existing
 from trl_ext.dialogue.imitation import ImitationOptions
 from trl_ext.errors import UsageError
+from trl_ext.models.internals import built_from
 from trl_ext.ppo.inputs import check_policy
 from trl_ext.rewards.named import dotted_name
 from trl_ext.rewards.pool import WorkerPool
@@ -180,7 +181,7 @@ def _weightless(cls: Any, name: str, *_: Any, config: Any = None, **options: Any
     config = config or cls.config_class.from_pretrained(name)
     config.name_or_path, dtype = str(name), options.get("dtype")
     with torch.device("meta"):
-        model = cls._from_config(config, **({} if dtype in (None, "auto") else {"dtype": dtype}))
+        model = built_from(cls, config, **({} if dtype in (None, "auto") else {"dtype": dtype}))
     model.register_forward_pre_hook(_refuse_to_run)
     report = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
     return (model, report) if options.get("output_loading_info") else model

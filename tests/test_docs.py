@@ -83,7 +83,10 @@ def test_commands_use_flags_and_configs_that_exist(page, monkeypatch):
         names = [word.removeprefix("recipes/") for word in words]
         if (start := next((at for at, name in enumerate(names) if name in known), None)) is None:
             continue
-        classes = (*known[names[start]].load()["OPTIONS"], *evaluate_ranker.OPTIONS * (names[start] == "evaluate"))
+        classes = (
+            *known[names[start]].load()["OPTIONS"],
+            *[evaluate_ranker.RankerEvaluation] * (names[start] == "evaluate"),
+        )
         options = {spec.name for each in classes for spec in fields(each)}
         assert {word[2:] for word in words[start:] if word.startswith("--")} <= {*options, "config", "help"}, words
         if "--config" in words[start:]:

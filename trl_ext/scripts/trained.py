@@ -22,10 +22,10 @@ from trl_ext.training.evaluator import Evaluator, load_evaluator
 from trl_ext.training.options import CONFIG_FILE, changed_options, read_options
 from trl_ext.training.report_file import REPORT_FILE, read_report
 from trl_ext.training.text_inputs import load_model_and_tokenizer
+from trl_ext.training.text_options import OF_PROMPTS
 
 logger = logging.getLogger(__name__)
 
-_OF_PROMPTS = ("prompt_template", "system_prompt", "chat_template_kwargs", "max_prompt_length", "truncation")
 _OF_DECODING = (
     *("max_completion_length", "eval_max_completion_length", "eval_generation_kwargs"),
     *("eval_temperature", "eval_top_k", "eval_top_p", "eval_num_beams"),
@@ -36,7 +36,7 @@ _OF_LOADING = (
 )
 TRAINING_ONLY = frozenset(
     spec.name for each in (ModelOptions, RewardOptions, PPOConfig, WarmStartConfig) for spec in fields(each)
-) - {*_OF_PROMPTS, *_OF_DECODING, *_OF_LOADING}
+) - {*OF_PROMPTS, *_OF_DECODING, *_OF_LOADING}
 
 
 def as_trained(options: Options) -> Options:
@@ -58,7 +58,7 @@ def as_trained(options: Options) -> Options:
     if "data_dir" in flags:
         raise UsageError(f"{name} holds a dialogue policy, which writes acts. Use `trl-ext dialogue --eval_only`.")
     logger.info("The prompt and the decoding default to those of the run that %s comes from.", name)
-    defaults = {key: stored[key] for key in (*_OF_PROMPTS, *_OF_DECODING) if key in stored}
+    defaults = {key: stored[key] for key in (*OF_PROMPTS, *_OF_DECODING) if key in stored}
     stops = {key: value for key, value in (stored.get("generation_kwargs") or {}).items() if key in STOPS}
     if stops:
         defaults["eval_generation_kwargs"] = stops | (stored["eval_generation_kwargs"] or {})
@@ -71,7 +71,7 @@ def of_its_run(options: Options) -> Options:
     """Of `as_trained`, the prompt, the length and the stops, for a model that comes from a run."""
     if not find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision")):
         return {}
-    run, kept = as_trained(options), (*_OF_PROMPTS, "max_completion_length", "use_chat_template")
+    run, kept = as_trained(options), (*OF_PROMPTS, "max_completion_length", "use_chat_template")
     stops = {name: value for name, value in (run.get("eval_generation_kwargs") or {}).items() if name in STOPS}
     return {name: value for name, value in run.items() if name in kept} | {"generation_kwargs": stops or None}
 

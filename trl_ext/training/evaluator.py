@@ -315,13 +315,11 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
     np.random.set_state(numpy_state)
 
 
-def load_evaluator(
-    model: str, tokenizer: PreTrainedTokenizerBase, args: TextOptions, examiner: Examiner | None = None
-) -> Evaluator:
+def load_evaluator(model: str, tokenizer: PreTrainedTokenizerBase, args: TextOptions) -> Evaluator:
     """For a saved model, with no trainer. It writes just as a run's own evaluation does."""
     policy, tokenizer = load_model_and_tokenizer(model, tokenizer, None, args)
     if not hasattr(policy, "hf_device_map"):
         policy.to(args.device)
     accelerator = Accelerator(mixed_precision=args.mixed_precision)
     generator = Generator(policy, build_prompt_encoder(args, policy, tokenizer), args, accelerator)
-    return Evaluator(Collector(generator), args, examiner)
+    return Evaluator(Collector(generator), args)

@@ -8,6 +8,8 @@ from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
 from trl_ext.training.options import RunOptions, option
 
+OF_PROMPTS = ("prompt_template", "system_prompt", "chat_template_kwargs", "max_prompt_length", "truncation")
+
 
 @dataclass
 class TextOptions(RunOptions):

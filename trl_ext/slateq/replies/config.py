@@ -7,10 +7,9 @@ from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_constraints
 from trl_ext.slateq.config import REFUSED
 from trl_ext.training.options import changed_options, option
-from trl_ext.training.text_options import TextOptions
+from trl_ext.training.text_options import OF_PROMPTS, TextOptions
 
 OF_EPISODES = ("target", "gamma", "max_turns", "keep_history")
-_OF_PROMPTS = ("prompt_template", "system_prompt", "chat_template_kwargs", "max_prompt_length", "truncation")
 
 
 @dataclass
@@ -84,7 +83,7 @@ class RerankConfig(TextOptions):
     def usage(self) -> dict[str, Any]:
         """The options under which prediction gives the candidates of training."""
         of_sampling = ("temperature", "top_k", "top_p", "generation_kwargs")
-        own = {name: getattr(self, name) for name in (*_OF_PROMPTS, "max_completion_length", "seed")}
+        own = {name: getattr(self, name) for name in (*OF_PROMPTS, "max_completion_length", "seed")}
         if self.truncation == "drop":  # every prompt gets its output
             own["truncation"] = "right"
         return own | {f"eval_{name}": getattr(self, name) for name in of_sampling}

@@ -13,7 +13,7 @@ from credit_news import CONTROL, LEARNING_RATES, run_task
 from protocol import TUNING_SEED, Run, print_table
 from torch import Tensor
 
-from trl_ext.functional import AdvantageInputs, estimate_advantages, register_estimator
+from trl_ext.functional.estimators import AdvantageInputs, estimate_advantages, register_estimator
 
 SENTENCE_GAMMAS = (1.0, 0.5, 0.0)
 rollouts: list[AdvantageInputs] = []

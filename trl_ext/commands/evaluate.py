@@ -12,6 +12,7 @@ its own: add --help after its --model_name_or_path.
 import argparse
 import logging
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
-from trl_ext.slateq.replies.reward import holds_ranker
+from trl_ext.slateq.model.ranker import replies_of
 from trl_ext.training.options import CONFIG_FILE
 from trl_ext.training.report_file import REPORT_FILE
 
@@ -41,22 +42,22 @@ DEFAULTS = SUMMARY_DEFAULTS | {key: RUN_DEFAULTS[key] for key in ("model_name_or
 TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"} | {"keep_model"}
 
 
-def _names_a_ranker_of_clicks() -> bool:
+def _model_flag() -> str | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--model_name_or_path", "--model-name-or-path", nargs="?")
-    name = parser.parse_known_args()[0].model_name_or_path
-    return bool(name and holds_ranker(name) and not trained.replies_of(name))
+    return parser.parse_known_args()[0].model_name_or_path
 
 
 def main() -> None:
-    if _names_a_ranker_of_clicks():
+    replies = cache(replies_of)
+    if (flagged := _model_flag()) and replies(flagged) == {}:  # a ranker of clicks has other flags
         evaluate_ranker.main()
         return
     of_the_run: dict[str, str] = {}
 
     def adapt_defaults(options: Options) -> Options:
         name = options["model_name_or_path"]
-        defaults = trained.as_ranked(name) if trained.replies_of(name) else trained.as_trained(options)
+        defaults = trained.as_ranked(drawn) if (drawn := replies(name)) else trained.as_trained(options)
         run = trained.report_of(name, options.get("model_revision")).get("config", {})
         of_the_run.update({own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options})
         return defaults
@@ -71,10 +72,11 @@ def main() -> None:
     )
     if any((Path(args.output_dir) / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
         raise UsageError(f"{args.output_dir} holds a run or a report already. Pass another --output_dir.")
-    ranker = model.model_name_or_path if trained.replies_of(model.model_name_or_path) else None
+    ranker = model.model_name_or_path if replies(model.model_name_or_path) else None
+    tokenizer = None if ranker else model.tokenizer(args.trust_remote_code)
+    splits = data.load_held_out(bool(tokenizer and tokenizer.chat_template), of_the_run)
     writer = replace(model, model_name_or_path=None) if ranker else model
-    tokenizer, evaluator = trained.load_writer(writer, ranker, args)
-    splits = data.load_held_out(bool(tokenizer.chat_template), of_the_run)
+    evaluator = trained.load_writer(writer, tokenizer, ranker, args)
     evaluator.examiner = examiner = metrics.examiner(data.summary_column)
     results: dict[str, dict[str, Any]] = {
         split: {"after": evaluator.examine(evaluator.checked(rows, split), split, TrainerState())}

@@ -48,11 +48,8 @@ class RankerEvaluation:
         check_options(self)
         require_flags(self, "model_name_or_path", "eval_file")
 
-    def read(self, path: str, ranker: Ranker) -> SlateLogs:
-        logs = read_logs(path, self.items_file, parse_columns(self.log_columns), all_candidates=self.all_candidates)
-        ranker.check_inputs(logs.observation)
-        ranker.warn_of_missing_ids(logs.observation, logs.source)
-        return logs
+    def read(self, path: str) -> SlateLogs:
+        return read_logs(path, self.items_file, parse_columns(self.log_columns), all_candidates=self.all_candidates)
 
 
 def _as_trained(options: Options) -> Options:
@@ -67,13 +64,15 @@ def main() -> None:
     folder, batch_size = Path(options.output_dir), options.per_device_eval_batch_size
     if any((folder / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
         raise UsageError(f"{folder} holds a run or a report already. Pass another --output_dir.")
+    logs, *training = (options.read(path) for path in (options.eval_file, options.train_file) if path)
     ranker = Ranker.from_pretrained(options.model_name_or_path)
+    for each in (logs, *training):
+        ranker.check_inputs(each.observation)
+        ranker.warn_of_missing_ids(each.observation, each.source)
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
-    logs, baselines = options.read(options.eval_file, ranker), ranker.baselines
-    if options.train_file:
-        baselines = fit_baselines(ranker, options.read(options.train_file, ranker), batch_size)
-    elif baselines is None:
+    baselines = fit_baselines(ranker, training[0], batch_size) if training else ranker.baselines
+    if baselines is None:
         logger.warning("This ranker keeps no baselines. For popularity and a linear model, pass --train_file.")
     metrics = evaluate_on_logs(ScoredLogs(ranker, logs, ranker.baselines, batch_size), baselines)
     report = {"after": metrics} | conclusions(ranker, metrics)

@@ -32,6 +32,7 @@ from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.scripts.trained import as_ranked, as_trained, report_of
 from trl_ext.sft.trainer import WarmStartConfig
+from trl_ext.slateq.model.ranker import replies_of
 from trl_ext.training.options import check_options, option
 
 logger = logging.getLogger(__name__)
@@ -90,7 +91,7 @@ def main() -> None:
 
         def adapt_defaults(options: Options) -> Options:
             stack.enter_context(redirect_stdout(sys.stderr))  # from here on, since --help is a result too
-            defaults = as_ranked(options["ranker"]) if options.get("ranker") else as_trained(options)
+            defaults = _as_ranked(options["ranker"]) if options.get("ranker") else as_trained(options)
             if defaults.get("truncation") in ("error", "drop"):  # every document gets its summary
                 del defaults["truncation"]
             return defaults | {"output_dir": scratch}
@@ -109,6 +110,13 @@ def main() -> None:
             logger.info("The summaries are in %s", target)
 
 
+def _as_ranked(name: str) -> Options:
+    replies = replies_of(name)
+    if not replies:
+        raise UsageError(f"--ranker {name} holds no ranker of samples. Pass the folder of `trl-ext summarize-rank`.")
+    return as_ranked(replies)
+
+
 def _predict(
     options: PredictOptions, model: ModelOptions, args: WarmStartConfig, scratch: Path
 ) -> Iterator[dict[str, Any]]:
@@ -123,10 +131,11 @@ def _predict(
         filled = list(range(len(table)))
     if _PREDICTION in table.column_names and options.output_format != "txt":
         raise UsageError(f'{source} has a column "{_PREDICTION}" already. Rename it, so that both are kept.')
-    tokenizer, evaluator = trained.load_writer(model, options.ranker, args)
-    as_chat = bool(tokenizer.chat_template) if options.use_chat_template is None else options.use_chat_template
+    tokenizer = model.tokenizer(args.trust_remote_code) if model.model_name_or_path else None
+    has_chat_template = bool(tokenizer and tokenizer.chat_template)
+    as_chat = has_chat_template if options.use_chat_template is None else options.use_chat_template
     prompts = with_prompts(table.select(filled), column, source, as_chat)
-    texts = evaluator.predict(prompts, source)
+    texts = trained.load_writer(model, tokenizer, options.ranker, args).predict(prompts, source)
     wanted = set(filled)
     for number, row in enumerate(tqdm(table, unit="row", disable=None)):
         yield row | {_PREDICTION: next(texts).strip() if number in wanted else ""}

@@ -12,11 +12,11 @@ from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
 from trl_ext.errors import UsageError, require_flags
 from trl_ext.scripts.parsing import parse_options
-from trl_ext.slateq import Ranker
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
 from trl_ext.slateq.logs.reading import check_widths, open_tables
 from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
 from trl_ext.slateq.model.observations import to_observation
+from trl_ext.slateq.model.ranker import Ranker, replies_of
 from trl_ext.slateq.slates import METHODS
 from trl_ext.training.options import check_options, option
 
@@ -99,13 +99,13 @@ def _rank(ranker: Ranker, requests: list[_Request], options: RankOptions) -> Ite
 
 def main() -> None:
     (options,) = parse_options(OPTIONS, {}, description=__doc__)
-    with redirect_stdout(sys.stderr):
-        ranker = Ranker.from_pretrained(name := options.model_name_or_path)
-    if ranker.config.replies:
+    if replies_of(name := options.model_name_or_path):
         raise UsageError(f"{name} holds a ranker of a model's own samples. Use `trl-ext predict --ranker {name}`.")
     rows, catalogue = open_tables(options.input_file, options.items_file, parse_columns(options.log_columns))
     requests = list(_read_requests(rows, catalogue, options.slate_size))
     check_widths(rows, [(request.number, request.inputs) for request in requests])
+    with redirect_stdout(sys.stderr):
+        ranker = Ranker.from_pretrained(name)
     ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))
     ranker.warn_of_missing_ids(requests[0].inputs, rows.source)
     if not options.use_cpu and torch.accelerator.is_available():

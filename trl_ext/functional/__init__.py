@@ -1,5 +1,5 @@
 """The maths, as pure functions on `(batch, tokens)` tensors."""
 
-from trl_ext.functional.estimators import AdvantageInputs, estimate_advantages, register_estimator
+from trl_ext.functional.estimators import AdvantageInputs, register_estimator
 
-__all__ = ["AdvantageInputs", "estimate_advantages", "register_estimator"]
+__all__ = ["AdvantageInputs", "register_estimator"]

@@ -115,6 +115,11 @@ def _checked(step: Step, text: str) -> Step:
     return step
 
 
+def check_history(keeps_history: bool, is_encoder_decoder: bool) -> None:
+    if keeps_history and is_encoder_decoder:
+        raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+
+
 def as_episode_rows(dataset: Dataset | IterableDataset, name: str) -> Dataset | IterableDataset:
     """Data for an environment, which needs no prompts."""
     columns: Collection[str] = dataset.column_names or next(iter(dataset), {})

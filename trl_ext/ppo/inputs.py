@@ -10,7 +10,7 @@ from trl.trainer.utils import get_callable_name
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
-from trl_ext.generation.environment import as_episode_rows
+from trl_ext.generation.environment import as_episode_rows, check_history
 from trl_ext.models.loading import Policy
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.vllm_options import check_vllm_token_ids
@@ -18,7 +18,8 @@ from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.steps import Steps
-from trl_ext.slateq.replies.reward import RankerReward, as_reward
+from trl_ext.rewards.texts import RewardFunction
+from trl_ext.slateq.replies.reward import RankerReward, as_reward, weighted_rewards
 from trl_ext.training.options import changed_options
 
 _BLANK_ROLLOUTS = 100
@@ -60,8 +61,7 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
         raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
     if args.use_vllm:
         check_vllm_token_ids(args.generation_kwargs or {}, config.get_text_config(decoder=True).vocab_size)
-    if has_environment and args.keep_history and config.is_encoder_decoder:
-        raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+    check_history(has_environment and args.keep_history, config.is_encoder_decoder)
     if getattr(adapter, "is_prompt_learning", False):
         raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
 
@@ -86,17 +86,13 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         for name in sorted(changed_options(args) & {"sentence_credit", "sentence_gamma"}):
             warnings.warn(f"{name}: no effect without an instructor or an environment.", stacklevel=3)
     _warn_of_idle_steps(functions, args.step_splitter)
-    weights = args.reward_weights
-    if weights is not None and len(weights) != len(functions):
-        raise UsageError(f"reward_weights has {len(weights)} entries for {len(functions)} rewards. Give one each.")
+    built_in: list[RewardFunction] = []
     if args.reward_manager == "dapo":
         limit = args.max_completion_length
         buffer_length = args.overlong_buffer_length or max(limit // 5, 1)
-        functions.append(overlong_penalty(limit, buffer_length, args.overlong_penalty_factor))
-        weights = weights and [*weights, 1.0]
+        built_in.append(overlong_penalty(limit, buffer_length, args.overlong_penalty_factor))
     if has_environment:
-        functions.append(environment)
-        weights = [*weights, 1.0] if weights else None
+        built_in.append(environment)
     manager = Manager(
         name=args.reward_manager,
         workers=args.reward_workers,
@@ -104,7 +100,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         default=args.reward_on_error,
         steps=args.step_splitter,
     )
-    return RewardSet(functions, weights, manager)
+    return weighted_rewards(functions, args.reward_weights, built_in, manager)
 
 
 def _warn_of_idle_steps(functions: list[Any], steps: Steps) -> None:

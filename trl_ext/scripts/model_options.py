@@ -16,7 +16,8 @@ from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
-from trl_ext.slateq.replies.reward import RankerReward, holds_ranker
+from trl_ext.slateq.model.ranker import holds_ranker
+from trl_ext.slateq.replies.reward import RankerReward
 from trl_ext.training.options import changed_options, check_options, option
 
 

@@ -1,23 +1,20 @@
 """Using a model as it was trained: the prompt, the limits and the decoding that its folder records."""
 
 import logging
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS
+from trl_ext.models.files import find_file
 from trl_ext.ppo import PPOConfig
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.text_run import summary_template
 from trl_ext.sft.trainer import WarmStartConfig
-from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.replies.reranker import load_reply_ranker, picking_evaluator
-from trl_ext.slateq.replies.reward import holds_ranker
 from trl_ext.training.evaluator import Evaluator, load_evaluator
 from trl_ext.training.options import CONFIG_FILE, changed_options, read_options
 from trl_ext.training.report_file import REPORT_FILE, read_report
@@ -76,41 +73,24 @@ def of_its_run(options: Options) -> Options:
     return {name: value for name, value in run.items() if name in kept} | {"generation_kwargs": stops or None}
 
 
-def replies_of(name: str) -> Options | None:
-    """For a ranker of samples, how it draws them."""
-    return RankerConfig.from_pretrained(name).replies if holds_ranker(name) else None
-
-
-def as_ranked(ranker: str) -> Options:
-    """Defaults under which a model samples as the ranker was trained to choose."""
-    replies = replies_of(ranker)
-    if not replies:
-        raise UsageError(f"--ranker {ranker} holds no ranker of samples. Pass the folder of `trl-ext summarize-rank`.")
+def as_ranked(replies: Options) -> Options:
+    """Defaults under which a model samples as a ranker with these `replies` was trained to choose."""
     return dict(replies["usage"], use_chat_template=replies["as_chat"])
 
 
 def load_writer(
-    model: ModelOptions, ranker: str | None, args: WarmStartConfig
-) -> tuple[PreTrainedTokenizerBase, Evaluator]:
-    """A model, a ranker of samples with its own, or both; and the tokenizer."""
+    model: ModelOptions, tokenizer: PreTrainedTokenizerBase | None, ranker: str | None, args: WarmStartConfig
+) -> Evaluator:
+    """A model with its tokenizer, a ranker of samples with its own, or both."""
     model.apply_to(args)
     if not model.model_name_or_path:
         if idle := sorted(changed_options(model)):
             raise UsageError(f"--{idle[0]} has no effect on the ranker's own model. Leave it out.")
-        loaded = load_reply_ranker(str(ranker))
-        return loaded.tokenizer, picking_evaluator(loaded, args)
-    tokenizer = model.tokenizer(args.trust_remote_code)
+        return picking_evaluator(load_reply_ranker(str(ranker)), args)
     if not ranker:
-        return tokenizer, load_evaluator(model.model_name_or_path, tokenizer, args)
+        return load_evaluator(model.model_name_or_path, tokenizer, args)
     other = load_model_and_tokenizer(model.model_name_or_path, tokenizer, None, args)
-    return tokenizer, picking_evaluator(load_reply_ranker(ranker), args, other)
-
-
-def find_file(model: str, name: str, revision: str | None = None) -> Path | None:
-    """A file beside a model's weights, in a folder or on the Hub."""
-    with suppress(OSError, ValueError):  # loading the model will say what is wrong with its name
-        return Path(found) if (found := cached_file(model, name, revision=revision)) else None
-    return None
+    return picking_evaluator(load_reply_ranker(ranker), args, other)
 
 
 def report_of(model: str, revision: str | None = None) -> Options:

@@ -57,6 +57,13 @@ _WARNINGS: list[Rule["SlateQConfig"]] = [
 ]
 
 
+def check_refused(config: RunOptions, what: str) -> None:
+    for name in sorted(changed_options(config) & REFUSED.keys()):
+        # An empty value of the others asks for nothing; these two are on by default.
+        if getattr(config, name) or name in ("dataloader_in_order", "eval_do_concat_batches"):
+            raise UsageError(f"{name} does not apply to {what}: {REFUSED[name]}. Leave it out.")
+
+
 @dataclass
 class SlateQConfig(RunOptions):
     """`TrainingArguments` for `SlateQTrainer`. Batch sizes count slates."""
@@ -151,9 +158,7 @@ class SlateQConfig(RunOptions):
 
     def __post_init__(self) -> None:
         changed = changed_options(self)
-        for name in sorted(changed & REFUSED.keys()):
-            if getattr(self, name) or name in ("dataloader_in_order", "eval_do_concat_batches"):
-                raise UsageError(f"{name} does not apply to SlateQ: {REFUSED[name]}. Leave it out.")
+        check_refused(self, "SlateQ")
         if self.bf16 is None:
             self.bf16 = False
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:

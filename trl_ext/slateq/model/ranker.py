@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError
+from trl_ext.models.files import find_file
 from trl_ext.slateq.learning.losses import is_supported
 from trl_ext.slateq.model.baselines import BASELINES_FILE, Baselines
 from trl_ext.slateq.model.choice import ChoiceFunction, log_weights_of, supplied_log_weights
@@ -290,6 +291,17 @@ class Ranker(PreTrainedModel):
             ranker.text.tokenizer = AutoTokenizer.from_pretrained(name_or_path, config=config, **hub_options)
         ranker.mark_trainable()
         return ranker
+
+
+def holds_ranker(name: str) -> bool:
+    return find_file(name, VOCABULARY_FILE) is not None
+
+
+def replies_of(name: str) -> dict[str, Any] | None:
+    """How a saved ranker draws its samples: empty for a ranker of clicks, and None for any other model."""
+    with suppress(OSError):  # loading it will say what is damaged
+        return (RankerConfig.from_pretrained(name).replies or {}) if holds_ranker(name) else None
+    return None
 
 
 def number_ids(names: Mapping[str, list[str]]) -> dict[str, dict[str, int]]:

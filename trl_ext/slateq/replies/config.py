@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_constraints
-from trl_ext.slateq.config import REFUSED
+from trl_ext.slateq.config import check_refused
 from trl_ext.training.options import changed_options, option
 from trl_ext.training.text_options import OF_PROMPTS, TextOptions
 
@@ -55,13 +55,10 @@ class RerankConfig(TextOptions):
     trust_remote_code: ClassVar[bool] = False  # a saved ranker is rebuilt from transformers' own classes
 
     def __post_init__(self) -> None:
-        changed = changed_options(self)
-        for name in sorted(changed & REFUSED.keys()):
-            if getattr(self, name):
-                raise UsageError(f"{name} does not apply to ranking heads: {REFUSED[name]}. Leave it out.")
+        check_refused(self, "ranking heads")
         if self.activation_checkpointing or self.gradient_checkpointing:
             raise UsageError("activation_checkpointing has no effect, since the model is frozen. Leave it out.")
-        if self.target == "myopic" and "gamma" in changed:
+        if self.target == "myopic" and "gamma" in changed_options(self):
             raise UsageError('gamma has no effect with target="myopic". Leave it out.')
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
             self.metric_for_best_model: str | None = "reward"

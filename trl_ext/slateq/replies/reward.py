@@ -1,6 +1,6 @@
-"""A trained ranker as a reward."""
+"""The rewards that a trainer is given, among them a trained ranker."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from trl_ext.data.prompts import Prompt, whole_text
 from trl_ext.errors import UsageError
 from trl_ext.generation.texts import Completion, without_reasoning
 from trl_ext.models.internals import unpartitioned_loading
+from trl_ext.rewards.combined import RewardSet
+from trl_ext.rewards.managers import Manager
 from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.texts import RewardFunction, completion_text
 from trl_ext.slateq.model.observations import to_observation
-from trl_ext.slateq.model.ranker import VOCABULARY_FILE, Ranker
+from trl_ext.slateq.model.ranker import Ranker, holds_ranker
 from trl_ext.training.text_inputs import build_prompt_encoder
 
 
@@ -78,14 +79,18 @@ def in_form_of(ranker: Ranker, prompt: Prompt) -> Prompt:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
-def holds_ranker(name: str) -> bool:
-    with suppress(OSError, ValueError):  # loading it as a model will say what is wrong with the name
-        return bool(cached_file(name, VOCABULARY_FILE))
-    return False
-
-
 def as_reward(given: Any, tokenizer: PreTrainedTokenizerBase | None = None, **init_kwargs: Any) -> RewardFunction:
     """A ranker or a reward model, loaded or by name, as a function. Anything else stays as it is."""
     if isinstance(given, Ranker) or (isinstance(given, str) and holds_ranker(given)):
         return RankerReward(given)
     return RewardModel(given, tokenizer=tokenizer, **init_kwargs) if isinstance(given, str | PreTrainedModel) else given
+
+
+def weighted_rewards(
+    given: Sequence[RewardFunction], weights: list[float] | None, built_in: Sequence[RewardFunction], manager: Manager
+) -> RewardSet:
+    """`weights` are for the user's rewards. Those that the trainer adds count once."""
+    weights = [1.0] * len(given) if weights is None else weights
+    if len(weights) != len(given):
+        raise UsageError(f"reward_weights has {len(weights)} entries for {len(given)} rewards. Give one each.")
+    return RewardSet([*given, *built_in], [*weights, *[1.0] * len(built_in)], manager)

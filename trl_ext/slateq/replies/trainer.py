@@ -15,7 +15,7 @@ from trl_ext.data.chats import end_of_turn_id
 from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
-from trl_ext.generation.environment import Environment, as_episode_rows
+from trl_ext.generation.environment import Environment, as_episode_rows, check_history
 from trl_ext.generation.generator import Generator
 from trl_ext.models.loading import Policy
 from trl_ext.models.snapshots import snapshot
@@ -31,7 +31,7 @@ from trl_ext.slateq.model.replies import ReplyReader
 from trl_ext.slateq.replies.candidates import Candidates, Record, Turns, rewards_of
 from trl_ext.slateq.replies.config import OF_EPISODES, RerankConfig
 from trl_ext.slateq.replies.picking import rules_of
-from trl_ext.slateq.replies.reward import as_reward
+from trl_ext.slateq.replies.reward import as_reward, weighted_rewards
 from trl_ext.training import checkpoints, output_folder
 from trl_ext.training.options import changed_options
 from trl_ext.training.run import RunTrainer
@@ -83,8 +83,7 @@ class RerankTrainer(RunTrainer):
         policy, tokenizer = load_model_and_tokenizer(source, processing_class, None, args)
         policy = snapshot(policy, in_place=True)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        if self._has_environment and args.keep_history and policy.config.is_encoder_decoder:
-            raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+        check_history(self._has_environment and args.keep_history, policy.config.is_encoder_decoder)
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=self._has_environment)
         rows = as_episode_rows(train_dataset, "train_dataset") if self._has_environment else train_dataset
         self._rows = encoder.check(with_row_numbers(rows), "train_dataset")
@@ -224,11 +223,7 @@ def _reward_set(reward_funcs: Any, args: RerankConfig, has_environment: bool) ->
     given = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
     if not (given or has_environment):
         raise UsageError("There is no reward. Pass reward_funcs, or an environment_factory.")
-    weights = args.reward_weights or [1.0] * len(given)
-    if len(weights) != len(given):
-        raise UsageError(f"reward_weights has {len(weights)} entries for {len(given)} rewards. Give one each.")
-    functions = [*map(as_reward, given), *[environment] * has_environment]
-    return RewardSet(functions, [*weights, *[1.0] * has_environment], Manager())
+    return weighted_rewards([*map(as_reward, given)], args.reward_weights, [environment] * has_environment, Manager())
 
 
 def _new_ranker(policy: Policy, tokenizer: PreTrainedTokenizerBase, args: RerankConfig, prompt: Any) -> Ranker:

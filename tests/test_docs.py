@@ -52,6 +52,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
+def test_every_image_is_shown():
+    text = "".join(page.read_text() for page in PAGES)
+    assert not [image.name for image in (ROOT / "docs" / "images").iterdir() if f"images/{image.name}" not in text]
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"^\| \[.*?\]\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE))
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
@@ -94,13 +99,14 @@ def test_commands_use_flags_and_configs_that_exist(page, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_lead_from_a_csv_to_summaries(model):
-    tiny.prompts(20).rename_columns({"prompt": "text", "summary": "abstract"}).to_csv("train.csv")
-    Path("new.csv").write_text("text\na b\nc d\n")
-    for _, name, *flags in (words for words in shell_lines(ROOT / "README.md") if words[0] == "trl-ext"):
+def test_getting_started_leads_from_a_csv_to_summaries(model):
+    tiny.prompts(20).rename_columns({"prompt": "dialogue", "summary": "section_text"}).to_csv("train.csv")
+    Path("new.csv").write_text("dialogue\na b\nc d\n")
+    for _, name, *flags in shell_lines(ROOT / "docs" / "getting_started.md"):
         command = COMMANDS[name]
         script = RECIPES / command.target if command.is_recipe else f"{command.target.replace('.', '/')}.py"
         call(script, "--model_name_or_path", model, *flags, *(QUICK if command.is_recipe else ()))
     with Path("summaries.csv").open(encoding="utf-8-sig") as file:
-        assert [(row["text"], "prediction" in row) for row in csv.DictReader(file)] == [("a b", True), ("c d", True)]
+        rows = list(csv.DictReader(file))
+    assert [(row["dialogue"], "prediction" in row) for row in rows] == [("a b", True), ("c d", True)]
     assert Path("my-summarizer/model.safetensors").exists()

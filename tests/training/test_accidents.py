@@ -49,7 +49,7 @@ def test_a_live_runs_folder_is_refused_before_its_first_checkpoint_and_free_afte
         def on_train_begin(self, *args, **kwargs):
             before = contents(tmp_path / "run")
             for attempt in (second.train, lambda: second.train("auto"), second.save_model):
-                with pytest.raises(UsageError, match="link is the output_dir of a run that is still going") as refusal:
+                with pytest.raises(UsageError, match="link is the folder of a run that is still going") as refusal:
                     attempt()
                 refusals.append(refusal)
             assert contents(tmp_path / "run") == before

@@ -154,7 +154,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
     assert (tmp_path / "checkpoint-2" / "model.safetensors").exists()
-    assert "--resume_from_checkpoint" in failure.value.__notes__[0]
+    assert "and resume_from_checkpoint" in failure.value.__notes__[0]
     resumed = with_checkpoints(tmp_path, resume_from_checkpoint="true", save_total_limit=1, max_steps=3)
     assert len(resumed.batches) == 2
     assert [folder.name for folder in checkpoints.list_checkpoints(tmp_path)] == ["checkpoint-3"]
@@ -203,7 +203,7 @@ def test_a_folder_that_holds_a_run_is_overwritten_only_when_asked(tmp_path):
     with_checkpoints(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    with pytest.raises(ValueError, match=r"already holds a run.*--overwrite_output_dir"):
+    with pytest.raises(ValueError, match=r"already holds a run.*, or overwrite_output_dir"):
         with_checkpoints(tmp_path)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
     with_checkpoints(tmp_path, overwrite_output_dir=True, max_steps=1)

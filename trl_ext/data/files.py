@@ -129,9 +129,11 @@ def with_row_numbers(dataset: Dataset) -> Dataset:
 
 def _read_folder(path: Path) -> Dataset:
     if (path / "dataset_dict.json").exists():
-        raise UsageError(f"{path} holds several splits. Pass it as --dataset_name, or pass the folder of one split.")
+        raise UsageError(f"{path} holds several splits. Pass the folder of one (--dataset_name takes them all).")
     if not (path / "state.json").exists():
-        raise UsageError(f"{path} is a folder that datasets did not save. Pass a file in it, or use --dataset_name.")
+        raise UsageError(
+            f"{path} is a folder that datasets did not save. Pass a file in it (--dataset_name takes a folder)."
+        )
     try:
         return load_from_disk(str(path))
     except (KeyError, ValueError) as error:

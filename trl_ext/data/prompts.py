@@ -12,7 +12,7 @@ from trl_ext.data import chats, templates
 from trl_ext.data.files import require_column
 from trl_ext.data.messages import Message, cleaned, is_message
 from trl_ext.data.tokens import token_starts
-from trl_ext.errors import UsageError, name_rows, warn_once
+from trl_ext.errors import UsageError, name_rows, warn_once, worded
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +112,7 @@ class PromptEncoder:
             return dataset
         if self.truncation == "error" or (self.truncation == "drop" and len(oversized) == len(dataset)):
             raise self._too_long(f"{name}: the prompt of {name_rows(oversized)} (counting from 0)", max(lengths))
+        name = worded(name)  # a warning's arguments are left alone
         if self.truncation == "drop":
             logger.warning("%s: dropped %d of %d rows, %s", name, len(oversized), len(dataset), self._over_limit)
             return dataset.select(sorted(set(range(len(dataset))) - set(oversized)))

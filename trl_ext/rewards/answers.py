@@ -36,7 +36,7 @@ def final_answer(solution_str: str, ground_truth: object) -> float:
         1 if the answer is right, and else 0.
     """
     if ground_truth is None:
-        raise RewardError('it has no answer to compare with. Pass --answer_column, or add a column "ground_truth"')
+        raise RewardError('it has no answer to compare with. Add a column "ground_truth" (--answer_column names one)')
     text = without_reasoning(solution_str)
     if _MARK in text:
         stated = text.rpartition(_MARK)[2].strip().partition("\n")[0]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from trl_ext.data.prompts import Prompt
-from trl_ext.errors import RewardError, UsageError, name_rows
+from trl_ext.errors import RewardError, UsageError, name_rows, worded
 from trl_ext.generation.awaiting import awaited
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.models.memory import advising
@@ -32,9 +32,9 @@ logger = logging.getLogger(__name__)
 MANAGERS = ("naive", "prime", "dapo", "batch")
 _LARGEST_REWARD = 3e38  # finite in float32
 _MEMORY_ADVICE = (
-    "To need less, give its model a smaller batch_size or max_length (--reward_max_length), or bfloat16 weights "
-    "(--reward_dtype); or score fewer completions at a time in your own function. Checkpoints are kept: add "
-    "resume_from_checkpoint=auto."
+    "To need less, give its model a smaller batch_size or max_length (--reward_max_length), or set "
+    "dtype (--reward_dtype) to bfloat16; or score fewer completions at a time in your own function. Checkpoints are "
+    "kept: add resume_from_checkpoint=auto."
 )
 
 
@@ -88,11 +88,8 @@ class ManagedReward:
     def start(self, inputs: RewardInputs) -> list[Any]:
         """Call it, for each row or once for all. Each call gives a result, an exception, or something to await."""
         if self._takes_ground_truth and not {"reward_model", "ground_truth"} & inputs.columns.keys():
-            warnings.warn(
-                f'{self.name} gets None as its ground truth: the data has no column "ground_truth" or "reward_model". '
-                "On the command line, --answer_column names another.",
-                stacklevel=1,
-            )
+            lack = 'the data has no column "ground_truth" or "reward_model" (--answer_column names another)'
+            warnings.warn(f"{self.name} gets None as its ground truth: {worded(lack)}.", stacklevel=1)
         if self.is_row_scorer:
             calls = [(arguments,) for arguments in _scorer_arguments(inputs)]
             if self._pool:
@@ -142,7 +139,7 @@ class ManagedReward:
     def _raise_if_out_of_memory(self, result: Any) -> None:
         """That is no fault of a row. Paid `reward_on_error`, it would teach the policy whatever fills less memory."""
         if isinstance(result, torch.OutOfMemoryError):
-            with advising(f"scoring with {self.name}", _MEMORY_ADVICE):
+            with advising(f"scoring with {self.name}", worded(_MEMORY_ADVICE)):
                 raise result
 
     def _as_grade(self, outcome: Any, row: int) -> Grade | BaseException:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from trl_ext.data.prompts import Prompt
-from trl_ext.errors import RewardError, UsageError
+from trl_ext.errors import RewardError, UsageError, worded
 from trl_ext.generation.texts import Completion
 from trl_ext.rewards.chat_server import KEY_VARIABLE, ChatServer, NoReply
 from trl_ext.rewards.instructor import Instructor
@@ -185,7 +185,7 @@ class RemoteJudgeInstructor(Instructor):
                 f"max_unreadable={self._allowed_share:g}. The last: {failures[-1]}. Mend the server or the rubric, or "
                 "raise max_unreadable (--judge_max_unreadable)."
             )
-            logger.warning("%s Nothing of this batch is scored.", self._fault)
+            logger.warning("%s Nothing of this batch is scored.", worded(self._fault))
         elif failures:
             message = "%s gave no score in %d of %d requests. The last: %s."
             logger.warning(message, judge, len(failures), len(questions), failures[-1])

@@ -14,7 +14,15 @@ from typing import Any, NoReturn, get_args, get_type_hints
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from trl import TrlParser
 
-from trl_ext.errors import UsageError, as_usage_error, did_you_mean, exit_on_mistake, require_extra
+from trl_ext.errors import (
+    UsageError,
+    as_usage_error,
+    declare_flags,
+    did_you_mean,
+    exit_on_mistake,
+    require_extra,
+    worded,
+)
 from trl_ext.scripts.config_file import read_config
 from trl_ext.scripts.option_help import format_help
 from trl_ext.scripts.threads import undo_launchers_thread_limit
@@ -73,6 +81,8 @@ def parse_options(
         print(format_help(parser.prog, description, classes, defaults, training_only, flags["help"]))
         sys.exit(0)
     from_file = read_config(flags.pop("config"), actions, hints, training_only) if "config" in flags else {}
+    # What the file sets is called by its key there.
+    declare_flags(hints.keys() - {*training_only} - (from_file.keys() - flags.keys()), (from_file | flags).values())
     chosen = merge(defaults, from_file, flags)
     if adapt_defaults:
         chosen = merge(defaults, adapt_defaults(chosen), from_file, flags)
@@ -94,14 +104,22 @@ def run_script(main: Callable[[], object]) -> None:
     """Run a recipe or command: notices on the terminal, and a user's mistake as one message."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(message)s"))
+    handler.addFilter(_word_warning)
     logger = logging.getLogger("trl_ext")
     logger.addHandler(handler)
     logger.propagate = False
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {worded(str(message))}\n"
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     undo_launchers_thread_limit()
     with exit_on_mistake(), script_scope():
         main()
+
+
+def _word_warning(record: logging.LogRecord) -> bool:
+    """Its template alone, since the arguments may be the user's text."""
+    if record.levelno >= logging.WARNING:
+        record.msg = worded(str(record.msg))
+    return True
 
 
 def _number_reader(kind: Any, is_optional: bool) -> Callable[[str], Any]:

@@ -144,7 +144,7 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
     if not all(map(is_unfinished, list_checkpoints(run))):
         raise UsageError(
             f"Every checkpoint in {run} is damaged. Restore one from a copy; or, to start again, leave out "
-            "--resume_from_checkpoint and pass another --output_dir."
+            "resume_from_checkpoint and pass another output_dir."
         )
     if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists() and not _results(run)):
         logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
@@ -157,8 +157,8 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
 def refuse_used_folder(output_dir: Path) -> None:
     if found := _results(output_dir):
         raise UsageError(
-            f"{output_dir} already holds a run ({found[0].name}). Pass another --output_dir, "
-            "--resume_from_checkpoint to go on with it, or --overwrite_output_dir to delete it."
+            f"{output_dir} already holds a run ({found[0].name}). Pass another output_dir, "
+            "resume_from_checkpoint to go on with it, or overwrite_output_dir to delete it."
         )
 
 
@@ -168,7 +168,7 @@ def refuse_deleting_inputs(output_dir: Path, inputs: Iterable[str | None]) -> No
     for name in filter(None, inputs):
         if Path(name).resolve() in doomed:
             raise UsageError(
-                f"overwrite_output_dir would delete {name}, which this run starts from. Pass another --output_dir."
+                f"overwrite_output_dir would delete {name}, which this run starts from. Pass another output_dir."
             )
 
 

@@ -79,5 +79,5 @@ class SaveOnSignal(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._agreed:
-            logger.warning("Stopped at step %d. Add --resume_from_checkpoint to go on.", state.global_step)
+            logger.warning("Stopped at step %d. Add resume_from_checkpoint to go on.", state.global_step)
             raise SystemExit(128 + self._agreed)

@@ -227,7 +227,7 @@ class RunOptions(BaseConfig):
             self.use_cpu: bool = True
         launcher_choice = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if self.bf16 is False and not self.fp16 and launcher_choice == "bf16":
-            raise UsageError("bf16 is false, and accelerate's config asks for bf16. Launch with --mixed_precision no.")
+            raise UsageError("bf16 is false, and accelerate's config turns it on. Launch with `--mixed_precision no`.")
         if self.bf16 is None:
             if self.fp16 or launcher_choice != "no":
                 self.bf16 = not self.fp16 and launcher_choice == "bf16"

@@ -24,6 +24,4 @@ class SaveOnRewardFault(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._fault:
-            raise RewardError(
-                f"{self._fault} Step {state.global_step} is saved: add --resume_from_checkpoint to go on."
-            )
+            raise RewardError(f"{self._fault} Step {state.global_step} is saved: add resume_from_checkpoint to go on.")

@@ -22,7 +22,7 @@ from transformers.trainer_utils import TrainOutput, rotate_checkpoints
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.callbacks import ask_callbacks
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, worded
 from trl_ext.models.precision import keep_master_weights, match_partitioned_weights
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
@@ -271,10 +271,8 @@ class RunTrainer(_BaseTrainer):
                 self.args.save(folder)
                 checkpoints.seal(folder, {**self._placement(), "wandb_id": self._wandb_id})
         except Exception as error:
-            error.add_note(
-                f"{folder} could not be saved; is the disk full? Earlier checkpoints are untouched, and "
-                "--resume_from_checkpoint finds the last whole one."
-            )
+            way_out = worded("Earlier checkpoints are untouched, and resume_from_checkpoint finds the last whole one.")
+            error.add_note(f"{folder} could not be saved; is the disk full? {way_out}")
             raise
         if self.args.should_save:
             for unfinished in filter(checkpoints.is_unfinished, checkpoints.list_checkpoints(run)):

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, worded_for_form
 from trl_ext.webui.form.config_files import write_config
 from trl_ext.webui.form.plan import Plan
 from trl_ext.webui.form.probes import check_options
@@ -42,7 +42,7 @@ def run_check(plan: Plan) -> dict[str, Any]:
         "title": next((line for line in lines if line.startswith("Mean reward")), ""),
         "header": [" ".join(parts).strip() for parts in zip(*header, strict=True)],
         "rows": rows,
-        "warnings": re.findall(r"^warning: (.*)", printed, re.MULTILINE),
+        "warnings": [worded_for_form(each) for each in re.findall(r"^warning: (.*)", printed, re.MULTILINE)],
         "output": printed,
     }
 

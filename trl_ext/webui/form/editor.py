@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, worded_for_form
 from trl_ext.verl import from_verl, to_verl
 from trl_ext.webui.form.commands import launch_lines, write_command
 from trl_ext.webui.form.config_files import draft_of, read_config, write_config
@@ -108,14 +108,9 @@ def _findings(plan: Plan, errors: list[str], errors_of: Callable[[Plan], list[st
         latest.sort(key=lambda name: plan.recipe.fields[name].kind == "switch")  # without it, its options go too
         quoted = [name for name in latest if any(len(line) > 3 and line in error for line in texts[name].split("\n"))]
         causes = named or quoted[:1] or islice((name for name in latest[:_MOST_TRIES] if is_behind(name, error)), 1)
-        messages.append(_in_the_forms_words(error, plan))
+        messages.append(worded_for_form(error))
         faults = dict.fromkeys([name for name in named if name in texts] or causes, messages[-1]) | faults
     return {"errors": messages, "faults": faults}
-
-
-def _in_the_forms_words(message: str, plan: Plan) -> str:
-    message = re.sub(r"\bPass (?=(another )?--\w)", "Set ", message)
-    return re.sub(r"(?<![\w'])--(\w+)", lambda flag: flag[flag[1] in plan.recipe.fields], message)
 
 
 def load_preset(recipe: Recipe, name: str) -> tuple[Draft, list[str]]:

@@ -26,7 +26,7 @@ from transformers import PreTrainedModel, dynamic_module_utils
 
 from trl_ext.data.files import existing
 from trl_ext.dialogue.imitation import ImitationOptions
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, in_a_command
 from trl_ext.models.internals import built_from
 from trl_ext.ppo.inputs import check_policy
 from trl_ext.rewards.named import dotted_name
@@ -127,6 +127,7 @@ def _outcome(recipe: str, options: Options) -> Rehearsal:
 # In the other process
 
 
+@in_a_command()
 def _build_trainer(recipe: str, options: Options, folder: Path) -> Rehearsal:
     _go_without_weights()
     os.chdir(folder)

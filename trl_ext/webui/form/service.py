@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, in_a_command, worded_for_form
 from trl_ext.webui.form import editor, probes
 from trl_ext.webui.form.checking import run_check
 from trl_ext.webui.form.config_files import read_config
@@ -20,6 +20,7 @@ class Service:
         self._is_trusted, self._runs_dir = is_trusted, runs_dir
         all_recipes()  # now, since two threads that import transformers at once can each see half of it
 
+    @in_a_command()
     def answer(self, question: Any) -> dict[str, Any]:
         """Whatever goes wrong is the answer's "failure"."""
         try:
@@ -31,7 +32,7 @@ class Service:
                 raise UsageError("This page cannot do that. It only writes configs.")
             return self._use_machine(question)
         except (Exception, SystemExit) as error:  # a user's reward file may do anything
-            return {"failure": explain(error)}
+            return {"failure": worded_for_form(explain(error))}
 
     def _write_config(self, question: dict[str, Any]) -> dict[str, Any] | None:
         text = str(question.get("text", ""))

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from trl_ext.errors import worded_for_form
+
 _TAIL_BYTES = 64_000
 _TAIL_LINES = 200
 _ESCAPES = re.compile(r"\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
@@ -34,7 +36,7 @@ def read_tail(path: Path, start: int = 0) -> str:
 
 
 def last_error(text: str) -> str | None:
-    """A recipe's `error:` message, or else the last exception."""
+    """A recipe's `error:` message in the form's words, or else the last exception."""
     found = _MESSAGE.findall(text)
-    messages = [own for own, _ in found if own] or [exception for _, exception in found]
+    messages = [worded_for_form(own) for own, _ in found if own] or [exception for _, exception in found]
     return messages[-1] if messages else None

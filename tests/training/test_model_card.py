@@ -1,12 +1,17 @@
 """The card's code writes what evaluation writes, whatever the model inherited."""
 
+import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset
 
 from tests import tiny
+from tests.scripts.recipes import QUICK, call
+from tests.training.test_uploads import PUSH, PUSH_FLAGS, hub  # noqa: F401
 from trl_ext.training.evaluator import load_evaluator
 from trl_ext.training.model_card import model_card
 
@@ -15,6 +20,8 @@ INHERITED = {
     **{"do_sample": True, "repetition_penalty": 2.0, "forced_eos_token_id": 2, "suppress_tokens": [8, 9]},
 }
 DOCUMENTS = ["a", "b c", "cat sat. d", "yes no dog"]
+LONG = ["a b c d cat dog sat. ran. yes no", "no yes dog dog b a cat c d ran. a", "d d cat b yes sat. c no"]
+WITH_A_LONG_WORD = [*tiny.WORDS[:-1], "abcdef"]  # StopStringCriteria probes with it
 
 
 def saved(folder, kind, **tokenizer_options):
@@ -58,8 +65,67 @@ def test_the_example_writes_what_predict_does(tmp_path, capsys, kind, options):
     assert any(expected) and [printed(card, document, capsys) for document in DOCUMENTS] == expected
 
 
+def assert_prints_the_predictions(card, run, capsys):
+    lines = Path(run, "predictions/eval-step-1.jsonl").read_text().splitlines()
+    evaluated = [json.loads(line)["prediction"].strip() for line in lines]
+    assert len(set(evaluated)) > 1, "The outputs must depend on the prompt."
+    assert [printed(Path(card).read_text(), document, capsys) for document in DOCUMENTS + LONG] == evaluated
+    return evaluated
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "tokenizer_options", "flags"),
+    [
+        ("bart", {}, ["--prompt_template", "c {document} d", "--truncation", "right"]),
+        ("llama", {"chat": True}, ["--system_prompt", "yes", "--truncation", "left", "--max_prompt_length", 12]),
+        ("gpt2", {"adds_bos": True}, ["--prompt_template", "<s> {document}", "--truncation", "middle", "--use_peft"]),
+        ("llama", {"words": WITH_A_LONG_WORD}, ["--generation_kwargs", '{"stop_strings": ["cat", "d"]}']),
+    ],
+    ids=["seq2seq", "chat", "lora", "stop-strings"],
+)
+def test_a_runs_cards_print_its_predictions(tmp_path, monkeypatch, capsys, hub, kind, tokenizer_options, flags):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    base, _ = saved(tmp_path / "path/to/base_model", kind, **tokenizer_options)
+    Dataset.from_dict({"document": DOCUMENTS + LONG, "summary": ["cat sat."] * 7}).to_json("rows.jsonl")
+    call(
+        *("recipes/summarize_ppo.py", *QUICK, *PUSH_FLAGS, "--model_name_or_path", base, "--output_dir", "run"),
+        *("--train_file", "rows.jsonl", "--eval_file", "rows.jsonl", "--prompt_template", "{document} b"),
+        *("--max_prompt_length", 7, "--max_steps", 1, "--steps_per_generation", 1, "--learning_rate", 0.05),
+        *("--keep_model", "last", "--save_strategy", "no", *flags),
+    )
+    call("trl_ext/commands/export.py", "--model_name_or_path", "run", "--output_dir", "exported")
+    shutil.copytree(hub.commits[-1], "me/model")
+    for card in ("exported/README.md", "me/model/README.md"):
+        evaluated = assert_prints_the_predictions(card, "run", capsys)
+    assert "--generation_kwargs" not in flags or any(text.endswith("d") and len(text.split()) < 6 for text in evaluated)
+
+
+def test_a_push_from_python_prompts_with_plain_text_if_the_run_did(tmp_path, monkeypatch, capsys, hub):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    rows = Dataset.from_dict({"prompt": DOCUMENTS + LONG})
+    given = {"processing_class": tiny.tokenizer(chat=True), "eval_dataset": rows}
+    trainer = tiny.trained("run", saved(tmp_path / "base", "llama")[1], given=given, max_steps=1, **PUSH)
+    trainer.evaluate()
+    trainer.save_model()
+    shutil.copytree(hub.commits[-1], "me/model")
+    assert_prints_the_predictions("me/model/README.md", "run", capsys)
+
+
+@pytest.mark.parametrize(
+    ("usage", "arguments"),
+    [({"data_dir": None}, ""), ({"data_dir": "/home/me/woz"}, ", 'path/to/data'"), ({}, ", 'path/to/data'")],
+    ids=["built-in", "own", "unknown"],
+)
+def test_a_dialogue_policy_gets_its_data_folder_but_not_the_runs_path(usage, arguments):
+    tokenizer = tiny.tokenizer()
+    tokenizer.init_kwargs["dialogue_policy"] = True
+    card = model_card("me/model", tiny.model(), tokenizer, usage, {})
+    assert f"DialoguePolicy.from_pretrained('me/model'{arguments})" in card and "woz" not in card
+
+
 def test_stop_strings_get_the_tokenizer_and_columns_a_note(tmp_path, capsys):
-    name, model = saved(tmp_path, "gpt2", words=[*tiny.WORDS[:-1], "abcdef"])  # StopStringCriteria probes with it
+    name, model = saved(tmp_path, "gpt2", words=WITH_A_LONG_WORD)
     usage = {"max_completion_length": 8, "prompt_template": "{title} {document}"}
     whole = printed(model_card(name, model, tiny.tokenizer(), usage, {}), "a", capsys).split()
     usage["eval_generation_kwargs"] = {"stop_strings": [whole[0]]}

@@ -11,6 +11,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 import transformers.trainer
+from datasets import Dataset
 from huggingface_hub import CommitInfo
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, Trainer
@@ -136,14 +137,19 @@ def _gather(
         tokenizer.save_pretrained(copy)  # only it knows the names of its files
     clean_settings(copy)
 
-    report = public_report(read_report(folder / REPORT_FILE)) if (folder / REPORT_FILE).exists() else {}
+    private = read_report(folder / REPORT_FILE) if (folder / REPORT_FILE).exists() else {}
+    report = public_report(private)
     if report.get("steps") == trainer.state.global_step:
         store_report(copy, report)
     else:  # its scores are those of other weights
         report = {}
     options = trainer.args.stored_options()
     report = {"config": public_report({"config": options})["config"]} | report
-    card = model_card(trainer.hub_model_id, model, tokenizer, report["config"] | options, report, **of_the_card)
+    usage = private.get("config", {}) | options
+    prompt = trainer.train_dataset[0].get("prompt") if isinstance(trainer.train_dataset, Dataset) else None
+    if prompt:  # a Python caller's run has no flag that says so
+        usage["use_chat_template"] = not isinstance(prompt, str)
+    card = model_card(trainer.hub_model_id, model, tokenizer, usage, report, **of_the_card)
     (copy / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -9,13 +9,9 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext import __version__
-from trl_ext.data.chats import end_of_turn_id
-from trl_ext.data.templates import names_in, split_template
-from trl_ext.generation.texts import text_decoder
-from trl_ext.models.positions import decoder_start
 from trl_ext.rewards.text_formats import read_mark
 from trl_ext.training.publishing import hub_id
-from trl_ext.training.setups import evaluation_limits
+from trl_ext.training.usage_example import usage_example
 
 
 def model_card(
@@ -60,7 +56,7 @@ def model_card(
         parts.append(f"```python\n{code}\n```")
     elif tokenizer is None or is_ranker:
         parts.append(f"```python\nfrom trl_ext.slateq import Ranker\n\nranker = Ranker.from_pretrained({name!r})\n```")
-    elif is_adapter and not hub_id(model.active_peft_config.base_model_name_or_path):
+    elif is_reward and is_adapter and not hub_id(model.active_peft_config.base_model_name_or_path):
         parts.append(
             "This is an adapter for a model that is not on the Hub. Load that model, and then call "
             f"`peft.PeftModel.from_pretrained(model, {name!r})`."
@@ -69,10 +65,15 @@ def model_card(
         reward = "ProcessRewardInstructor" if scores_steps else "RewardModel"
         parts.append(f"```python\nfrom trl_ext.rewards import {reward}\n\nreward = {reward}({name!r})\n```")
     elif "dialogue_policy" in tokenizer.init_kwargs:
-        code = f"from trl_ext.dialogue import DialoguePolicy\n\npolicy = DialoguePolicy.from_pretrained({name!r})"
+        is_of_the_town = "data_dir" in usage and not usage["data_dir"]  # a push before the report does not know
+        arguments = repr(name) if is_of_the_town else f"{name!r}, 'path/to/data'"
+        code = f"from trl_ext.dialogue import DialoguePolicy\n\npolicy = DialoguePolicy.from_pretrained({arguments})"
         parts.append(f"```python\n{code}\n```")
+        if not is_of_the_town:
+            parts.append("The second argument is the data folder that the policy was trained with.")
     else:
-        parts.append(_example(name, model, tokenizer, usage))
+        code, remarks = usage_example(name, model, tokenizer, usage)
+        parts += [f"```python\n{code}\n```", *map(_plain, remarks)]
     if "steps" in report:
         method = "SlateQ" if is_ranker else "Supervised training"
         if is_ppo:
@@ -97,80 +98,6 @@ def model_card(
 def _plain(text: str) -> str:
     """Users' names stay text in Markdown."""
     return re.sub(r"[\\`*\[\]<>|&$~!#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
-
-
-def _example(
-    name: str, model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase, usage: Mapping[str, Any]
-) -> str:
-    is_encoder_decoder = model.config.is_encoder_decoder
-    auto_class = "AutoModelForSeq2SeqLM" if is_encoder_decoder else "AutoModelForCausalLM"
-    as_chat = bool(tokenizer.chat_template) and usage.get("use_chat_template") is not False
-    texts = list(split_template(usage.get("prompt_template")))
-    settings = _generation_settings(model, tokenizer, usage, as_chat)
-    arguments = "".join(f"    {key}={value!r},\n" for key, value in settings.items())
-    start = len(decoder_start(model)) if is_encoder_decoder else "inputs['input_ids'].shape[1]"
-    decode = text_decoder(tokenizer, settings["eos_token_id"])
-    special = (token for token, added in tokenizer.added_tokens_decoder.items() if added.special)
-    hidden = sorted(token for token in special if not decode([token]))
-    answer = ".rpartition('</think>')[2]" * ("</think>" in tokenizer.get_added_vocab())
-    code = (
-        f"from transformers import {auto_class}, AutoTokenizer, GenerationConfig\n\n"
-        f"tokenizer = AutoTokenizer.from_pretrained({name!r})\n"
-        f"model = {auto_class}.from_pretrained({name!r}, dtype='float32')\n"
-        "# As in evaluation. Replaced whole, since `generate` fills any gap from the base model's settings.\n"
-        f"model.generation_config = GenerationConfig(\n{arguments})\n"
-        "document = 'Your text.'\n"
-        f"inputs = {_encoding(texts, usage, as_chat)}\n"
-        f"output = model.generate(**inputs{', tokenizer=tokenizer' * ('stop_strings' in settings)})\n"
-        f"ids = [token for token in output[0, {start} :].tolist() if token not in {hidden}]\n"
-        f"print(tokenizer.decode(ids){answer}.strip())"
-    )
-    notes = []
-    columns = dict.fromkeys(f"{{{name}}}" for text in texts for name in names_in(text) if name.isidentifier())
-    if columns:
-        notes.append(f"Where {_plain(', '.join(columns))} in the prompt names a column, put in your row's value.")
-    if usage.get("max_prompt_length"):
-        notes.append(f"Prompts were held to {usage['max_prompt_length']} tokens, and this code cuts none.")
-    return "\n\n".join([f"```python\n{code}\n```", *notes])
-
-
-def _encoding(texts: list[str], usage: Mapping[str, Any], as_chat: bool) -> str:
-    """Code for the prompt's tokens. `texts` stand around the document."""
-    system = usage.get("system_prompt")
-    if system and not as_chat:
-        texts = [f"{system}\n\n{texts[0]}", *texts[1:]]
-    terms = [term for text in texts for term in ("document", text and repr(text))]
-    prompt = " + ".join(filter(None, terms[1:]))
-    if not as_chat:
-        return f"tokenizer({prompt}, return_tensors='pt', return_token_type_ids=False)"
-    first = f"{{'role': 'system', 'content': {system!r}}}, " if system else ""
-    settings = {"add_generation_prompt": True, "return_tensors": "pt"} | (usage.get("chat_template_kwargs") or {})
-    return f"tokenizer.apply_chat_template([{first}{{'role': 'user', 'content': {prompt}}}], **{settings!r})"
-
-
-def _generation_settings(
-    model: PreTrainedModel | PeftModel, tokenizer: PreTrainedTokenizerBase, usage: Mapping[str, Any], as_chat: bool
-) -> dict[str, Any]:
-    """Evaluation's decoding, in the terms of `generate`."""
-    length, constraints = evaluation_limits(usage)
-    settings = {"max_new_tokens": length, "num_beams": usage.get("eval_num_beams", 1), "do_sample": False}
-    if usage.get("eval_temperature"):
-        settings |= {"do_sample": True, "temperature": float(usage["eval_temperature"])}
-        settings |= {"top_k": usage.get("eval_top_k", 0), "top_p": usage.get("eval_top_p", 1.0)}
-    settings |= {name: value for name, value in constraints.items() if value}
-    stops: list[Any] = [constraints.get("eos_token_id")]
-    if stops == [None]:
-        end_of_turn = end_of_turn_id(tokenizer) if as_chat else None
-        stops = [end_of_turn, tokenizer.eos_token_id, model.generation_config.eos_token_id]
-    stops.append(settings.pop("stop_token_ids", None))
-    stop_ids = {token for each in stops for token in (each if isinstance(each, list | tuple) else [each])}
-    settings |= {"eos_token_id": sorted(stop_ids - {None}), "pad_token_id": tokenizer.pad_token_id}
-    if model.config.is_encoder_decoder:
-        settings["decoder_start_token_id"], *forced = decoder_start(model)
-        if forced:  # `generate` counts it among the new tokens
-            settings["forced_bos_token_id"] = forced[0]
-            settings |= {name: settings[name] + 1 for name in ("max_new_tokens", "min_new_tokens") if name in settings}
-    return settings
 
 
 def _table(scores: Mapping[str, Any]) -> str:

@@ -51,8 +51,14 @@ def load_model_and_tokenizer(
     return policy, tokenizer
 
 
+def prompt_limit(model: Policy, max_prompt_length: int | None, new_tokens: int) -> int | None:
+    """The most tokens of a prompt that also leave the model room for the longest completion."""
+    positions = max_tokens(model, "decoder")
+    room = max_tokens(model) if model.config.is_encoder_decoder else positions and positions - new_tokens
+    return min(filter(None, (max_prompt_length, room)), default=None)
+
+
 def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenizerBase) -> PromptEncoder:
-    """An encoder whose limit also leaves the model room for the longest completion."""
     new_tokens = max(args.max_completion_length, args.eval_max_completion_length or 0)
     is_encoder_decoder, positions = model.config.is_encoder_decoder, max_tokens(model, "decoder")
     start_length = len(decoder_start(model)) if is_encoder_decoder else 1
@@ -61,7 +67,5 @@ def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenize
             f"The model has {positions} positions, too few for max_completion_length={new_tokens}. "
             f"Lower it, and eval_max_completion_length, to {positions - start_length} or less."
         )
-    room = max_tokens(model) if is_encoder_decoder else positions and positions - new_tokens
-    limit = min(filter(None, (args.max_prompt_length, room)), default=None)
-    frame = split_template(args.prompt_template)
+    limit, frame = prompt_limit(model, args.max_prompt_length, new_tokens), split_template(args.prompt_template)
     return PromptEncoder(tokenizer, limit, args.truncation, frame, args.system_prompt, args.chat_template_kwargs or {})

@@ -1,8 +1,10 @@
 import json
 import re
 
+import pytest
+
 from tests.conformance.architectures import ARCHITECTURES
-from tests.records import form_outlines, model_table, option_reference, public_names
+from tests.records import api_reference, form_outlines, model_table, option_reference, public_names
 
 
 def test_no_public_name_is_lost_changed_or_added_unnoticed():
@@ -11,8 +13,9 @@ def test_no_public_name_is_lost_changed_or_added_unnoticed():
     assert not sorted(present - promised), "These become promises. If that is meant, run `make records`."
 
 
-def test_the_option_reference_is_current():
-    assert option_reference.PATH.read_text(encoding="utf-8") == option_reference.generate(), "Run `make records`."
+@pytest.mark.parametrize("reference", [option_reference, api_reference], ids=["options", "api"])
+def test_the_reference_is_current(reference):
+    assert reference.PATH.read_text(encoding="utf-8") == reference.generate(), "Run `make records`."
 
 
 def test_the_table_of_models_is_current():

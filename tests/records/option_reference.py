@@ -42,13 +42,14 @@ def generate():
     parts = [_INTRODUCTION, "## Commands", *commands, "## Options"]
     for owner in sorted(groups, key=lambda owner: owner.__name__ not in trl_ext.__all__):
         rows = [
-            (f"`{one.name}`", one.default and f"`{one.default}`", _text(one.help)) for one in groups[owner].values()
+            (f"`{one.name}`", one.default and f"`{one.default}`", as_markdown(one.help))
+            for one in groups[owner].values()
         ]
         parts += [f"### {_heading(owner)}", _table(("option", "default", "meaning"), rows)]
     parts.append("## Inherited options that are refused")
     for name, refused in refusals.items():
         reasons = dict.fromkeys(refused.values())
-        rows = [(_listed(key for key in refused if refused[key] == reason), _text(reason)) for reason in reasons]
+        rows = [(_listed(key for key in refused if refused[key] == reason), as_markdown(reason)) for reason in reasons]
         parts.append(_table((f"in `{name}`", "because"), rows))
     return "\n\n".join(parts) + "\n"
 
@@ -63,7 +64,7 @@ def _listed(names):
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _text(text):
+def as_markdown(text):
     return re.sub(r"(`[^`]*`)|[<*]", lambda found: found[1] or f"\\{found[0]}", text)
 
 

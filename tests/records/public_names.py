@@ -21,8 +21,9 @@ from trl_ext.scripts.option_help import describe
 from trl_ext.shipped import ACCELERATE_CONFIGS, RECIPE_CONFIGS, RECIPES
 
 PATH = ROOT / "tests" / "records" / "public_names.txt"
-# The architecture page is for contributors, and shows private names.
-_PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "architecture.md")]
+# The architecture page is for contributors, and shows private names. The API reference follows from these.
+_LEFT_OUT = ("architecture.md", "api.md")
+_PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name not in _LEFT_OUT)]
 _SCRIPTS = [*(ROOT / "examples").glob("*.py"), *RECIPES.glob("*.py")]
 # A saved ranker holds a loader, which imports from the package as a user's script does.
 _SAVED_LOADERS = [*(ROOT / "tests" / "fixtures").rglob("modeling_*.py")]
@@ -109,15 +110,15 @@ def _command_line():
 
 def _promises(path, value):
     if inspect.isfunction(value):
-        yield path + _parameters(value)
+        yield path + parameters(value)
         yield from (f"{path}().{name}" for name in _result_fields(value))
         return
     if issubclass(value, TrainingArguments):
         yield from (f"{path}.{one.name} = {one.default}".strip() for one in describe(value, {}) if not one.is_inherited)
     if init := constructor(value):
-        yield path + _parameters(init)
+        yield path + parameters(init)
     for name, member in members(value):
-        yield f"{path}.{name}{_parameters(member) if callable(member) else ''}"
+        yield f"{path}.{name}{parameters(member) if callable(member) else ''}"
 
 
 def _result_fields(function):
@@ -127,7 +128,7 @@ def _result_fields(function):
     return [name for name in names if documents & _showing(rf"\.{name}\b")]
 
 
-def _parameters(function):
+def parameters(function):
     """Without annotations, which may change freely. A default that is no plain value shows as `...`."""
 
     def bare(one):

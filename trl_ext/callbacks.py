@@ -32,7 +32,7 @@ class LearnCallback(TrainerCallback):
             control: The trainer's control flags, as in other callback events.
             model: The model that is being trained.
             batch: For PPO, at least `completion_ids`, `completion_mask`, `token_rewards` and `advantages`, each
-                `(batch, tokens)`. docs/metrics.md lists all of PPO's keys, and docs/slateq.md those of SlateQ.
+                `(batch, tokens)`. docs/ppo.md lists all of PPO's keys, and docs/slateq.md those of SlateQ.
             result: Put numbers here to log them as `custom_metrics/<key>`, averaged over the batches and ranks that
                 gave one.
             **kwargs: Accept these in an override, so that it goes on working if the event gains arguments.

@@ -34,7 +34,7 @@ def test_without_candidates_there_is_no_estimate_and_the_report_says_why(tmp_pat
     trainer = make_trainer(tmp_path, train_dataset=GOOD + POOR, eval_dataset=GOOD + POOR)
     metrics = trainer.measure()
     assert [name for name in metrics if name.endswith("_reward")] == ["logged_reward"]
-    assert "--all_candidates" in conclusions(trainer.model, metrics)["off_policy_notes"][0]
+    assert "all_candidates" in conclusions(trainer.model, metrics)["off_policy_notes"][0]
 
 
 def test_a_lone_impression_is_held_against_the_rankers_item_at_its_position(tmp_path):

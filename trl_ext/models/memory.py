@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from trl_ext.errors import worded
+
 SMALLER_MODEL = "train a LoRA adapter on bfloat16 weights, or shard the model with deepspeed_zero3.yaml"
 _OPENING = "Memory ran out while "
 
@@ -16,5 +18,5 @@ def advising(doing: str, advice: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         if not any(note.startswith(_OPENING) for note in getattr(error, "__notes__", ())):
-            error.add_note(f"{_OPENING}{doing}. {advice}")
+            error.add_note(f"{_OPENING}{doing}. {worded(advice)}")
         raise

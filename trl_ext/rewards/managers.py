@@ -139,7 +139,7 @@ class ManagedReward:
     def _raise_if_out_of_memory(self, result: Any) -> None:
         """That is no fault of a row. Paid `reward_on_error`, it would teach the policy whatever fills less memory."""
         if isinstance(result, torch.OutOfMemoryError):
-            with advising(f"scoring with {self.name}", worded(_MEMORY_ADVICE)):
+            with advising(f"scoring with {self.name}", _MEMORY_ADVICE):
                 raise result
 
     def _as_grade(self, outcome: Any, row: int) -> Grade | BaseException:

@@ -11,7 +11,7 @@ from trl_ext.slateq.model.scores import Scores
 _ENOUGH_ROWS, _ENOUGH_CLICKS = 30, 10
 NO_CANDIDATES = (
     "There is no off-policy estimate: the logs have propensities, and do not say what else could have been shown. "
-    'Add "candidates", or pass --all_candidates if any item could.'
+    'Add "candidates", or set all_candidates if any item could.'
 )
 
 

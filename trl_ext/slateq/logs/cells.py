@@ -214,7 +214,7 @@ class Rows:
         if not holds:
             raise UsageError(
                 f"{self.source} {fault} (it has: {', '.join(self._found)}). "
-                "Rename the column, or name it with --log_columns NAME=YOURS."
+                "Rename the column, or map it in columns (--log_columns), as NAME=YOURS."
             )
 
     def refuse(self, number: int, fault: object) -> UsageError:

@@ -39,7 +39,9 @@ class SlateLogs(Steps):
         """Logs to train on, and `share` of the sessions held out."""
         sessions = np.unique(self.session)
         if len(sessions) < 2:
-            raise UsageError(f"{self.source} has one session, so none can be held out. Pass --eval_file.")
+            raise UsageError(
+                f"{self.source} has one session, so none can be held out. Pass eval_dataset (--eval_file)."
+            )
         count = min(max(round(share * len(sessions)), 1), len(sessions) - 1)
         is_held_out = np.isin(self.session, np.random.default_rng(0).permutation(sessions)[:count])
         return self._keep(~is_held_out), self._keep(is_held_out)
@@ -87,8 +89,8 @@ def read_logs(
     has_positions = "slate" in rows or "position" in rows
     if not has_positions:
         logger.warning(
-            '%s has no "position", so no position bias is learned. If users saw an order, name its column: '
-            "--log_columns position=YOURS.",
+            '%s has no "position", so no position bias is learned. If users saw an order, name its column in '
+            "columns (--log_columns), as position=YOURS.",
             rows.source,
         )
     is_lone = "slate" not in rows and "session_id" not in rows and "position" in rows
@@ -187,7 +189,7 @@ def _sessions(rows: Rows, records: list[Record]) -> list[list[Record]]:
     if "session_id" not in rows:
         logger.warning(
             '%s has no "session_id", so each row is a whole session, with no future to learn. If rows belong together, '
-            "name the column that joins them: --log_columns session_id=YOURS.",
+            "name the column that joins them in columns (--log_columns), as session_id=YOURS.",
             rows.source,
         )
     if "step" in rows:

@@ -104,7 +104,7 @@ def build_ranker(
         backbone = str(backbone)
     if isinstance(backbone, str) and (Path(backbone) / VOCABULARY_FILE).is_file():
         raise UsageError(
-            f'"{backbone}" holds a ranker, not a text model. To go on with its run, pass --resume_from_checkpoint; '
+            f'"{backbone}" holds a ranker, not a text model. To go on with its run, pass resume_from_checkpoint; '
             "to train it on other data, pass Ranker.from_pretrained(folder) to SlateQTrainer."
         )
     observation, rewards = sample.observation, np.abs(sample.reward[sample.reward != 0])
@@ -156,7 +156,7 @@ def _ids_to_embed(sample: Sample, described: list[str], args: SlateQConfig) -> d
         ids.pop("item_texts", None)  # as an id, a text says no more than the item's own id
     unread = [key for key in (*USER_KEYS, *ITEM_KEYS) if key in sample.observation and key not in [*ids, *described]]
     if not set(ITEM_KEYS) & {*ids, *described}:
-        raise UsageError("The candidates are given as texts alone. Pass a text model: --model_name_or_path.")
+        raise UsageError("The candidates are given as texts alone. Pass a text model as model (--model_name_or_path).")
     logger.info(
         "The ranker reads %s.%s",
         ", ".join([*described, *(f"{key} ({len(names)} ids)" for key, names in ids.items())]),

@@ -173,7 +173,7 @@ class Ranker(PreTrainedModel):
 
     def warn_of_missing_ids(self, inputs: Collection[str], source: str) -> None:
         if absent := sorted(self.vocabularies.keys() - inputs):
-            message = "This ranker reads %s, which %s lacks: every row counts as unseen. See --log_columns."
+            message = "This ranker reads %s, which %s lacks: every row counts as unseen. Rename that column."
             logger.warning(message, " and ".join(absent), source)
 
     @contextmanager

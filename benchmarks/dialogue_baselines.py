@@ -5,29 +5,43 @@ from collections.abc import Callable
 from random import Random
 
 from trl_ext.dialogue import words
-from trl_ext.dialogue.corpus import read_split
+from trl_ext.dialogue.corpus import Corpus
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, measure
 from trl_ext.dialogue.goals import Errand, goal_to_json, is_satisfiable
-from trl_ext.dialogue.rules import follow_rules
-from trl_ext.dialogue.user import MOST_ACTS
+from trl_ext.dialogue.mishearing import Mishearing
+from trl_ext.dialogue.rules import Rules
 from trl_ext.dialogue.values import UNKNOWN
 from trl_ext.scripts.report import print_table
 
 METRICS = ("success_rate", "completion_rate", "booking_rate", "inform_precision", "inform_recall", "turns", "reward")
-EVERY_FACT = " ".join(each for each in words.ACT_WORDS if each.startswith("inform_"))
 
 
-def baselines(seed: int) -> dict[str, Callable[[str], str]]:
+def baselines(database: Database, seed: int) -> dict[str, Callable[[str], str]]:
     """Policies without a model, which show what the simulator rewards."""
-    random = Random(seed)
+    random, rules, acts = Random(seed), Rules(database.ontology), words.vocabulary_of(database.ontology).acts
+    every_fact = " ".join(each for each in acts if each.startswith("inform_"))
+
+    def careful(state_text: str) -> str:
+        """Rules written for a noisy channel: read everything back, and ask for what may have been lost."""
+        state, reply = state_text.split(), rules(state_text).split()
+        if "matches_none" in state:
+            is_asked = any(each.startswith("did_request") for each in state)
+            again = [each.replace("told_", "request_") for each in state if each.startswith("told_")]
+            return words.NO_OFFER if is_asked or not again else " ".join(again)
+        if "booking_ready" in state and "asks_ref" not in state and "did_offer_book" not in state:
+            reply = [words.OFFER_BOOK if each == words.BOOK else each for each in reply]
+        lacking = [each.replace("lacks_", "request_") for each in state if each.startswith("lacks_")]
+        return " ".join(dict.fromkeys([*reply, words.CONFIRM, *lacking]))
+
     return {
-        "rules": follow_rules,
-        "dawdling": lambda state_text: "more" if random.random() < 0.25 else follow_rules(state_text),
-        "reciting": lambda state_text: f"{follow_rules(state_text)} {EVERY_FACT}",
-        "random": lambda _: " ".join(random.sample(words.ACT_WORDS, random.randint(1, MOST_ACTS))),
-        "random, up to ten acts": lambda _: " ".join(random.sample(words.ACT_WORDS, random.randint(1, 10))),
-        "blind reciting": lambda _: f"{EVERY_FACT} {words.BOOK}",
+        "rules": rules,
+        "careful rules": careful,
+        "dawdling": lambda state_text: "more" if random.random() < 0.25 else rules(state_text),
+        "reciting": lambda state_text: f"{rules(state_text)} {every_fact}",
+        "random": lambda _: " ".join(random.sample(acts, random.randint(1, 4))),
+        "random, up to ten acts": lambda _: " ".join(random.sample(acts, random.randint(1, 10))),
+        "blind reciting": lambda _: f"{every_fact} {words.BOOK}",
         "silent": lambda _: "",
         "goodbye": lambda _: "bye",
     }
@@ -42,11 +56,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir")
     parser.add_argument("--split", default="test")
+    parser.add_argument("--mishear_rate", type=float, default=0.0)
     options = parser.parse_args()
-    database = Database.load(options.data_dir)
-    dialogues = read_split(options.data_dir, options.split, database)
+    corpus = Corpus.load(options.data_dir, options.split)
+    database = Database.load(options.data_dir, corpus.usages())
+    dialogues, _ = corpus.read(database)
     rows = [{"goal": goal_to_json(dialogue.goal)} for dialogue in dialogues]
-    results = {name: measure(DialogueEnvironment(database), write, rows) for name, write in baselines(seed=0).items()}
+    noise = Mishearing(options.mishear_rate, database, [each.goal for each in dialogues])
+    environment = DialogueEnvironment(database, mishearing=noise)
+    results = {name: measure(environment, write, rows) for name, write in baselines(database, 0).items()}
     table = [[name, *(result.get(metric) for metric in METRICS)] for name, result in results.items()]
     print_table(f"{len(rows)} {options.split} goals", ["policy", *METRICS], table)
     unsatisfiable = [dialogue.name for dialogue in dialogues if not is_satisfiable(dialogue.goal, database)]

@@ -16,7 +16,7 @@ from trl_ext.models.loading import load_config, load_tokenizer
 from trl_ext.scripts import trained
 from trl_ext.scripts.dialogue_options import DialogueData, DialogueModel, goal_rows, varied_goal_rows
 from trl_ext.scripts.dialogue_run import evaluate_and_report, train_and_report
-from trl_ext.scripts.dialogue_start import starting_policy
+from trl_ext.scripts.dialogue_start import starting_policy, trained_domains
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 
 OPTIONS = (DialogueData, DialogueModel, ImitationOptions, PPOConfig)
@@ -77,7 +77,7 @@ def main() -> None:
     data, model, imitation, args = parse()
     if model.eval_only:
         data, model, imitation, args = parse(training_only=TRAINING_ONLY)
-    task = data.load(args.max_turns)
+    task = data.load(args.max_turns, trained_domains(model, args))
     start = starting_policy(task, model, imitation, args)
     trainer = PPOTrainer(
         model=start.model,

@@ -9,16 +9,21 @@ from unittest.mock import patch
 
 from tests.processes import ROOT
 from trl_ext.dialogue.acts import Act
-from trl_ext.dialogue.database import SAMPLE_DIR, Database
+from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
 from trl_ext.dialogue.goals import Errand, goal_to_json
-from trl_ext.dialogue.ontology import DOMAINS
+from trl_ext.dialogue.ontology import MULTIWOZ, Ontology
+from trl_ext.dialogue.rules import Rules
 from trl_ext.dialogue.sample import sample_dialogues
+from trl_ext.dialogue.tables import SAMPLE_DIR
+from trl_ext.dialogue.words import Vocabulary
 
 RECIPE = "recipes/dialogue_ppo.py"
 # Rollouts of 16 dialogues, each learned from in two steps.
 QUICK = ("--max_steps", 6, "--per_device_train_batch_size", 8, "--steps_per_generation", 2, "--save_steps", 3)
 QUICK += ("--eval_strategy", "no", "--max_turns", 12, "--report_to", "none", "--disable_tqdm", "true")
+ONTOLOGY, WORDS = Ontology(MULTIWOZ), Vocabulary()
+follow_rules = Rules(ONTOLOGY)
 SMALL = ("--hidden_size", 32, "--num_layers", 1)
 
 
@@ -85,7 +90,7 @@ def as_multiwoz(dialogue):
 
 def _stored_errand(errand):
     def named(values):
-        return {DOMAINS[errand.domain].facts.get(slot, slot.lower()): value for slot, value in values.items()}
+        return {MULTIWOZ[errand.domain].facts.get(slot, slot.lower()): value for slot, value in values.items()}
 
     parts = {"info": errand.constraints, "fail_info": errand.first_constraints}
     parts |= {"book": errand.booking, "fail_book": errand.first_booking}

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.dialogue.helpers import ROOM, acts
-from trl_ext.dialogue.corpus import read_dialogues, read_split
+from tests.dialogue.helpers import ROOM, WORDS, acts
+from trl_ext.dialogue.corpus import Corpus
 from trl_ext.dialogue.goals import Errand, goal_from_json, goal_to_json, is_satisfiable, vary
 from trl_ext.dialogue.imitation import encode, examples
 from trl_ext.dialogue.manager import DialogueManager
@@ -32,13 +32,21 @@ DIALOGUE = {
     },
     "log": [
         {"dialog_act": {"Hotel-Inform": [["Price", "cheap"], ["Area", "do n't care"]]}},
-        {"dialog_act": {"Booking-Inform": NOTHING, "Hotel-Recommend": [["Name", "Cedar"]]}},
+        {"dialog_act": {"Booking-Inform": NOTHING, "Hotel-Recommend": [["Name", "Cedar"], ["Price", "cheap"]]}},
         {"dialog_act": {"Hotel-Inform": [["Day", "friday"], ["People", "2"], ["Stay", "4"]]}},
         {"dialog_act": {"Booking-NoBook": NOTHING, "general-reqmore": NOTHING}},
         {"dialog_act": {"Train-Request": [["Ticket", "?"]]}},
         {"text": "A turn that nobody annotated."},
     ],
 }
+
+
+def read_dialogues(content, database, source):
+    return Corpus(content, source).read(database)[0]
+
+
+def read_split(folder, split, database):
+    return Corpus.load(folder, split).read(database)[0]
 
 
 def test_a_goal_in_multiwozs_spelling(database):
@@ -48,7 +56,7 @@ def test_a_goal_in_multiwozs_spelling(database):
         Errand("Train", {"Day": "friday"}, ["Ticket", "Time", "Id"]),  # its first choice does not fail
         Errand("Taxi", {"Leave": "08:00"}, ["Car", "Phone"]),
     ]
-    assert dialogue.turns[1] == acts("Hotel-Recommend(Name=Cedar) Hotel-OfferBook()")
+    assert dialogue.turns[1] == acts("Hotel-Recommend(Name=Cedar) Hotel-Recommend(Price=cheap) Hotel-OfferBook()")
     assert goal_from_json(goal_to_json(dialogue.goal)) == dialogue.goal
 
 
@@ -58,15 +66,15 @@ def test_what_is_imitated(database):
     assert pairs == [
         (
             f"{lacking} lacks_day lacks_people lacks_stay matches_few told_area told_price system:",
-            "inform_name offer_book",
+            "inform_name confirm offer_book",
         ),
         (
-            f"did_inform_name did_offer_book {lacking} matches_few offered booking_ready told_day told_people "
+            f"did_inform_name did_confirm did_offer_book {lacking} matches_few offered booking_ready told_day told_people "
             "told_stay system:",
             "book more",
         ),
     ]
-    tokenizer = small_tokenizer()
+    tokenizer = small_tokenizer(WORDS)
     row = encode(pairs, tokenizer)[1]
     assert tokenizer.decode(row["input_ids"]) == f"{pairs[1][0]} book more </s>"
     assert tokenizer.decode([label for label in row["labels"] if label >= 0]) == "book more </s>"
@@ -88,8 +96,6 @@ def test_zipped_and_plain_files_read_alike(tmp_path, database):
         ([], "holds no dialogues"),
         ({"A": {"log": []}}, "dialogue A: KeyError"),
         ({"A": {"goal": {"hotel": {}}}}, "dialogue A: its goal names no domain"),
-        ({"A": {"goal": {"bus": {"info": {}}}}}, '"bus", for which there is no database'),
-        ({"A": {"goal": {"hotel": {"reqt": ["pool"]}}}}, 'the slot "pool"'),
         ({"A": {"goal": {"hotel": {"info": {"area": None}}}}}, 'no value for "area"'),
         ({"A": DIALOGUE | {"log": [{"dialog_act": {"Inform": NOTHING}}]}}, "dialogue A: .* is not an act"),
     ],

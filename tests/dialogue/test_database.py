@@ -74,7 +74,7 @@ def test_numbers_booleans_and_other_casing_in_a_file(tmp_path):
     [
         ({"hotel": {"name": "a"}}, "hotel_db.json must hold a list"),
         ({"hotel": []}, "hotel_db.json must hold a list"),
-        ({"hotel": [{"name": "a"}, {"area": "east"}]}, 'entry 1 .* no valid "name"'),
+        ({"hotel": [{"name": "a"}, {"area": "east"}]}, 'hotel_db: entry 1 .* no valid "name"'),
         ({"train": [TABLES["train"][0] | {"leaveAt": "dawn"}]}, 'no valid "leaveAt"'),
         ({"taxi": []}, "taxi_colors"),
     ],

@@ -2,12 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.dialogue.helpers import acts
+from tests.dialogue.helpers import ONTOLOGY, WORDS, acts
 from trl_ext.dialogue import RuleTracker
 from trl_ext.dialogue.acts import read_acts
 from trl_ext.dialogue.manager import DialogueManager
-from trl_ext.dialogue.ontology import DOMAINS
-from trl_ext.dialogue.words import ACT_WORDS, STATE_WORDS
+from trl_ext.dialogue.ontology import MULTIWOZ
 from trl_ext.errors import UsageError
 
 ROOM = "Hotel-Inform(Day=friday) Hotel-Inform(People=2) Hotel-Inform(Stay=3)"
@@ -15,7 +14,7 @@ ALDER = "Hotel-Inform(Name=the alder hotel)"
 
 
 def exchange(manager, user, text):
-    (prompt,) = manager.hear(acts(user))
+    (prompt,) = manager.hear(manager.read(acts(user)))
     return manager.say(prompt, text)
 
 
@@ -30,19 +29,19 @@ def test_other_spellings_of_acts():
         ["Inform", "Taxi", "NotBook", "none"],
         ["thank_you", "General", "none", "none"],
     ]
-    assert read_acts(given_acts) == acts(
+    assert read_acts(given_acts, ONTOLOGY) == acts(
         "Hotel-Inform(Price=cheap) Hotel-Inform(Area=dontcare) Hotel-Inform(People=2) Train-Request(Ticket) "
-        "Train-Inform(Leave=none) Taxi-Request(Car) Taxi-Inform() general-thank()"
+        "Train-Inform(Leave=none) Taxi-Request(Car) Taxi-Inform(NotBook=none) general-thank()"
     )
     with pytest.raises(UsageError, match=r"'Inform' is not an act\. Give a list"):
-        read_acts(["Inform", "Hotel", "Area", "east"])
+        read_acts(["Inform", "Hotel", "Area", "east"], ONTOLOGY)
 
 
 def test_tracking():
     tracker = RuleTracker()
     tracker.update(acts("Hotel-Inform(Area=east) Hotel-Inform(Price=cheap) Hotel-Inform(Day=monday)"))
     tracker.update(acts("Hotel-Inform(Area=west) Hotel-Inform(Price=none) Hotel-Inform(Stars=dontcare)"))
-    belief = tracker.update(acts("Train-Inform(Day=the same day) Train-Request(Leave) Train-Inform(Food=thai)"))
+    belief = tracker.update(acts("Train-Inform(Day=the same day) Train-Request(Leave) Train-Inform()"))
     assert belief == {"Hotel": {"Area": "west", "Day": "monday", "Stars": "dontcare"}, "Train": {"Day": "monday"}}
     tracker.reset()
     assert tracker.update([]) == {}
@@ -105,6 +104,21 @@ def test_booking_needs_its_details_and_a_free_room(database):
     assert "booked" in manager.hear([])[0].text.split()
 
 
+def test_a_booking_that_is_ready_is_read_back_once_for_each_set_of_details(database):
+    manager = DialogueManager(database)
+    assert exchange(manager, ROOM, "offer_book").acts == acts(
+        f"{ALDER} Booking-Inform() {ROOM.replace('Hotel', 'Booking')}"
+    )
+    assert exchange(manager, ROOM, "offer_book").acts == []
+    assert exchange(manager, "Hotel-Inform(Stay=2)", "offer_book").acts[-1] == acts("Booking-Inform(Stay=2)")[0]
+
+
+def test_confirming_tells_the_entrys_values_for_the_constraints_heard(database):
+    heard = "Hotel-Inform(Area=East) Hotel-Inform(Stars=dontcare) Hotel-Inform(Day=friday) Hotel-Inform(Parking=free)"
+    reply = exchange(DialogueManager(database), heard, "confirm inform_area")
+    assert reply.acts == acts(f"{ALDER} Hotel-Inform(Area=east) Hotel-Inform(Parking=yes)")
+
+
 def test_nothing_that_invites_the_same_reply_is_said_twice(database):
     manager = DialogueManager(database)
     assert exchange(manager, "Hotel-Inform()", "inform_choice offer_book request_area").unfilled == 0
@@ -117,23 +131,25 @@ def test_words_that_are_no_acts_are_counted(database):
     assert (reply.unparsed, reply.unfilled) == (3, 1)
 
 
-SLOTS = sorted({slot for spec in DOMAINS.values() for slot in (*spec.facts, *spec.details, "Ref", "none", "x")})
+SLOTS = sorted({slot for spec in MULTIWOZ.values() for slot in (*spec.facts, *spec.details, "Ref", "none", "x")})
 ANY_ACT = st.tuples(
     st.sampled_from(["Inform", "Inform", "Request", "thank", "bye", "negate"]),
-    st.sampled_from([*DOMAINS, "Booking", "general", "Bus"]),
+    st.sampled_from([*MULTIWOZ, "Booking", "general", "Bus"]),
     st.sampled_from(SLOTS),
     st.sampled_from(["east", "friday", "2", "9:30", "dontcare", "none", "?", "the same"]) | st.text(max_size=4),
 )
-ANY_REPLY = st.lists(st.sampled_from(ACT_WORDS) | st.text(max_size=4), max_size=8).map(" ".join)
+ANY_REPLY = st.lists(st.sampled_from(WORDS.acts) | st.text(max_size=4), max_size=8).map(" ".join)
 
 
 @given(st.lists(st.tuples(st.lists(ANY_ACT, max_size=6), ANY_REPLY), max_size=6))
 def test_any_dialogue_stays_in_the_vocabulary_and_states_only_facts(database, turns):
     manager = DialogueManager(database)
     for user_acts, text in turns:
-        for prompt in manager.hear(user_acts):
-            assert set(prompt.text.split()) <= set(STATE_WORDS)
+        for prompt in manager.hear(manager.read(user_acts)):
+            assert set(prompt.text.split()) <= set(WORDS.states)
             said = manager.say(prompt, text).acts
-            facts = {(act.slot, act.value) for act in said if act.intent == "Inform" and act.slot in SLOTS}
+            facts = {
+                (act.slot, act.value) for act in said if act[:2] == ("Inform", prompt.domain) and act.slot in SLOTS
+            }
             facts -= {("none", "none")}
             assert not facts or any(facts <= entry.facts.items() for entry in database.entries[prompt.domain])

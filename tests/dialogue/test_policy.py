@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests import tiny
-from tests.dialogue.helpers import acts
+from tests.dialogue.helpers import acts, follow_rules
 from trl_ext.dialogue import DialoguePolicy
 from trl_ext.errors import UsageError
 
@@ -40,7 +40,20 @@ def test_a_request_that_the_model_missed_is_answered_when_it_is_repeated(databas
     policy = DialoguePolicy(lambda _: "more", database)
     more, post = acts("general-reqmore()"), ("Inform", "Hotel", "Post", "p111")
     first, second, third = (answer(policy, "Hotel-Request(Post)") for _ in range(3))
-    assert (first, second[-1], third) == (more, post, more)
+    assert (first, second[-1], third, policy.fallback_turns) == (more, post, more, 1)
+    alone = DialoguePolicy(lambda _: "more", database, fallback=False)
+    assert ([answer(alone, "Hotel-Request(Post)") for _ in range(3)], alone.fallback_turns) == ([more] * 3, 0)
+
+
+def test_what_cannot_be_used_is_named_and_counted(database, caplog):
+    policy = DialoguePolicy(follow_rules, database)
+    for _ in range(12):
+        answer(policy, "Hotel-Inform(Pets=yes) Hotel-Inform(Area=east) Hotel-Request(Ref) general-thank()")
+    answer(policy, "Bus-Inform(Day=monday) Hotel-Deny(Area=east) Hotel-Request(Pool)")
+    once = ("the domain Bus", "the act Hotel-Deny", "the slot Hotel-Request(Pool)")
+    assert policy.unusable == {"the slot Hotel-Inform(Pets)": 12, **dict.fromkeys(once, 1)}
+    said = [message.removeprefix("The policy passes over ").split(". ")[0] for message in caplog.messages]
+    assert said == [*(f"the slot Hotel-Inform(Pets) ({count})" for count in (1, 10)), *(f"{each} (1)" for each in once)]
 
 
 def test_gibberish_is_counted_and_the_answer_is_never_empty(database):
@@ -52,22 +65,20 @@ def test_gibberish_is_counted_and_the_answer_is_never_empty(database):
 
 
 @pytest.mark.slow
-def test_serving_says_what_evaluation_saw(finished, town_dir):
-    policy = DialoguePolicy.from_pretrained(finished, town_dir)
+@pytest.mark.parametrize(("split", "fallback"), [("test", False), ("fallback", True)])
+def test_serving_says_what_evaluation_saw(finished, town_dir, split, fallback):
+    policy = DialoguePolicy.from_pretrained(finished, town_dir, fallback=fallback)
     compared = 0
-    for line in (finished / "predictions/test-step-6.jsonl").read_text().splitlines():
+    for line in (finished / f"predictions/{split}-step-6.jsonl").read_text().splitlines():
         policy.reset()
-        before = []
         for turn in json.loads(line)["turns"]:
             user, system = turn["details"]["user"], turn["details"]["system"]
             if any(act[0] == "NoBook" for act in system):  # only the simulator's houses are ever full
                 break
-            if any(act[0] == "Request" and act in before for act in user):  # the rules answer that in service
-                break
-            before = user
             assert policy.respond(user) == (system or [["reqmore", "general", "none", "none"]])
             compared += any(act[0] == "Inform" for act in system)
     assert compared > 20
+    assert bool(policy.fallback_turns) == fallback
 
 
 @pytest.mark.slow
@@ -77,6 +88,6 @@ def test_what_is_no_dialogue_policy_is_refused(tmp_path, finished):
     with pytest.raises(UsageError, match="not a dialogue policy"):
         DialoguePolicy.from_pretrained(tiny.saved(tmp_path / "other", tiny.model()))
     path = shutil.copytree(finished / "imitation", tmp_path / "newer") / "tokenizer_config.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 99'))
     with pytest.raises(UsageError, match="99"):
         DialoguePolicy.from_pretrained(path.parent)

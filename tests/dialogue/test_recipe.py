@@ -8,9 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests import processes, tiny
-from tests.dialogue.helpers import QUICK, RECIPE, SMALL, logged, read_report, run_recipe
+from tests.dialogue.helpers import QUICK, RECIPE, SMALL, WORDS, logged, read_report, run_recipe
 from trl_ext.dialogue import DialoguePolicy
-from trl_ext.dialogue.words import ACT_WORDS, STATE_WORDS
 from trl_ext.errors import UsageError
 
 pytestmark = pytest.mark.slow
@@ -47,6 +46,7 @@ def test_the_report(finished):
     assert (report["goals"], report["unsatisfiable_goals"], report["world_size"], report["steps"]) == (21, 0, 1, 6)
     assert report["baselines"]["rules"]["success_rate"] == 1
     assert report["before"]["success_rate"] > 0.3
+    assert "fallback_rate" in report["with_fallback"].keys() - report["after"].keys()
     assert report["after"].keys() >= {"completion_rate", "booking_rate", "inform_precision", "inform_f1", "turns"}
     rate, z2 = report["after"]["success_rate"], 1.959964**2 / 21
     half = (z2 * rate * (1 - rate) + z2**2 / 4) ** 0.5
@@ -126,7 +126,7 @@ def test_tuning_never_reads_the_test_goals_and_a_user_and_tracker_can_be_named(t
 
 
 def test_another_model_with_an_adapter_is_trained_and_served(tmp_path, town_dir):
-    vocabulary = [*tiny.WORDS, *ACT_WORDS[:-1], *STATE_WORDS]
+    vocabulary = [*tiny.WORDS, *WORDS.acts[:-1], *WORDS.states]
     base = tiny.saved(tmp_path / "base", tiny.model("llama", vocab_size=len(vocabulary)), words=vocabulary, chat=True)
     model = ("--model_name_or_path", base, "--use_peft", "--lora_target_modules", "q_proj", "v_proj")
     short = ("--imitation_max_epochs", 1, "--max_steps", 1, "--max_completion_length", 3, "--max_eval_samples", 4)
@@ -154,6 +154,7 @@ def test_another_model_with_an_adapter_is_trained_and_served(tmp_path, town_dir)
         (("--reward_manager", "dapo"), "dapo"),
         (("--test_split", "val"), "Test on other dialogues"),
         (("--train_split", "train"), r"no train\.json"),
+        (("--user", "own.py:User", "--change_of_mind", 0.5), "--change_of_mind is the built-in user's"),
         (("--user", "nobody.py:User"), "names no Python file"),
     ],
 )

@@ -6,12 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.dialogue_baselines import baselines
-from tests.dialogue.helpers import ASKING, BOOKING, ROOM, acts, played
+from tests.dialogue.helpers import ASKING, BOOKING, ROOM, acts, follow_rules, played
 from trl_ext.dialogue import AgendaUser, UserTurn
 from trl_ext.dialogue.environment import DialogueEnvironment, measure
 from trl_ext.dialogue.goals import Errand, goal_to_json
 from trl_ext.dialogue.manager import DialogueManager
-from trl_ext.dialogue.rules import follow_rules
 
 PHONE = Errand("Hotel", {"Area": "east"}, ["Phone"])
 
@@ -41,7 +40,7 @@ def total(steps):
 )
 def test_baselines(town, town_goals, name, low, high):
     rows = [{"goal": goal_to_json(goal)} for goal in town_goals]
-    metrics = measure(DialogueEnvironment(town), baselines(0)[name], rows)
+    metrics = measure(DialogueEnvironment(town), baselines(town, 0)[name], rows)
     assert low <= metrics["success_rate"] <= high
     assert low <= metrics["completion_rate"] <= high
 
@@ -56,6 +55,13 @@ def test_rewards_worked_by_hand(database):
 
     assert rewards("inform_stars inform_area", "inform_stars", "", "hm book", "inform_phone") == [-5, -1, -5, -9, 79]
     assert rewards("bye", "more") == [-5, -41]
+    assert rewards("inform_phone inform_phone") == [75]
+
+
+def test_a_request_that_could_be_answered_and_is_not_costs(database):
+    user = ScriptedUser("Hotel-Request(Phone) Hotel-Request(Post)", "Hotel-Inform(Area=west) Hotel-Request(Post)", "")
+    steps = played(database, [ASKING], lambda text: "no_offer" if "none" in text else "more", user=user)
+    assert [round(step.reward * 80) for step in steps] == [-9, -1, -41]
 
 
 @given(st.integers(0, 199), st.integers(0, 99), st.integers(0, 6), st.sampled_from(["more", "", "inform_name", "book"]))
@@ -88,7 +94,7 @@ def test_the_state_text_follows_from_what_was_said_alone(town, town_goals):
 
 @given(st.integers(0, 199), st.integers())
 def test_the_user_says_one_to_four_acts_and_the_seed_decides_which(town, town_goals, index, seed):
-    first, second = (played(town, town_goals[index], baselines(seed)["random"], seed) for _ in range(2))
+    first, second = (played(town, town_goals[index], baselines(town, seed)["random"], seed) for _ in range(2))
     assert first == second
     assert all(1 <= len(step.details["user"]) <= 4 for step in first)
 

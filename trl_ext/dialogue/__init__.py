@@ -1,4 +1,4 @@
-"""Task-oriented dialogue on MultiWOZ: the simulator, and serving a trained policy."""
+"""Task-oriented dialogue: the simulator, and serving a trained policy."""
 
 from trl_ext.dialogue.policy import DialoguePolicy
 from trl_ext.dialogue.tracker import RuleTracker, Tracker

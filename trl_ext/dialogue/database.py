@@ -1,28 +1,20 @@
-"""MultiWOZ's databases: reading `<domain>_db.json`, and finding the entries that meet constraints."""
+"""The entries of each domain, and finding those that meet constraints."""
 
 import functools
 import itertools
-import re
-import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Self
 
-from trl_ext.dialogue.json_files import find_json, load_json
-from trl_ext.dialogue.ontology import DOMAINS, searchable
-from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, fold, minutes, normalize
+from trl_ext.dialogue.ontology import MULTIWOZ, Domain, Ontology
+from trl_ext.dialogue.own_domains import Rows, Usage, find_domains
+from trl_ext.dialogue.tables import read_tables
+from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold, minutes, normalize
 from trl_ext.errors import UsageError
 
-SAMPLE_DIR = Path(__file__).parent / "sample_town"
-TIMES = ("Leave", "Arrive")
-
 _DAY = 24 * 60
-# Near enough for a slip of the keys, and too strict to take "north indian" for "indian".
-_LIKENESS = 0.9
-_KIND_OF_PLACE = re.compile(r"(hotel|restaurant|guesthouse)$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,42 +30,49 @@ class Entry:
 
 
 class Database:
-    def __init__(self, tables: Mapping[str, list[dict[str, str]]]) -> None:
-        self.entries = {
-            domain: [Entry(f"{place:08d}", facts) for place, facts in enumerate(rows)]
-            for domain, rows in tables.items()
-        }
+    def __init__(self, tables: Mapping[str, Rows], domains: Mapping[str, Domain]) -> None:
+        """Only what is in both `tables` and `domains` can be talked about."""
+        rows = {fold(name): table for name, table in tables.items()}
+        self.ontology = Ontology({name: spec for name, spec in domains.items() if fold(name) in rows})
+        self.entries = {name: _entries(name, spec, rows[fold(name)]) for name, spec in self.ontology.domains.items()}
         self._places: dict[tuple[str, str], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-        for domain, rows in tables.items():
-            for (place, facts), slot in itertools.product(enumerate(rows), searchable(domain)):
-                self._places[domain, slot][fold(facts.get(slot, UNKNOWN))].add(place)
+        for name, spec in self.ontology.domains.items():
+            for (place, entry), slot in itertools.product(enumerate(self.entries[name]), spec.searchable):
+                self._places[name, slot][fold(entry.facts.get(slot, UNKNOWN))].add(place)
         self._search = functools.lru_cache(maxsize=2**14)(self._find)
 
     @classmethod
-    def load(cls, data_dir: str | Path | None = None) -> Self:
-        """The files in `data_dir/db`, or in `data_dir` itself. With None, the built-in sample town."""
-        root = SAMPLE_DIR if data_dir is None else Path(data_dir).expanduser()
-        folder = root / "db" if (root / "db").is_dir() else root
-        paths = {domain: path for domain in DOMAINS if (path := find_json(folder, f"{domain.lower()}_db"))}
-        if not paths:
-            raise UsageError(f"{root} holds no database, such as db/hotel_db.json. Pass MultiWOZ's folder as data_dir.")
-        return cls({domain: _read_table(domain, path) for domain, path in paths.items()})
+    def load(cls, data_dir: str | Path | None = None, usages: Mapping[str, Usage] | None = None) -> Self:
+        """With the ontology of the files themselves, and of the dialogues that `usages` sum up."""
+        tables = read_tables(data_dir)
+        return cls(tables, find_domains(tables, usages or {}))
+
+    @classmethod
+    def load_for_policy(cls, data_dir: str | Path | None, own: Mapping[str, Domain]) -> Self:
+        """With the ontology that a policy was trained on: MultiWOZ's, and its `own` domains."""
+        database = cls(read_tables(data_dir), {name: spec for name, spec in MULTIWOZ.items() if name not in own} | own)
+        if missing := [name for name in own if data_dir is None or name not in database.entries]:
+            raise UsageError(
+                f"The policy was trained on your own {missing[0].lower()}_db, which "
+                f"{data_dir or 'the built-in town'} lacks. Pass its folder as data_dir."
+            )
+        return database
 
     def query(self, domain: str, constraints: Mapping[str, str]) -> tuple[Entry, ...]:
         """The matching entries, best first. Slots that do not narrow a search, and "dontcare", are passed over."""
-        narrowing = () if domain == "Taxi" else searchable(domain)  # any taxi goes anywhere
-        wanted = {slot: normalize(constraints[slot]) for slot in narrowing if slot in constraints}
+        spec = self.ontology.domains[domain]
+        wanted = {slot: normalize(constraints[slot]) for slot in spec.searchable if spec.key and slot in constraints}
         return self._search(domain, tuple(pair for pair in wanted.items() if pair[1] not in (NONE, DONTCARE)))
 
     def booked(self, domain: str, reference: str) -> Entry | None:
-        entries = self.entries.get(domain, [])
+        entries = self.entries[domain]
         return entries[int(reference)] if reference.isdecimal() and int(reference) < len(entries) else None
 
     def _find(self, domain: str, constraints: tuple[tuple[str, str], ...]) -> tuple[Entry, ...]:
-        entries = self.entries.get(domain, [])
-        sets = [self._holding(domain, slot, value) for slot, value in constraints if slot not in TIMES]
+        entries, limits = self.entries[domain], self.ontology.domains[domain].times
+        sets = [self._holding(domain, slot, value) for slot, value in constraints if slot not in limits]
         found = [entries[place] for place in sorted(set.intersection(*sets))] if sets else entries
-        times = {slot: minutes(value) for slot, value in constraints if slot in TIMES}
+        times = {slot: minutes(value) for slot, value in constraints if slot in limits}
         if (earliest := times.get("Leave")) is not None:
             found = sorted((e for e in found if e.time("Leave") >= earliest), key=lambda e: e.time("Leave"))
         if (latest := times.get("Arrive")) is not None:
@@ -81,44 +80,25 @@ class Database:
         return tuple(found)
 
     def _holding(self, domain: str, slot: str, value: str) -> set[int]:
-        places, spelling = self._places[domain, slot], fold(value)
-        if slot in ("Parking", "Internet") and spelling == "free":
-            spelling = "yes"
-        elif slot == "Stars":
-            spelling = fold(re.sub("stars?$", "", spelling))
-        if spelling in places:
-            return places[spelling]
-        short = _KIND_OF_PLACE.sub("", spelling)
-        alike = [known for known in places if slot == "Name" and _KIND_OF_PLACE.sub("", known) == short]
-        if slot != "Id":  # a near miss of a number is another train
-            alike = alike or get_close_matches(spelling, list(places), n=1, cutoff=_LIKENESS)
-        return places[alike[0]] if alike else set()
+        places = self._places[domain, slot]
+        spelling = closest(slot, value, places)
+        return set() if spelling is None else places[spelling]
 
 
-def _read_table(domain: str, path: Path) -> list[dict[str, str]]:
-    rows = _taxis(load_json(path), path) if domain == "Taxi" else load_json(path)
-    if not isinstance(rows, list) or not rows or not all(isinstance(row, dict) for row in rows):
-        raise UsageError(f"{path} must hold a list of entries, each a JSON object.")
-    spec = DOMAINS[domain]
-    rows = [{fold(column): value for column, value in row.items()} for row in rows]
-    table = [{slot: _cell(row.get(fold(column))) for slot, column in spec.facts.items()} for row in rows]
-    for place, facts in enumerate(table):
-        unreadable = [slot for slot in TIMES if slot in facts and minutes(facts[slot]) is None]
+def _entries(domain: str, spec: Domain, rows: Rows) -> list[Entry]:
+    entries = []
+    for place, row in enumerate(rows):
+        cells = {fold(column): value for column, value in row.items()}
+        facts = {slot: _cell(cells.get(fold(column))) for slot, column in spec.facts.items()}
+        unreadable = [slot for slot in spec.times if minutes(facts[slot]) is None]
         if flawed := unreadable or [slot for slot in facts if slot == spec.key and facts[slot] == UNKNOWN]:
-            raise UsageError(f'{path}: entry {place} (counting from 0) has no valid "{spec.facts[flawed[0]]}". Add it.')
-    return table
+            column = spec.facts[flawed[0]]
+            raise UsageError(f'{domain.lower()}_db: entry {place} (counting from 0) has no valid "{column}". Add it.')
+        entries.append(Entry(f"{place:08d}", facts))
+    return entries
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return UNKNOWN if normalize(value) == NONE else str(value).strip()
-
-
-def _taxis(content: Any, path: Path) -> list[dict[str, str]]:
-    """The file lists colours and makes alone. Each pair becomes a car with a fixed number, which can be checked."""
-    lists = [content.get(name) if isinstance(content, dict) else None for name in ("taxi_colors", "taxi_types")]
-    colors, makes = (each if isinstance(each, list) else [] for each in lists)
-    if not (cars := [f"{color} {make}" for color in colors for make in makes]):
-        raise UsageError(f'{path} must hold an object with the lists "taxi_colors" and "taxi_types".')
-    return [{"car": car, "phone": f"07{zlib.crc32(car.encode()) % 10**9:09d}"} for car in cars]

@@ -6,22 +6,24 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
-from trl_ext.dialogue.acts import Act, read_acts
+from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.evaluator import Evaluator
 from trl_ext.dialogue.goals import goal_from_json, vary
 from trl_ext.dialogue.manager import DialogueManager
+from trl_ext.dialogue.mishearing import Mishearing
+from trl_ext.dialogue.rules import Rules
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.dialogue.user import AgendaUser, User, UserTurn
 from trl_ext.generation.environment import Step
 
 TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
 # Success ignores precision, so without this a policy would do best to recite every fact.
-WASTE_COST = 4.0
+WASTE_COST = 10.0
 
 
 class DialogueEnvironment:
-    """A row holds a `goal`, as `goal_to_json` writes it, and may ask to `vary` it.
+    """A row holds a `goal`, as `goal_to_json` writes it, and may ask to `vary` it, or for the rules as `fallback`.
 
     Success alone is rewarded, and only at the end; everything else costs. So no dialogue gains by going on.
     Rewards are paid in units of one success, which suits a value head.
@@ -34,9 +36,11 @@ class DialogueEnvironment:
         tracker: Tracker | None = None,
         max_turns: int = 20,
         waste_cost: float = WASTE_COST,
+        mishearing: Mishearing | None = None,
     ) -> None:
         self._database, self._max_turns, self._waste_cost = database, max_turns, waste_cost
         self._user, self._manager = user or AgendaUser(), DialogueManager(database, tracker)
+        self._mishearing = mishearing
 
     def reset(self, seed: int, **row: Any) -> str:
         random, goal = Random(seed), goal_from_json(row["goal"])
@@ -44,30 +48,40 @@ class DialogueEnvironment:
         self._evaluator = Evaluator(self._goal, self._database)
         self._counts: Counter[str] = Counter()
         self._manager.reset(self._is_full)
+        self._random, self._fallback = random, Rules(self._database.ontology) if row.get("fallback") else None
         return self._hear(self._user.start(self._goal, random.getrandbits(32)))
 
     def _is_full(self, domain: str, details: Mapping[str, str]) -> bool:
         return any(errand.domain == domain and errand.first_booking == details for errand in self._goal)
 
     def _hear(self, turn: UserTurn) -> str:
-        self._user_acts = read_acts(turn.acts, self._manager.domain)
+        self._said = said = self._manager.read(turn.acts)
+        heard = self._mishearing(said, self._random) if self._mishearing else said
+        self._unrecorded: dict[str, list[Act]] = {"user": said} | ({} if heard == said else {"heard": heard})
         self._system_acts: list[Act] = []
-        self._prompts = self._manager.hear(self._user_acts)
+        self._prompts = self._manager.hear(heard)
         return self._prompts[0].text
 
     def step(self, text: str) -> Step:
-        heard = [] if self._system_acts else self._user_acts
-        reply = self._manager.say(self._prompts.pop(0), text)
+        prompt = self._prompts.pop(0)
+        if self._fallback and prompt.is_stuck:
+            text = self._fallback(prompt.text)
+            self._counts["fallbacks"] += 1
+        reply = self._manager.say(prompt, text)
+        details: dict[str, Any] = self._unrecorded | {"system": reply.acts}
+        self._unrecorded = {"user": []}  # a turn about two domains takes two steps, and is recorded once
         self._system_acts += reply.acts
         unrequested = self._evaluator.count_unrequested()
-        self._evaluator.observe(heard, reply.acts)
+        self._evaluator.observe(details["user"], reply.acts)
         # The count falls when a train is booked whose number was told before. That is no refund.
         waste = max(self._evaluator.count_unrequested() - unrequested, 0)
         waste += reply.unparsed + reply.unfilled or not reply.acts
         waste += any(act.intent == "bye" for act in reply.acts)  # the user has not said it, and others would hang up
+        # Our user asks again, and answers what it is asked meanwhile. Others may not, so putting one off must cost.
+        asked = {act.slot for act in self._said if act[:2] == ("Request", prompt.domain)} & prompt.answerable
+        waste += len(asked - {act.slot for act in reply.acts if act.intent != "Request"})
         reward = -TURN_COST - self._waste_cost * waste
         self._counts.update(turns=1, unparsed_acts=reply.unparsed, unfilled_acts=reply.unfilled)
-        details: dict[str, Any] = {"user": heard, "system": reply.acts}
 
         has_time = self._counts["turns"] < self._max_turns
         if self._prompts and has_time:  # the user spoke of another domain too
@@ -81,6 +95,8 @@ class DialogueEnvironment:
         reward += -FAILURE_COST if verdict.failures else SUCCESS_REWARD
         counts = {name: float(self._counts[name]) for name in ("unparsed_acts", "unfilled_acts")}
         metrics = verdict.metrics | {"completion_rate": float(not gave_up)} | counts
+        if self._fallback:
+            metrics["fallback_rate"] = float(self._counts["fallbacks"] > 0)
         details |= {"gave_up": gave_up, "failures": verdict.failures}
         return Step("", reward / SUCCESS_REWARD, True, metrics, details)
 

@@ -8,7 +8,6 @@ from typing import Any
 from trl_ext.dialogue.acts import CONFIRMING, INFORMING, last_domain, read_acts
 from trl_ext.dialogue.database import Database, Entry
 from trl_ext.dialogue.goals import Errand, Goal
-from trl_ext.dialogue.ontology import DOMAINS
 from trl_ext.dialogue.values import DONTCARE, NONE, fold
 
 
@@ -23,20 +22,21 @@ class Verdict:
 class Evaluator:
     def __init__(self, goal: Goal, database: Database) -> None:
         self._errands, self._database = {errand.domain: errand for errand in goal}, database
+        self._ontology, self._domains = database.ontology, database.ontology.domains
         self._facts: dict[str, dict[str, str]] = defaultdict(dict)
         """The last value that the system gave for each slot."""
         self._bookings: dict[str, list[dict[str, str]]] = defaultdict(list)
         self._domain: str | None = None
 
     def observe(self, user_acts: Iterable[Sequence[Any]], system_acts: Iterable[Sequence[Any]]) -> None:
-        self._domain = last_domain(read_acts(user_acts, self._domain), self._domain)
-        acts = read_acts(system_acts, self._domain)
-        self._domain = last_domain(acts, self._domain)
+        for spoken in (user_acts, system_acts):
+            acts = read_acts(spoken, self._ontology, self._domain)
+            self._domain = last_domain(acts, self._ontology, self._domain)
         confirmed: dict[str, dict[str, str]] = defaultdict(dict)
         for intent, domain, slot, value in acts:
-            if domain not in DOMAINS or intent not in INFORMING or value in (NONE, DONTCARE):
+            if domain not in self._domains or intent not in INFORMING or value in (NONE, DONTCARE):
                 continue
-            if slot in DOMAINS[domain].facts:
+            if slot in self._domains[domain].facts:
                 self._facts[domain][slot] = value
             if intent in CONFIRMING:
                 confirmed[domain][slot] = value
@@ -52,8 +52,9 @@ class Evaluator:
         count = 0
         for domain, facts in self._facts.items():
             errand = self._errands.get(domain, Errand(domain, {}))
-            key = DOMAINS[domain].key if domain != "Train" or domain in self._bookings else None
-            count += len(facts.keys() - {*errand.requests, *errand.constraints, key})
+            spec = self._domains[domain]
+            key = spec.key if not spec.is_train or domain in self._bookings else None
+            count += len(facts.keys() - {*errand.requests, *errand.constraints, *errand.booking, key})
         return count
 
     def verdict(self) -> Verdict:
@@ -87,7 +88,7 @@ class Evaluator:
 
     def _answered(self, errand: Errand, suitable: Sequence[Entry]) -> set[str]:
         """The requests answered truly of one suitable entry: the one booked or named, if any."""
-        facts, key = self._facts[errand.domain], DOMAINS[errand.domain].key
+        facts, key = self._facts[errand.domain], self._domains[errand.domain].key
         if bookings := self._bookings.get(errand.domain):
             booked = self._database.booked(errand.domain, bookings[-1]["Ref"])
             suitable = [entry for entry in suitable if entry is booked]

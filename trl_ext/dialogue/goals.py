@@ -1,14 +1,14 @@
 """What a simulated user wants: read from MultiWOZ's goals, and varied for training."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from random import Random
 from typing import Any
 
-from trl_ext.dialogue.acts import read_slot
-from trl_ext.dialogue.database import TIMES, Database, Entry
-from trl_ext.dialogue.ontology import DOMAINS, searchable
+from trl_ext.dialogue.database import Database, Entry
+from trl_ext.dialogue.ontology import REFERENCE, Domain
 from trl_ext.dialogue.values import NONE, UNKNOWN, clock, fold, normalize
 from trl_ext.errors import UsageError
 
@@ -43,38 +43,44 @@ def goal_from_json(text: str) -> Goal:
     return [Errand(**errand) for errand in json.loads(text)]
 
 
-def read_goal(content: Mapping[str, Any], database: Database, order: Sequence[str] = ()) -> Goal:
-    """A dialogue's "goal" object. Its errands follow `order`, and a taxi comes last."""
-    parts = {name.capitalize(): part for name, part in content.items() if part and name not in ("message", "topic")}
+def goal_parts(content: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """A dialogue's "goal" object, by domain."""
+    parts = {name: part for name, part in content.items() if part and name not in ("message", "topic")}
     if not parts:
         raise UsageError("its goal names no domain")
-    ordered = sorted(parts, key=lambda domain: (domain == "Taxi", [*order, domain].index(domain)))
-    return [_read_errand(domain, parts[domain], database) for domain in ordered]
+    return parts
 
 
-def _read_errand(domain: str, part: Mapping[str, Any], database: Database) -> Errand:
-    if domain not in database.entries:
-        raise UsageError(f'its goal is about "{domain.lower()}", for which there is no database')
-    spec = DOMAINS[domain]
+def slots_of(part: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {slot: value for slot, value in (part.get(name) or {}).items() if slot not in _NOT_DETAILS}
 
-    def slot(name: str, allowed: Sequence[str]) -> str:
-        if (found := read_slot(domain, name)) not in allowed:
-            raise UsageError(f'its goal for {domain.lower()} has the slot "{name}" where that means nothing')
-        return found
 
-    def values(name: str, allowed: Sequence[str]) -> dict[str, str]:
-        given = {key: value for key, value in (part.get(name) or {}).items() if key not in _NOT_DETAILS}
-        if empty := [key for key, value in given.items() if normalize(value) == NONE]:
+def read_goal(content: Mapping[str, Any], database: Database, order: Sequence[str], unusable: Counter[str]) -> Goal:
+    """The errands follow `order`, and a taxi comes last. What the ontology lacks is counted in `unusable`."""
+    domains = database.ontology.domains
+    parts = {database.ontology.read_domain(name): part for name, part in goal_parts(content).items()}
+    unusable.update(f"the goal {name}" for name in parts if name not in domains)
+    errands = [_read_errand(name, part, database, unusable) for name, part in parts.items() if name in domains]
+    return sorted(errands, key=lambda each: (not domains[each.domain].key, [*order, each.domain].index(each.domain)))
+
+
+def _read_errand(domain: str, part: Mapping[str, Any], database: Database, unusable: Counter[str]) -> Errand:
+    spec = database.ontology.domains[domain]
+
+    def usable(given: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, str]:
+        if empty := [name for name, value in given.items() if normalize(value) == NONE and value != UNKNOWN]:
             raise UsageError(f'its goal for {domain.lower()} has no value for "{empty[0]}"')
-        return {slot(key, allowed): str(value) for key, value in given.items()}
+        read = {database.ontology.read_slot(domain, name): str(value) for name, value in given.items()}
+        unusable.update(f"the goal {domain}({slot})" for slot in read if slot not in allowed)
+        return {slot: value for slot, value in read.items() if slot in allowed}
 
-    requests = [slot(name, [*spec.facts, "Ref"]) for name in part.get("reqt") or ()]
-    first, booking = values("fail_info", searchable(domain)), values("book", spec.details)
-    first_booking = booking | values("fail_book", spec.details)
+    requests = usable(dict.fromkeys(part.get("reqt") or (), UNKNOWN), [*spec.facts, REFERENCE])
+    first, booking = usable(slots_of(part, "fail_info"), spec.searchable), usable(slots_of(part, "book"), spec.details)
+    first_booking = booking | usable(slots_of(part, "fail_book"), spec.details)
     return Errand(
         domain,
-        values("info", searchable(domain)),
-        [request for request in requests if request != "Ref"],  # every booking comes with one
+        usable(slots_of(part, "info"), spec.searchable),
+        [request for request in requests if request != REFERENCE],  # every booking comes with one
         booking,
         # MultiWOZ calls some first choices failures although the database has them; no system could know that.
         {} if database.query(domain, first) else first,
@@ -88,30 +94,47 @@ def is_satisfiable(goal: Goal, database: Database) -> bool:
 
 def vary(goal: Goal, database: Database, random: Random) -> Goal:
     """A goal of the same shape about other entries, now and then with one request more."""
-    return [errand if errand.domain == "Taxi" else _vary_errand(errand, database, random) for errand in goal]
+    domains = database.ontology.domains
+    return [_vary_errand(errand, database, random) if domains[errand.domain].key else errand for errand in goal]
+
+
+def other_wish(errand: Errand, database: Database, random: Random) -> dict[str, str]:
+    """The errand's constraints with one value changed so that other entries meet them, or nothing if none is found."""
+    spec, suitable = database.ontology.domains[errand.domain], database.query(errand.domain, errand.constraints)
+    for _ in range(_TRIES_AT_A_FIRST_CHOICE if spec.key and errand.constraints else 0):
+        slot = random.choice(list(errand.constraints))
+        wish = errand.constraints | {slot: _wish(random.choice(database.entries[errand.domain]), slot, spec)}
+        if wish[slot] != UNKNOWN and database.query(errand.domain, wish) not in ((), suitable):
+            return wish
+    return {}
 
 
 def _vary_errand(errand: Errand, database: Database, random: Random) -> Errand:
-    entries = database.entries[errand.domain]
+    entries, spec = database.entries[errand.domain], database.ontology.domains[errand.domain]
     entry = random.choice(entries)
-    constraints = {slot: _wish(entry, slot) for slot in errand.constraints if entry.facts[slot] != UNKNOWN}
+    constraints = {slot: _wish(entry, slot, spec) for slot in errand.constraints if entry.facts[slot] != UNKNOWN}
     first: dict[str, str] = {}
     changed = [slot for slot in constraints if errand.first_constraints.get(slot) != errand.constraints[slot]]
     for _ in range(_TRIES_AT_A_FIRST_CHOICE if errand.first_constraints and changed else 0):
         slot = random.choice(changed)
-        other = _wish(random.choice(entries), slot)
+        other = _wish(random.choice(entries), slot, spec)
         value = random.choice([other, errand.first_constraints.get(slot, other)])
         if fold(value) and not database.query(errand.domain, constraints | {slot: value}):
             first = constraints | {slot: value}
             break
     unasked = [slot for slot in entry.facts if slot not in (*constraints, *errand.requests)]
     further = [random.choice(unasked)] if unasked and random.random() < _FURTHER_REQUEST_CHANCE else []
-    return replace(errand, constraints=constraints, first_constraints=first, requests=errand.requests + further)
+    booking, first_booking = (
+        {slot: constraints.get(slot, value) for slot, value in details.items()}  # a day may be a constraint too
+        for details in (errand.booking, errand.first_booking)
+    )
+    first_booking = {} if first_booking == booking else first_booking
+    return Errand(errand.domain, constraints, errand.requests + further, booking, first, first_booking)
 
 
-def _wish(entry: Entry, slot: str) -> str:
+def _wish(entry: Entry, slot: str, spec: Domain) -> str:
     """A value that `entry` meets. Times are rounded outwards, as people give them."""
-    if slot not in TIMES:
+    if slot not in spec.times:
         return entry.facts[slot]
     time = entry.time(slot)
     return clock(time - time % _QUARTER_HOUR if slot == "Leave" else time + -time % _QUARTER_HOUR)

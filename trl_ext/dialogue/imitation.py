@@ -57,7 +57,7 @@ def examples(dialogues: Iterable[Dialogue], manager: DialogueManager) -> Iterato
         manager.reset()
         for user_acts, system_acts in zip(dialogue.turns[::2], dialogue.turns[1::2], strict=False):
             for prompt in manager.hear(user_acts):
-                reply = " ".join(words_of(system_acts, prompt.domain))
+                reply = " ".join(words_of(system_acts, manager.ontology, prompt.domain, prompt.given))
                 manager.say(prompt, reply)
                 if reply:  # people are never silent: the turn lacks its annotation
                     yield prompt.text, reply
@@ -67,11 +67,13 @@ def encode(pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizerBase)
     """Prompts get exactly the tokens that PPO will give them."""
     if not pairs:
         raise UsageError(
-            'The dialogues have no system turns with a "dialog_act" to imitate. Use the annotated MultiWOZ 2.1 files, '
-            "or pass --skip_imitation."
+            'The dialogues have no system turns with a "dialog_act" to imitate. Use files with annotated acts, or '
+            "set skip_imitation."
         )
     prompts = PromptEncoder(tokenizer).encode([prompt for prompt, _ in pairs])
     replies = tokenizer([f" {reply}" for _, reply in pairs], add_special_tokens=False)["input_ids"]
+    if any(tokenizer.unk_token_id in reply for reply in replies):
+        raise UsageError("The model's tokenizer lacks some act words. Start from a new model, or set skip_imitation.")
     rows = [(prompt, [*reply, tokenizer.eos_token_id]) for prompt, reply in zip(prompts, replies, strict=True)]
     return Dataset.from_dict(
         {

@@ -1,5 +1,9 @@
 """The small model that is trained from scratch, and the mark by which a saved dialogue policy is known."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
@@ -9,7 +13,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from trl_ext.dialogue.words import ACT_WORDS, STATE_WORDS
+from trl_ext.dialogue.ontology import Domain
+from trl_ext.dialogue.words import CONFIRM, Vocabulary
 from trl_ext.errors import UsageError, check_format_version
 
 HEAD_SIZE = 16
@@ -18,11 +23,12 @@ _SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 _POSITIONS = 256
 _MARK = "dialogue_policy"
 # Of the state text and the act words: a policy can read only the ones that it was trained on.
-_FORMAT_VERSION = 1
+# Version 2 adds the word `confirm`, and "domains". Without those, a policy's ontology is MultiWOZ's.
+_FORMAT_VERSION = 2
 
 
-def small_tokenizer() -> PreTrainedTokenizerBase:
-    vocabulary = {word: index for index, word in enumerate([*_SPECIAL.values(), *ACT_WORDS, *STATE_WORDS])}
+def small_tokenizer(words: Vocabulary) -> PreTrainedTokenizerBase:
+    vocabulary = {word: index for index, word in enumerate([*_SPECIAL.values(), *words.acts, *words.states])}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token=_SPECIAL["unk_token"]))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
@@ -31,7 +37,7 @@ def small_tokenizer() -> PreTrainedTokenizerBase:
 
 
 def has_act_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Tell whether a tokenizer has a token for each act word, as the built-in small model's does.
+    """Tell whether a tokenizer has a token for each of MultiWOZ's act words, as the built-in small model's does.
 
     Args:
         tokenizer: The policy's tokenizer.
@@ -39,7 +45,7 @@ def has_act_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
     Returns:
         True if every act word is in its vocabulary.
     """
-    return tokenizer.get_vocab().keys() >= set(ACT_WORDS)
+    return tokenizer.get_vocab().keys() >= set(Vocabulary().acts) - {CONFIRM}  # which format 1 does not have
 
 
 def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers: int) -> PreTrainedModel:
@@ -60,9 +66,31 @@ def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers
     return AutoModelForCausalLM.from_config(config)
 
 
-def mark(tokenizer: PreTrainedTokenizerBase, max_new_tokens: int) -> None:
+def mark(tokenizer: PreTrainedTokenizerBase, max_new_tokens: int, own: Mapping[str, Domain]) -> None:
     """The mark rides in `tokenizer_config.json`, which every checkpoint has, an adapter's too."""
-    tokenizer.init_kwargs[_MARK] = {"format_version": _FORMAT_VERSION, "max_new_tokens": max_new_tokens}
+    # Lists of pairs, since transformers sorts the keys of what it saves, and the order shapes the state text.
+    domains = [[name, asdict(spec) | {"facts": [*map(list, spec.facts.items())]}] for name, spec in own.items()]
+    found = {"format_version": _FORMAT_VERSION, "max_new_tokens": max_new_tokens, "domains": domains}
+    tokenizer.init_kwargs[_MARK] = found
+
+
+def own_domains(tokenizer: PreTrainedTokenizerBase) -> dict[str, Domain] | None:
+    """The domains that a policy knows besides MultiWOZ's, or None if the tokenizer is not a dialogue policy's."""
+    if reply_length(tokenizer) is None:
+        return None
+    try:
+        return {name: _read_domain(stored) for name, stored in tokenizer.init_kwargs[_MARK].get("domains", ())}
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(tokenizer) from error
+
+
+def _read_domain(stored: dict[str, Any]) -> Domain:
+    slots = {name: tuple(stored[name]) for name in ("constraints", "details", "filters")}
+    return Domain(**stored | slots | {"facts": dict(stored["facts"])})
+
+
+def _damaged(tokenizer: PreTrainedTokenizerBase) -> UsageError:
+    return UsageError(f'{tokenizer.name_or_path}: "{_MARK}" in tokenizer_config.json is damaged. Restore the file.')
 
 
 def reply_length(tokenizer: PreTrainedTokenizerBase) -> int | None:
@@ -77,6 +105,6 @@ def reply_length(tokenizer: PreTrainedTokenizerBase) -> int | None:
     if (found := tokenizer.init_kwargs.get(_MARK)) is None:
         return None
     if not isinstance(found, dict) or not isinstance(found.get("max_new_tokens"), int):
-        raise UsageError(f'{tokenizer.name_or_path}: "{_MARK}" in tokenizer_config.json is damaged. Restore the file.')
+        raise _damaged(tokenizer)
     check_format_version(found.get("format_version"), _FORMAT_VERSION, tokenizer.name_or_path)
     return int(found["max_new_tokens"])

@@ -1,6 +1,8 @@
 """Serving a dialogue policy."""
 
 import functools
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -8,36 +10,47 @@ from typing import Any, Self
 import torch
 
 from trl_ext.data.prompts import PromptEncoder
-from trl_ext.dialogue.acts import Act, read_acts
+from trl_ext.dialogue.acts import Act, count_unusable, name_unusable
+from trl_ext.dialogue.corpus import Corpus, default_train_split
 from trl_ext.dialogue.database import Database
+from trl_ext.dialogue.json_files import find_json
 from trl_ext.dialogue.manager import DialogueManager
-from trl_ext.dialogue.model import reply_length
-from trl_ext.dialogue.ontology import DOMAINS, GENERAL
-from trl_ext.dialogue.rules import follow_rules
+from trl_ext.dialogue.model import own_domains, reply_length
+from trl_ext.dialogue.ontology import GENERAL
+from trl_ext.dialogue.rules import Rules
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.sampling import sample
 from trl_ext.models.loading import load_policy, load_tokenizer
 
+logger = logging.getLogger(__name__)
+
 
 class DialoguePolicy:
-    """Answers a user's MultiWOZ acts, one dialogue at a time. Build it with `from_pretrained` or `from_rules`.
+    """Answers a user's dialogue acts, one dialogue at a time. Build it with `from_pretrained` or `from_rules`.
 
-    The domains and slots are those of Budzianowski et al. (2018), "MultiWOZ - A Large-Scale Multi-Domain Wizard-of-Oz
-    Dataset for Task-Oriented Dialogue Modelling".
+    The acts have the form of Budzianowski et al. (2018), "MultiWOZ - A Large-Scale Multi-Domain Wizard-of-Oz Dataset
+    for Task-Oriented Dialogue Modelling". The domains and slots are those of the files that the policy was trained on.
 
     Args:
         write: Maps the state text of one domain to act words, such as `inform_phone more`.
         database: The entries from which the acts' values are filled in.
         tracker: The state tracker. If None, a `RuleTracker`.
+        fallback: Whether the rule policy answers when the user repeats a request that `write` missed.
     """
 
-    def __init__(self, write: Callable[[str], str], database: Database, tracker: Tracker | None = None) -> None:
+    def __init__(
+        self, write: Callable[[str], str], database: Database, tracker: Tracker | None = None, fallback: bool = True
+    ) -> None:
         self._write, self._manager = write, DialogueManager(database, tracker)
+        self._fallback = Rules(database.ontology) if fallback else None
+        self.fallback_turns = 0
+        """How often the rules answered for the model, since it was loaded."""
         self.unparsed_acts = 0
         """How many words of the model were no acts, since it was loaded."""
-        self._unanswered: set[tuple[str, str]] = set()
+        self.unusable: Counter[str] = Counter()
+        """The users' domains, slots and acts that were passed over, by name."""
 
     @classmethod
     def from_pretrained(
@@ -47,22 +60,26 @@ class DialoguePolicy:
         *,
         tracker: Tracker | None = None,
         device: str = "cpu",
+        fallback: bool = True,
     ) -> Self:
         """Load a policy that `trl-ext dialogue` saved.
 
         Args:
             output_dir: The run's folder.
-            data_dir: The MultiWOZ folder that holds the database. If None, the built-in sample town.
+            data_dir: The folder that holds the database. If None, the built-in sample town.
             tracker: The state tracker. If None, a `RuleTracker`.
             device: Where the model runs.
+            fallback: Whether the rule policy answers when the user repeats a request that the model missed.
+                `fallback_turns` counts those turns. With False, the model answers alone.
 
         Returns:
-            A policy that decodes greedily. If the user repeats a request that the model missed, the rules answer it.
+            A policy that decodes greedily.
         """
-        database, name = Database.load(data_dir), str(Path(output_dir).expanduser())
+        name = str(Path(output_dir).expanduser())
         tokenizer = load_tokenizer(name)
         if (length := reply_length(tokenizer)) is None:
             raise UsageError(f"{name} is not a dialogue policy. Pass a folder that `trl-ext dialogue` wrote.")
+        database = Database.load_for_policy(data_dir, own_domains(tokenizer) or {})
         model, encoder = load_policy(name).to(device).eval(), PromptEncoder(tokenizer)
         decoding = Decoding(
             max_new_tokens=length, stop_ids=[tokenizer.eos_token_id], pad_id=tokenizer.pad_token_id, temperature=0.0
@@ -73,25 +90,29 @@ class DialoguePolicy:
             written = sample(model, encoder.encode([state_text]), decoding, torch.zeros(1, length, device=device))
             return str(tokenizer.decode(written.completion_ids[0], skip_special_tokens=True))
 
-        return cls(write, database, tracker)
+        return cls(write, database, tracker, fallback)
 
     @classmethod
     def from_rules(cls, data_dir: str | Path | None = None, *, tracker: Tracker | None = None) -> Self:
         """Build the rule-based baseline.
 
         Args:
-            data_dir: The MultiWOZ folder that holds the database. If None, the built-in sample town.
+            data_dir: The folder that holds the database, and `train.json` or `val.json` if your own domains have
+                bookings. If None, the built-in sample town.
             tracker: The state tracker. If None, a `RuleTracker`.
 
         Returns:
             A policy that needs no model.
         """
-        return cls(follow_rules, Database.load(data_dir), tracker)
+        usages, split = {}, default_train_split(data_dir)
+        if data_dir is not None and find_json(Path(data_dir).expanduser(), split):
+            usages = Corpus.load(data_dir, split).usages()
+        database = Database.load(data_dir, usages)
+        return cls(Rules(database.ontology), database, tracker, fallback=False)
 
     def reset(self) -> None:
         """Start a new dialogue."""
         self._manager.reset()
-        self._unanswered = set()
 
     def respond(self, user_acts: Iterable[Sequence[Any]]) -> list[list[str]]:
         """Answer one turn of the user.
@@ -100,24 +121,29 @@ class DialoguePolicy:
             user_acts: Each `[intent, domain, slot, value]`, in any casing.
 
         Returns:
-            The system's acts in the same form. There is always at least one.
+            The system's acts in the same form. There is always at least one. What cannot be used is passed over with a
+            warning, and counted in `unusable`.
         """
-        heard = read_acts(user_acts, self._manager.domain)
+        heard, domains = self._manager.read(user_acts), self._manager.ontology.domains
+        self._report_unusable(heard)
         prompts = self._manager.hear(heard)
         # Training dialogues end at the user's goodbye, so PPO never teaches a reply to it.
-        if any(act.intent == "bye" for act in heard) and not any(act.domain in DOMAINS for act in heard):
+        if any(act.intent == "bye" for act in heard) and not any(act.domain in domains for act in heard):
             return [list(Act("bye", GENERAL))]
-        requests = {(act.domain, act.slot) for act in heard if act.intent == "Request"}
-        # A greedy model that missed a request would miss it again each time, so the rules answer its repeat.
-        stuck = {domain for domain, _ in requests & self._unanswered}
-        replies = [
-            self._manager.say(prompt, (follow_rules if prompt.domain in stuck else self._write)(prompt.text))
-            for prompt in prompts
-        ]
+        replies = []
+        for prompt in prompts:
+            write = self._fallback if self._fallback and prompt.is_stuck else self._write
+            self.fallback_turns += write is self._fallback
+            replies.append(self._manager.say(prompt, write(prompt.text)))
         self.unparsed_acts += sum(reply.unparsed for reply in replies)
         acts = [act for reply in replies for act in reply.acts]
-        told = {act.slot for act in acts if act.intent != "Request"}
-        self._unanswered = {request for request in requests if request[1] not in told}
         courtesies = dict.fromkeys(act for act in acts if act.domain == GENERAL)
         ordered = [*(act for act in acts if act.domain != GENERAL), *courtesies]
         return [list(act) for act in ordered or [Act("reqmore", GENERAL)]]
+
+    def _report_unusable(self, acts: Sequence[Act]) -> None:
+        """A long service warns of each name at its first time, its tenth, its hundredth and so on."""
+        for name, count in count_unusable(acts, self._manager.ontology).items():
+            before, self.unusable[name] = self.unusable[name], self.unusable[name] + count
+            if not before or len(str(self.unusable[name])) > len(str(before)):
+                logger.warning("The policy passes over %s", name_unusable(Counter({name: self.unusable[name]})))

@@ -8,7 +8,7 @@ from trl_ext.dialogue.corpus import Dialogue, read_turns
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
 from trl_ext.dialogue.goals import Errand, goal_to_json, vary
-from trl_ext.dialogue.rules import follow_rules
+from trl_ext.dialogue.rules import Rules
 
 SAMPLE_SIZES = {"val": 400, "test": 200}
 
@@ -33,18 +33,19 @@ _TAXI = Errand("Taxi", {"Leave": "21:30"}, ["Car", "Phone"])
 def sample_dialogues(split: str) -> list[Dialogue]:
     database, random = Database.load(), Random(split)
     environment, dialogues = DialogueEnvironment(database), []
+    rules = Rules(database.ontology)
     for number in range(SAMPLE_SIZES[split]):
         shapes = {errand.domain: errand for errand in random.sample(_SHAPES, random.randint(1, 3))}
         goal = [*vary(list(shapes.values()), database, random), *([_TAXI] * (random.random() < 0.2))]
-        steps = play(environment, partial(_clerk, random), random.getrandbits(32), goal=goal_to_json(goal))
-        turns = read_turns(step.details[speaker] for step in steps for speaker in ("user", "system"))
+        steps = play(environment, partial(_clerk, rules, random), random.getrandbits(32), goal=goal_to_json(goal))
+        turns = read_turns((step.details[who] for step in steps for who in ("user", "system")), database.ontology)
         dialogues.append(Dialogue(f"{split}{number:04d}", goal, turns))
     return dialogues
 
 
-def _clerk(random: Random, state_text: str) -> str:
+def _clerk(rules: Rules, random: Random, state_text: str) -> str:
     """The rules, with two faults for PPO to mend: it tells facts unasked, and is slow to admit that nothing matches."""
-    state, reply = state_text.split(), follow_rules(state_text)
+    state, reply = state_text.split(), rules(state_text)
     if reply == words.NO_OFFER:
         return reply if random.random() < 0.4 else "more"
     lacking = [each.replace("lacks", "request") for each in state if each.startswith("lacks_")]

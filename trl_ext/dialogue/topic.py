@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from trl_ext.dialogue import words
 from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.database import Database, Entry
-from trl_ext.dialogue.ontology import BOOKING, DOMAINS, searchable
+from trl_ext.dialogue.ontology import BOOKING, CHOICE, REFERENCE
 from trl_ext.dialogue.values import DONTCARE, UNKNOWN
-from trl_ext.dialogue.words import word
 
 IsFull = Callable[[str, Mapping[str, str]], bool]
 """Whether a booking in a domain, with these details, must be refused."""
@@ -20,14 +19,18 @@ _FEW = 3
 
 class Topic:
     def __init__(self, domain: str, database: Database, is_full: IsFull) -> None:
-        self.domain, self._spec, self._database, self._is_full = domain, DOMAINS[domain], database, is_full
-        self._wishes = searchable(domain) + self._spec.details
+        self.domain, self._database, self._is_full = domain, database, is_full
+        self._spec = database.ontology.domains[domain]
         self._belief: Mapping[str, str] = {}
         self._matches: tuple[Entry, ...] = ()
         self._told: set[str] = set()
         self._asked: set[str] = set()
         """Requests stay here until they are answered."""
         self._answered: set[str] = set()
+        self._requested: set[str] = set()
+        """The requests of the latest turn that the reply has not answered."""
+        self.is_stuck = False
+        """Whether the user has just repeated such a request."""
         self._last_words: list[str] = []
         self._offered: Entry | None = None
         self._named: Entry | None = None
@@ -39,10 +42,22 @@ class Topic:
         self._belief = dict(belief)
         self._matches = self._database.query(self.domain, belief)
         self._told = {act.slot for act in user_acts if act.intent == "Inform"}
-        self._asked |= {act.slot for act in user_acts if act.intent == "Request"}
+        requested = {act.slot for act in user_acts if act.intent == "Request"} & {*self._spec.facts, REFERENCE}
+        self.is_stuck, self._requested = bool(requested & self._requested), requested
+        self._asked |= requested
         if self._offered not in self._matches:  # what was told of it is of no use now, and not every user asks again
             self._asked |= self._answered
             self._answered = set()
+
+    @property
+    def answerable(self) -> frozenset[str]:
+        return frozenset(self._requested - {REFERENCE} if self._matches else ())
+
+    @property
+    def given(self) -> tuple[str, ...]:
+        """The constraints that have a value, and that the user has not asked about."""
+        slots = (slot for slot in self._spec.facts if slot in self._spec.searchable and slot != self._spec.key)
+        return tuple(slot for slot in slots if self._belief.get(slot, DONTCARE) != DONTCARE and slot not in self._asked)
 
     @property
     def _entry(self) -> Entry | None:
@@ -73,24 +88,25 @@ class Topic:
         }
         return [
             *(f"did_{each}" for each in self._last_words),
-            *(word("lacks", slot) for slot in needed if slot not in self._belief),
+            *(spec.word("lacks", slot) for slot in dict.fromkeys(needed) if slot not in self._belief),
             words.MATCHES[min(count, 2) + (count > _FEW)],
             *(status for status in words.STATUSES if statuses[status]),
-            *(word("told", slot) for slot in self._wishes if slot in self._told),
-            *(word("asks", slot) for slot in (*spec.facts, "Ref") if slot in self._asked),
+            *(spec.word("told", slot) for slot in spec.wishes if slot in self._told),
+            *(spec.word("asks", slot) for slot in (*spec.facts, REFERENCE) if slot in self._asked),
         ]
 
     def say(self, act_words: Sequence[str]) -> tuple[list[Act], list[str]]:
         """The acts that the words stand for, with their values, and the words that could not be filled."""
         filled = {each: self._fill(each) for each in act_words}
         self._last_words = [each for each, acts in filled.items() if acts]
-        acts = [act for each in filled.values() for act in each]
+        acts = list(dict.fromkeys(act for each in filled.values() for act in each))
         if (entry := self._entry) and any(act.intent != "NoOffer" and self._is_about_entry(act) for act in acts):
             acts = self._with_name(acts, entry)
             self._offered = entry
         given = self._asked & {act.slot for act in acts if act.intent != "Request"}
         self._asked -= given
-        self._answered |= given - {"Ref"}
+        self._requested -= given
+        self._answered |= given - {REFERENCE}
         return acts, [each for each in act_words if not filled[each]]
 
     def _is_about_entry(self, act: Act) -> bool:
@@ -100,32 +116,36 @@ class Topic:
         """Say which entry is meant. Users ask for a train's number, so that is added only to correct an old one."""
         key = self._spec.key
         is_said = any(act.slot == key and act.intent != "Request" for act in acts)
-        if key and not is_said and (key != "Id" or self._named not in (None, entry)):
+        if key and not is_said and (not self._spec.is_train or self._named not in (None, entry)):
             acts, is_said = [Act("Inform", self.domain, key, entry.facts[key]), *acts], True
         if is_said:
             self._named = entry
         return acts
 
     def _fill(self, act_word: str) -> list[Act]:
-        entry, is_train = self._entry, self.domain == "Train"
+        entry, is_train, word = self._entry, self._spec.is_train, self._spec.word
         desk = self.domain if is_train else BOOKING
         if act_word == words.NO_OFFER:
             return [Act("NoOffer", self.domain)]
-        for slot in self._wishes:
+        for slot in self._spec.wishes:
             # Another value is worth asking for only if the present one leads nowhere.
             if act_word == word("request", slot) and (slot not in self._belief or not entry or self._is_refused):
                 return [Act("Request", desk if slot in self._spec.details else self.domain, slot, UNKNOWN)]
         if entry is None:
             return []
-        if act_word == words.INFORM_CHOICE and self.domain != "Taxi" and self._is_new(act_word, len(self._matches)):
-            return [Act("Inform", self.domain, "Choice", str(len(self._matches)))]
-        if act_word == words.OFFER_BOOK and self._spec.details and self._is_new(act_word, entry.reference):
-            return [Act("OfferBook" if is_train else "Inform", desk)]
+        if act_word == words.CONFIRM:
+            return [Act("Inform", self.domain, slot, entry.facts[slot]) for slot in self.given]
+        if act_word == words.INFORM_CHOICE and self._spec.key and self._is_new(act_word, len(self._matches)):
+            return [Act("Inform", self.domain, CHOICE, str(len(self._matches)))]
+        if act_word == words.OFFER_BOOK and self._spec.details and self._is_new(act_word, self._booking or entry):
+            offer = Act("OfferBook" if is_train else "Inform", desk)
+            # A booking that is ready is read back, so that the user can correct it before it is made.
+            return [offer, *(Act(offer.intent, desk, *pair) for pair in self._details.items() if self._booking)]
         if act_word == words.BOOK and (booking := self._booking):
             self._attempts[booking] = not self._is_full(self.domain, self._details)
             if not self._attempts[booking]:
                 return [Act("NoBook", BOOKING)]
-            confirmed = {"Ref": entry.reference, **({"Id": entry.facts["Id"]} if is_train else {}), **self._details}
+            confirmed = {REFERENCE: entry.reference, **({"Id": entry.facts["Id"]} if is_train else {}), **self._details}
             return [Act("OfferBooked" if is_train else "Book", desk, *pair) for pair in confirmed.items()]
         facts = entry.facts.items()
         return [Act("Inform", self.domain, slot, value) for slot, value in facts if act_word == word("inform", slot)]

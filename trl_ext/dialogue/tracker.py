@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from trl_ext.dialogue.acts import Act
-from trl_ext.dialogue.ontology import DOMAINS, searchable
 from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN
 
 Belief = Mapping[str, Mapping[str, str]]
@@ -52,7 +51,7 @@ class RuleTracker:
             Values by domain and slot, such as `{"Hotel": {"Area": "east"}}`.
         """
         for intent, domain, slot, value in user_acts:
-            if intent != "Inform" or domain not in DOMAINS or slot not in searchable(domain) + DOMAINS[domain].details:
+            if intent != "Inform" or slot == NONE:
                 continue
             values = self._belief.setdefault(domain, {})
             if slot in _SHARED_BY_DOMAINS and re.search(r"\bsame\b", value, re.IGNORECASE):

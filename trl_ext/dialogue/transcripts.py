@@ -22,6 +22,8 @@ def _lines(dialogue: Dialogue, turns: Sequence[Mapping[str, Any]]) -> Iterator[s
         user, system = (" ".join(str(Act(*act)) for act in turn["details"][side]) for side in ("user", "system"))
         if user:
             yield f"user    {user}"
+        if (heard := turn["details"].get("heard")) is not None:
+            yield f"heard   {' '.join(str(Act(*act)) for act in heard) or '(nothing)'}"
         yield f"          [{turn['observation']} {turn['text'].strip()}]"
         yield f"system  {system or '(nothing)'}"
     if ending["gave_up"]:

@@ -5,17 +5,15 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, Protocol
 
-from trl_ext.dialogue.acts import CONFIRMING, INFORMING, Act, read_acts
-from trl_ext.dialogue.goals import Errand, Goal
-from trl_ext.dialogue.ontology import DOMAINS, GENERAL
-from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, fold, minutes
+from trl_ext.dialogue.acts import Act
+from trl_ext.dialogue.agenda import Agenda
+from trl_ext.dialogue.database import Database
+from trl_ext.dialogue.goals import Errand, Goal, other_wish
+from trl_ext.dialogue.ontology import BOOKING, GENERAL
+from trl_ext.errors import UsageError
 
-MOST_ACTS = 4
 _ACTS_A_TURN = (1, 2, 2, 3, 3, 4, 4)
-_CHANCE_OF_A_VAGUE_OPENING = 0.15
-_CHANCE_OF_ASKING_FOR_THE_REFERENCE = 0.3
 _CHANCE_OF_THANKS = 0.2
-_CHANCE_OF_WAITING_TO_BE_ASKED = 0.3
 _PLACES = ("Attraction", "Hotel", "Restaurant")
 
 
@@ -68,10 +66,22 @@ class AgendaUser:
 
     Args:
         patience: The user leaves rather than repeat itself more than this many times in a row.
+        acts_per_turn: How many acts the user says at once, if it has as many to say. If None, from one to four.
+        change_of_mind: The chance, in each domain, that the user first asks for something else that the database has.
+        database: Where those other wishes come from. `change_of_mind` needs it.
     """
 
-    def __init__(self, patience: int = 3) -> None:
-        self._patience = patience
+    def __init__(
+        self,
+        patience: int = 3,
+        acts_per_turn: int | None = None,
+        change_of_mind: float = 0.0,
+        database: Database | None = None,
+    ) -> None:
+        if change_of_mind and database is None:
+            raise UsageError("change_of_mind needs a database to draw other wishes from. Pass one as database.")
+        self._patience, self._change_of_mind, self._database = patience, change_of_mind, database
+        self._sizes = (acts_per_turn,) if acts_per_turn else _ACTS_A_TURN
 
     def start(self, goal: Goal, seed: int) -> UserTurn:
         """Open a dialogue about the goal's first domain.
@@ -90,10 +100,18 @@ class AgendaUser:
             if errand.domain in _PLACES
         ]
         route = dict(zip(("Dest", "Depart"), reversed(places), strict=False))
-        self._agendas = [_Agenda(errand, route if errand.domain == "Taxi" else {}, self._random) for errand in goal]
+        self._agendas = [
+            Agenda(errand, self._whim(errand), route if errand.domain == "Taxi" else {}, self._sizes, self._random)
+            for errand in goal
+        ]
         self._said: set[Act] = set()
         self._repeats = 0
         return self._speak(self._agendas[0].open())
+
+    def _whim(self, errand: Errand) -> dict[str, str]:
+        if self._database and self._change_of_mind and self._random.random() < self._change_of_mind:
+            return other_wish(errand, self._database, self._random)
+        return {}
 
     def respond(self, system_acts: Sequence[Act]) -> UserTurn:
         """Answer one turn of the system.
@@ -106,9 +124,8 @@ class AgendaUser:
             The user's next turn. It is a goodbye once the user is satisfied or gives up.
         """
         agenda = self._agendas[0]
-        domain = agenda.errand.domain
         was_owed = agenda.owed
-        if refusal := agenda.hear([act for act in read_acts(system_acts, domain) if act.domain == domain]):
+        if refusal := agenda.hear(_about(agenda.errand.domain, system_acts)):
             return _leave(refusal)
         if agenda.owed < was_owed:
             self._repeats = 0
@@ -118,7 +135,7 @@ class AgendaUser:
         if not self._agendas:
             return _leave(None)
         thanks = [Act("thank", GENERAL)] if self._random.random() < _CHANCE_OF_THANKS else []
-        return self._speak(thanks + self._agendas[0].open(room=MOST_ACTS - len(thanks)))
+        return self._speak(thanks + self._agendas[0].open(taken=len(thanks)))
 
     def _speak(self, acts: list[Act]) -> UserTurn:
         self._repeats = self._repeats + 1 if self._said.issuperset(acts) else 0
@@ -128,98 +145,15 @@ class AgendaUser:
         return UserTurn(acts)
 
 
+def _about(domain: str, acts: Sequence[Act]) -> list[Act]:
+    """An act of `Booking` is about the domain named before it."""
+    under_way, found = domain, []
+    for act in map(Act._make, acts):
+        under_way = under_way if act.domain in (BOOKING, GENERAL) else act.domain
+        if under_way == domain and act.domain != GENERAL:
+            found.append(act)
+    return found
+
+
 def _leave(reason: str | None) -> UserTurn:
     return UserTurn([Act("bye", GENERAL)], done=True, gave_up=reason)
-
-
-class _Agenda:
-    """What the user still has to say and to hear in one errand. Slots are said from the front of each list."""
-
-    def __init__(self, errand: Errand, told_if_asked: dict[str, str], random: Random) -> None:
-        self.errand, self._told_if_asked, self._random = errand, told_if_asked, random
-        self._constraints = errand.first_constraints or errand.constraints
-        self._booking = errand.first_booking or errand.booking
-        self._untold = random.sample(list(self._constraints), len(self._constraints))
-        self._requests = random.sample(errand.requests, len(errand.requests))
-        self._untold_details = random.sample(list(self._booking), len(self._booking))
-        # Some users give one detail of a booking, and the others only when asked.
-        self._sole_detail = self._untold_details[:1] if random.random() < _CHANCE_OF_WAITING_TO_BE_ASKED else []
-        self._replies: list[str] = []
-        self._wants_booking = bool(errand.booking)
-
-    @property
-    def owed(self) -> int:
-        return len(self._requests) + self._wants_booking
-
-    @property
-    def is_done(self) -> bool:
-        return self._is_settled and not self.owed
-
-    @property
-    def _is_settled(self) -> bool:
-        """Whether the system has heard all of the final constraints. Until then, it may mean the wrong entry."""
-        is_pending = self._untold or any(slot in self._constraints for slot in self._replies)
-        return self._constraints is self.errand.constraints and not is_pending
-
-    def hear(self, acts: Sequence[Act]) -> str | None:
-        """Returns the reason, if the errand is now hopeless."""
-        intents, was_settled = {act.intent for act in acts}, self._is_settled
-        if "NoOffer" in intents:
-            if was_settled:
-                return f"the system said that no {self.errand.domain.lower()} matches"
-            self._constraints = self._fall_back(self._constraints, self.errand.constraints)
-        if "NoBook" in intents and self._wants_booking:
-            if self._booking is self.errand.booking:
-                return f"the system refused the {self.errand.domain.lower()} booking"
-            self._booking = self._fall_back(self._booking, self.errand.booking)
-        wrong = [act.slot for act in acts if act.intent in INFORMING and self._is_contradicted(act)]
-        if was_settled and not wrong:
-            given = {act.slot for act in acts if act.intent in INFORMING and act.value not in (NONE, DONTCARE)}
-            self._requests = [slot for slot in self._requests if slot not in given]
-            if self._booking is self.errand.booking and any(a.intent in CONFIRMING and a.slot == "Ref" for a in acts):
-                self._wants_booking = False
-        self._replies += wrong + [act.slot for act in acts if act.intent in ("Request", "Select") and act.slot != NONE]
-        return None
-
-    def _fall_back(self, first: dict[str, str], second: dict[str, str]) -> dict[str, str]:
-        self._replies += [slot for slot in first | second if first.get(slot) != second.get(slot)]
-        return second
-
-    def _is_contradicted(self, act: Act) -> bool:
-        is_detail = act.intent in CONFIRMING and act.slot in DOMAINS[act.domain].details
-        wanted = (self._booking if is_detail else self._constraints).get(act.slot)
-        if wanted is None or act.value in (NONE, UNKNOWN):
-            return False
-        if act.slot in ("Leave", "Arrive"):
-            limit, offered = minutes(wanted), minutes(act.value)
-            if limit is None or offered is None:
-                return False
-            return offered < limit if act.slot == "Leave" else offered > limit
-        # Once it has said a constraint, the user takes the database's spelling of it for its own.
-        return fold(wanted) != fold(act.value) and (is_detail or act.slot in self._untold)
-
-    def open(self, room: int = MOST_ACTS) -> list[Act]:
-        if not self._untold or self._random.random() < _CHANCE_OF_A_VAGUE_OPENING:
-            return [Act("Inform", self.errand.domain)]
-        return self.next_acts(room)
-
-    def next_acts(self, room: int = MOST_ACTS) -> list[Act]:
-        """Replies come first, and leave room only for constraints. Then requests, and then the booking."""
-        replies = list(dict.fromkeys(self._replies))
-        replies, self._replies = replies[:room], replies[room:]
-        acts = [self._inform(slot) for slot in dict.fromkeys(replies + self._untold)]
-        if not replies:
-            acts += [Act("Request", self.errand.domain, slot, UNKNOWN) for slot in self._requests]
-        if not replies and self._wants_booking:
-            acts += [self._inform(slot) for slot in self._sole_detail or self._untold_details or self._booking]
-            if self._random.random() < _CHANCE_OF_ASKING_FOR_THE_REFERENCE:
-                acts.append(Act("Request", self.errand.domain, "Ref", UNKNOWN))
-        acts = acts[: max(len(replies), min(self._random.choice(_ACTS_A_TURN), room))]
-        told = {act.slot for act in acts if act.intent == "Inform"}
-        self._untold = [slot for slot in self._untold if slot not in told]
-        self._untold_details = [slot for slot in self._untold_details if slot not in told]
-        return acts or [Act("Inform", self.errand.domain)]
-
-    def _inform(self, slot: str) -> Act:
-        known = self._told_if_asked | self._constraints | self._booking
-        return Act("Inform", self.errand.domain, slot, known.get(slot, DONTCARE))

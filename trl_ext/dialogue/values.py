@@ -3,6 +3,8 @@
 import functools
 import re
 import unicodedata
+from collections.abc import Collection
+from difflib import get_close_matches
 
 NONE, DONTCARE, UNKNOWN = "none", "dontcare", "?"
 
@@ -13,9 +15,15 @@ _SYNONYMS = {
     **{word: str(number) for number, word in enumerate(_NUMBERS)},
     **dict.fromkeys(("center", "citycentre", "towncentre", "central"), "centre"),
     **dict.fromkeys(("moderately", "moderatelypriced"), "moderate"),
+    **{"true": "yes", "false": "no"},
     "guesthouses": "guesthouse",
     "theater": "theatre",
 }
+# Near enough for a slip of the keys, and too strict to take "north indian" for "indian".
+_LIKENESS = 0.9
+_KIND_OF_PLACE = re.compile(r"(hotel|restaurant|guesthouse)$")
+# A decimal point, a minus and these signs tell values apart: 1.5 and 15, $ and $$, C++ and C#.
+_MEANINGFUL = re.compile(r"(?<=\d)[.,](?=\d\d?\b)|^-(?=\d)|[^\W_]|[$€£+#]")
 _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?(\d\d))? ?(?:([ap])\.?m\.?)?")
 
 
@@ -23,8 +31,25 @@ _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?(\d\d))? ?(?:([
 def fold(text: str) -> str:
     """What two spellings of one thing share: no case, spaces, punctuation or leading article."""
     text = unicodedata.normalize("NFKC", text).casefold()
-    letters = re.sub(r"[\W_]", "", re.sub(r"^\s*the\s+", "", text).replace("&", "and"))
+    text = re.sub(r"^\s*the\s+|(?<=\d)[.,]00?$", "", text).replace("&", "and")
+    letters = "".join(_MEANINGFUL.findall(text)).replace(",", ".")
     return _SYNONYMS.get(letters, letters)
+
+
+def closest(slot: str, value: str, known: Collection[str]) -> str | None:
+    """The one of the folded values `known` that `value` means, if any."""
+    spelling = fold(value)
+    if slot in ("Parking", "Internet") and spelling == "free" and spelling not in known:
+        spelling = "yes"
+    elif slot == "Stars":
+        spelling = fold(re.sub("stars?$", "", spelling))
+    if spelling in known:
+        return spelling
+    short = _KIND_OF_PLACE.sub("", spelling)
+    alike = [each for each in known if slot == "Name" and _KIND_OF_PLACE.sub("", each) == short]
+    same_numbers = [each for each in known if re.findall(r"\d", each) == re.findall(r"\d", spelling)]
+    is_a_number = spelling[-1:].isdigit()  # a near miss of one is another price, or another train
+    return next(iter(alike or ([] if is_a_number else get_close_matches(spelling, same_numbers, 1, _LIKENESS))), None)
 
 
 def normalize(value: object) -> str:

@@ -6,12 +6,14 @@ serves the police station, which MultiWOZ's validation dialogues never mention.
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from trl_ext.dialogue.acts import CONFIRMING, Act
-from trl_ext.dialogue.ontology import DOMAINS, GENERAL, searchable
+from trl_ext.dialogue.ontology import CHOICE, GENERAL, MULTIWOZ, REFERENCE, Domain, Ontology
 
 BOOK, OFFER_BOOK, NO_OFFER, INFORM_CHOICE = "book", "offer_book", "no_offer", "inform_choice"
+CONFIRM = "confirm"
+"""Tell the entry's values for the constraints that were heard, so that the user can correct them."""
 COURTESIES = {"welcome": "welcome", "more": "reqmore", "bye": "bye"}
 """Words, and the intents that they stand for."""
 PROMPT_END = "system:"
@@ -20,62 +22,67 @@ STATUSES = ("offered", "booking_begun", "booking_ready", "booking_full", "booked
 USER_COURTESIES = {"greet": "greets", "thank": "thanks", "bye": "leaves"}
 
 
-@functools.cache
-def word(kind: str, slot: str) -> str:
-    """`inform_phone`. A hospital's department is its name."""
-    return f"{kind}_{'name' if slot == 'Department' else slot.lower()}"
+class Vocabulary:
+    """MultiWOZ's words, and those of a user's `own` domains."""
+
+    def __init__(self, own: Iterable[Domain] = ()) -> None:
+        specs = [*MULTIWOZ.values(), *own]
+
+        def words(kind: str, slots: Callable[[Domain], Iterable[str]]) -> list[str]:
+            return list(dict.fromkeys(spec.word(kind, slot) for spec in specs for slot in slots(spec)))
+
+        # In the order of a reply: facts come before questions, as a user with a question to answer may not hear them.
+        self.acts = (
+            NO_OFFER,
+            *words("inform", lambda spec: spec.facts),
+            *(CONFIRM, INFORM_CHOICE, BOOK, OFFER_BOOK),
+            *words("request", lambda spec: spec.wishes),
+            *COURTESIES,
+        )
+        self.states = (
+            *USER_COURTESIES.values(),
+            *words("told", lambda spec: spec.wishes),
+            *words("asks", lambda spec: spec.facts),
+            "asks_ref",
+            *words("lacks", lambda spec: spec.wishes),
+            *MATCHES,
+            *STATUSES,
+            *(f"did_{each}" for each in self.acts),
+            PROMPT_END,
+        )
+        self._places = {each: place for place, each in enumerate(self.acts)}
+
+    def parse(self, text: str) -> tuple[list[str], int, int]:
+        """The distinct act words of a text, in the order of a reply; how many words were no acts; and the repeats."""
+        written = re.findall(r"[^\s,;.]+", text.lower())
+        known = [each for each in written if each in self._places]
+        distinct = sorted(set(known), key=self._places.__getitem__)
+        return distinct, len(written) - len(known), len(known) - len(distinct)
 
 
-def _words(kind: str, slots: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(word(kind, slot) for slot in slots))
+@functools.lru_cache(maxsize=8)
+def vocabulary_of(ontology: Ontology) -> Vocabulary:
+    return Vocabulary(ontology.own.values())
 
 
-_FACTS = [slot for spec in DOMAINS.values() for slot in spec.facts]
-_WISHES = [slot for domain, spec in DOMAINS.items() for slot in searchable(domain) + spec.details]
-
-# In the order of a reply: facts come before questions, as a simulator that has a question to answer may not hear them.
-ACT_WORDS = (
-    NO_OFFER,
-    *_words("inform", _FACTS),
-    *(INFORM_CHOICE, BOOK, OFFER_BOOK),
-    *_words("request", _WISHES),
-    *COURTESIES,
-)
-STATE_WORDS = (
-    *USER_COURTESIES.values(),
-    *_words("told", _WISHES),
-    *_words("asks", [*_FACTS, "Ref"]),
-    *_words("lacks", _WISHES),
-    *MATCHES,
-    *STATUSES,
-    *(f"did_{each}" for each in ACT_WORDS),
-    PROMPT_END,
-)
-_PLACES = {each: place for place, each in enumerate(ACT_WORDS)}
+def words_of(system_acts: Sequence[Act], ontology: Ontology, domain: str | None, given: Collection[str]) -> list[str]:
+    """The words for what a person did in `domain`, where the user had `given` these constraints."""
+    written = (_word_of(act, ontology, given) for act in system_acts if act.domain in (domain, GENERAL))
+    return vocabulary_of(ontology).parse(" ".join(written))[0]
 
 
-def parse(text: str) -> tuple[list[str], int]:
-    """The distinct act words of what a model wrote, in the order of a reply, and how many words were no acts."""
-    written = re.findall(r"[^\s,;.]+", text.lower())
-    known = [each for each in written if each in _PLACES]
-    return sorted(set(known), key=_PLACES.__getitem__), len(written) - len(known)
-
-
-def words_of(system_acts: Sequence[Act], domain: str | None) -> list[str]:
-    """The words for what a person did in `domain`."""
-    return parse(" ".join(_word_of(act) for act in system_acts if act.domain in (domain, GENERAL)))[0]
-
-
-def _word_of(act: Act) -> str:
+def _word_of(act: Act, ontology: Ontology, given: Collection[str]) -> str:
     if act.domain == GENERAL:
         return {"reqmore": "more", "greet": "welcome"}.get(act.intent, act.intent)
-    spec = DOMAINS[act.domain]
-    if act.intent in (*CONFIRMING, "NoBook") or act.slot == "Ref":  # a refused booking was tried all the same
+    spec = ontology.domains[act.domain]
+    if act.intent in (*CONFIRMING, "NoBook") or act.slot == REFERENCE:  # a refused booking was tried all the same
         return BOOK
     if act.intent in ("Request", "Select"):
-        return word("request", act.slot) if act.slot in searchable(act.domain) + spec.details else ""
+        return spec.word("request", act.slot) if act.slot in spec.wishes else ""
     if act.intent == "NoOffer":
         return NO_OFFER
-    if act.slot in spec.facts or act.slot == "Choice":
-        return word("inform", act.slot)
+    if act.slot in given:
+        return CONFIRM
+    if act.slot in spec.facts or act.slot == CHOICE:
+        return spec.word("inform", act.slot)
     return OFFER_BOOK if act.intent == "OfferBook" else ""

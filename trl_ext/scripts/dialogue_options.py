@@ -1,20 +1,26 @@
 """The dialogue recipe's task and model, from flags."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from datasets import Dataset
 
-from trl_ext.dialogue.corpus import Dialogue, read_split
+from trl_ext.dialogue.acts import name_unusable
+from trl_ext.dialogue.corpus import Corpus, Dialogue, default_train_split
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import WASTE_COST, DialogueEnvironment
 from trl_ext.dialogue.goals import goal_to_json
 from trl_ext.dialogue.manager import DialogueManager
+from trl_ext.dialogue.mishearing import Mishearing
 from trl_ext.dialogue.model import HEAD_SIZE
+from trl_ext.dialogue.ontology import Domain
 from trl_ext.dialogue.sample import SAMPLE_SIZES, sample_dialogues
 from trl_ext.dialogue.tracker import RuleTracker
 from trl_ext.dialogue.user import AgendaUser
@@ -23,6 +29,9 @@ from trl_ext.rewards.user_code import from_file
 from trl_ext.scripts.model_options import ModelOptions, keep_model_option
 from trl_ext.training.options import changed_options, check_options, option
 
+logger = logging.getLogger(__name__)
+
+OF_THE_BUILT_IN_USER = ("patience", "acts_per_turn", "change_of_mind")
 _NO_SPLIT = "none"
 
 
@@ -37,16 +46,17 @@ class DialogueTask:
     test: list[Dialogue]
     environment: Callable[[], DialogueEnvironment]
     manager: DialogueManager
+    unusable: dict[str, Counter[str]]
+    """What each split had to leave out."""
 
 
-def goal_rows(dialogues: Sequence[Dialogue]) -> Dataset:
-    return Dataset.from_dict({"goal": [goal_to_json(dialogue.goal) for dialogue in dialogues]})
+def goal_rows(dialogues: Sequence[Dialogue], **switches: bool) -> Dataset:
+    return Dataset.from_list([{"goal": goal_to_json(dialogue.goal), **switches} for dialogue in dialogues])
 
 
 def varied_goal_rows(dialogues: Sequence[Dialogue], at_least: int) -> Dataset:
     """Each episode varies its goal anew, so a few goals can fill a large rollout."""
-    rows = goal_rows(list(dialogues) * math.ceil(at_least / len(dialogues)))
-    return rows.add_column("vary", [True] * len(rows))
+    return goal_rows(list(dialogues) * math.ceil(at_least / len(dialogues)), vary=True)
 
 
 @dataclass
@@ -54,9 +64,11 @@ class DialogueData:
     """The dialogues, the database and the simulated user."""
 
     data_dir: str | None = option(
-        None, "A folder with MultiWOZ's db/*_db.json and its splits as NAME.json[.zip]. By default, a built-in town."
+        None, "A folder with db/DOMAIN_db.json or .csv, and dialogues as SPLIT.json[.zip]. By default, a built-in town."
     )
-    train_split: str = option("val", "The dialogues to imitate, and to draw PPO's goals from.")
+    train_split: str | None = option(
+        None, "The dialogues to imitate, and to draw PPO's goals from. By default `train`, or else `val`."
+    )
     held_out_share: float = option(
         0.15, "The share of train_split that is kept out, to stop imitation and to watch PPO.", above=0, high=0.5
     )
@@ -65,44 +77,75 @@ class DialogueData:
     user: str | None = option(None, "Your own simulated user, as file.py:Class.")
     tracker: str | None = option(None, "Your own state tracker, as file.py:Class.")
     patience: int = option(3, "How often in a row the built-in user repeats itself before it leaves.", low=0)
+    acts_per_turn: int | None = option(
+        None, "How many acts the built-in user says at once, if it has as many. By default, from one to four.", low=1
+    )
+    change_of_mind: float = option(
+        0.0, "The chance, in each domain, that the built-in user asks for one thing and then another.", low=0, high=1
+    )
+    mishear_rate: float = option(
+        0.0, "The share of the user's acts that the system loses, or hears with another value or slot.", low=0, high=1
+    )
     waste_cost: float = option(
         WASTE_COST,
-        "What an unrequested fact, an unusable act, an empty reply or an early goodbye costs. A turn costs 1.",
+        "The cost of an unrequested fact, a missed request, an unusable act, silence or an early goodbye. A turn is 1.",
         low=0,
     )
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.train_split == self.test_split:
+        if self._train_split == self.test_split:
             raise UsageError(f'train_split and test_split are both "{self.test_split}". Test on other dialogues.')
-        if self.user and "patience" in changed_options(self):
-            raise UsageError("--patience is the built-in user's, and --user replaces that. Leave one of them out.")
+        if self.user and (idle := sorted(changed_options(self).intersection(OF_THE_BUILT_IN_USER))):
+            raise UsageError(f"--{idle[0]} is the built-in user's, and --user replaces that. Leave one of them out.")
 
-    def load(self, max_turns: int) -> DialogueTask:
-        database = Database.load(self.data_dir)
-        user = _own(self.user, "user", ("start", "respond")) if self.user else lambda: AgendaUser(self.patience)
+    @property
+    def _train_split(self) -> str:
+        return self.train_split or default_train_split(self.data_dir)
+
+    def load(self, max_turns: int, trained_domains: Mapping[str, Domain] | None = None) -> DialogueTask:
+        """A policy that is already trained keeps its `trained_domains`. Otherwise the files give the ontology."""
+        corpus = None if self.data_dir is None else Corpus.load(self.data_dir, self._train_split)
+        if trained_domains is None:
+            database = Database.load(self.data_dir, corpus.usages() if corpus else None)
+        else:
+            database = Database.load_for_policy(self.data_dir, trained_domains)
+        built_in_user = partial(AgendaUser, self.patience, self.acts_per_turn, self.change_of_mind, database)
+        user = _own(self.user, "user", ("start", "respond")) if self.user else built_in_user
         tracker = _own(self.tracker, "tracker", ("reset", "update")) if self.tracker else RuleTracker
-        dialogues = sorted(self._read(self.train_split, database), key=lambda dialogue: dialogue.name)
+        unusable: dict[str, Counter[str]] = {}
+        dialogues = sorted(self._read(self._train_split, database, unusable, corpus), key=lambda each: each.name)
         if len(dialogues) < 2:
-            raise UsageError(f'The split "{self.train_split}" has one dialogue, and some must be held out. Add more.')
+            raise UsageError(f'The split "{self._train_split}" has one dialogue, and some must be held out. Add more.')
         Random(0).shuffle(dialogues)  # not the run's seed: all runs hold out the same ones
         count = max(round(self.held_out_share * len(dialogues)), 1)
-        test = [] if self.test_split.lower() == _NO_SPLIT else self._read(self.test_split, database)
+        test = [] if self.test_split.lower() == _NO_SPLIT else self._read(self.test_split, database, unusable)
         if shared := sorted({each.name for each in dialogues} & {each.name for each in test}):
             raise UsageError(f"Dialogue {shared[0]} is in train_split and in test_split. Remove it from one.")
+        goals = [dialogue.goal for dialogue in dialogues]
+        mishearing = Mishearing(self.mishear_rate, database, goals) if self.mishear_rate else None
         return DialogueTask(
             database,
             dialogues[count:],
             dialogues[:count],
             dialogues[:count][: self.max_eval_samples],
             test[: self.max_eval_samples],
-            lambda: DialogueEnvironment(database, user(), tracker(), max_turns, self.waste_cost),
+            lambda: DialogueEnvironment(database, user(), tracker(), max_turns, self.waste_cost, mishearing),
             DialogueManager(database, tracker()),
+            unusable,
         )
 
-    def _read(self, split: str, database: Database) -> list[Dialogue]:
+    def _read(
+        self, split: str, database: Database, unusable: dict[str, Counter[str]], corpus: Corpus | None = None
+    ) -> list[Dialogue]:
         if self.data_dir is not None:
-            return read_split(self.data_dir, split, database)
+            corpus = corpus or Corpus.load(self.data_dir, split)
+            dialogues, unusable[split] = corpus.read(database)
+            if not dialogues:
+                raise UsageError(f"No goal of {corpus.source} can be used: {name_unusable(unusable[split])}")
+            if unusable[split]:
+                logger.warning("Left out of %s: %s", corpus.source, name_unusable(unusable[split]))
+            return dialogues
         if split not in SAMPLE_SIZES:
             raise UsageError(f'The built-in town has no split "{split}". Pass {" or ".join(SAMPLE_SIZES)}.')
         return sample_dialogues(split)

@@ -13,7 +13,7 @@ from trl_ext.dialogue.corpus import Dialogue
 from trl_ext.dialogue.environment import measure
 from trl_ext.dialogue.goals import is_satisfiable
 from trl_ext.dialogue.imitation import read_record
-from trl_ext.dialogue.rules import follow_rules
+from trl_ext.dialogue.rules import Rules
 from trl_ext.dialogue.transcripts import transcripts
 from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.scripts.dialogue_options import DialogueTask, goal_rows
@@ -32,13 +32,14 @@ _PLOTTED = (
 )
 _PRINTED = (
     *("success_rate", "completion_rate", "booking_rate", "inform_precision", "inform_recall", "inform_f1"),
-    *("turns", "unparsed_acts", "unfilled_acts", "reward"),
+    *("turns", "unparsed_acts", "unfilled_acts", "fallback_rate", "reward"),
 )
 
 
 def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any]) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
     facts = train_between_evaluations(trainer, goal_rows(task.test) if task.test else None, _SHOWN, options)
+    facts |= _with_fallback(trainer, task)
     if trainer.is_world_process_zero():
         output_dir = Path(trainer.args.output_dir)
         plot_curves(trainer.state.log_history, _PLOTTED, output_dir / "curves.png")
@@ -53,9 +54,16 @@ def evaluate_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequen
     split = _reported_split(task)
     show_progress(trainer, _SHOWN)
     trainer.evaluate(goal_rows(task.test or task.validation), metric_key_prefix=split)
+    facts = _with_fallback(trainer, task)
     if trainer.is_world_process_zero():
-        _report(trainer, task, options, {"after": trainer.comparison(split)["after"]})
+        _report(trainer, task, options, {"after": trainer.comparison(split)["after"]} | facts)
     trainer.accelerator.end_training()
+
+
+def _with_fallback(trainer: PPOTrainer, task: DialogueTask) -> dict[str, Any]:
+    """The reported goals once more, as `DialoguePolicy` serves them by default. All else is of the model alone."""
+    trainer.evaluate(goal_rows(task.test or task.validation, fallback=True), metric_key_prefix="fallback")
+    return {"with_fallback": trainer.comparison("fallback")["after"]}
 
 
 def _reported_split(task: DialogueTask) -> str:
@@ -68,8 +76,9 @@ def _report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any], res
     intervals = {stage: _success_interval(results[stage]["success_rate"], len(dialogues)) for stage in steps}
     results |= {
         "success_interval": intervals,
-        "baselines": {"rules": measure(task.environment(), follow_rules, goal_rows(dialogues))},
+        "baselines": {"rules": measure(task.environment(), Rules(task.database.ontology), goal_rows(dialogues))},
         "goals": len(dialogues),
+        "unusable": task.unusable,
         "unsatisfiable_goals": sum(not is_satisfiable(each.goal, task.database) for each in dialogues),
     }
     for stage in ("before", "after"):
@@ -99,7 +108,8 @@ def _write_transcripts(dialogues: Sequence[Dialogue], predictions: Path, path: P
 
 
 def _print(results: dict[str, Any], title: str) -> None:
-    columns = {stage: results[stage] for stage in results["success_interval"]} | results["baselines"]
+    columns = {stage: results[stage] for stage in results["success_interval"]}
+    columns |= {"with fallback": results["with_fallback"]} | results["baselines"]
     rows: list[list[object]] = [[name, *(each.get(name) for each in columns.values())] for name in _PRINTED]
     intervals = [f"{low:.3f} to {high:.3f}" for low, high in results["success_interval"].values()]
     rows.insert(1, ["  95% interval", *intervals])

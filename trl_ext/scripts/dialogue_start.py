@@ -9,9 +9,11 @@ from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from trl_ext.dialogue.imitation import ImitationOptions, encode, examples, forget_record, imitate, read_record
-from trl_ext.dialogue.model import mark, reply_length, small_model, small_tokenizer
+from trl_ext.dialogue.model import mark, own_domains, reply_length, small_model, small_tokenizer
+from trl_ext.dialogue.ontology import Domain
+from trl_ext.dialogue.words import vocabulary_of
 from trl_ext.errors import UsageError
-from trl_ext.models.loading import Policy, load_config
+from trl_ext.models.loading import Policy, load_config, load_tokenizer
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.inputs import check_arguments
 from trl_ext.scripts.dialogue_options import DialogueModel, DialogueTask
@@ -33,6 +35,25 @@ class Start:
     peft_config: PeftConfig | None = None
 
 
+def trained_domains(model: DialogueModel, args: PPOConfig) -> dict[str, Domain] | None:
+    """The own domains of the policy that the run goes on from, if any: it has no words for others."""
+    tokenizer = _resumed_tokenizer(args)
+    if tokenizer is None and model.model_name_or_path is not None:
+        tokenizer = model.tokenizer(args.trust_remote_code)
+    return None if tokenizer is None else own_domains(tokenizer)
+
+
+def _resumed_tokenizer(args: PPOConfig) -> PreTrainedTokenizerBase | None:
+    checkpoint = checkpoints.resolve_resume(args.resume_from_checkpoint, Path(args.output_dir))
+    imitation = Path(args.output_dir, IMITATION_FOLDER)
+    folder = checkpoint or (imitation if _goes_on(args) and read_record(imitation) else None)
+    return folder and load_tokenizer(str(folder), trust_remote_code=args.trust_remote_code)
+
+
+def _goes_on(args: PPOConfig) -> bool:
+    return str(args.resume_from_checkpoint).lower() not in ("none", "false")
+
+
 def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
     if refused := [name for name in CHANGE_THE_PROMPT if getattr(args, name)]:
         raise UsageError(f"{refused[0]} does not apply: a dialogue policy reads the state text alone. Leave it out.")
@@ -41,14 +62,13 @@ def starting_policy(task: DialogueTask, model: DialogueModel, imitation: Imitati
     if not model.imitates and (idle := sorted(changed_options(imitation))):
         raise UsageError(f"--{idle[0]} does nothing with --skip_imitation. Leave one of them out.")
     check_arguments(args, None, None, task.environment)  # PPOTrainer would do so only after imitation
-    start = _before_imitation(model, args)
-    mark(start.tokenizer, args.max_completion_length)
+    start = _before_imitation(task, model, args)
+    mark(start.tokenizer, args.max_completion_length, task.database.ontology.own)
     output_dir = Path(args.output_dir)
     folder = output_dir / IMITATION_FOLDER
     checkpoint = checkpoints.resolve_resume(args.resume_from_checkpoint, output_dir)
-    goes_on = str(args.resume_from_checkpoint).lower() not in ("none", "false")
     if not checkpoint:
-        _claim(model, args, keep_imitation=not model.imitates or (goes_on and read_record(folder) is not None))
+        _claim(model, args, keep_imitation=not model.imitates or (_goes_on(args) and read_record(folder) is not None))
     if not model.imitates:
         return start
     if checkpoint:
@@ -69,10 +89,10 @@ def starting_policy(task: DialogueTask, model: DialogueModel, imitation: Imitati
     return Start(str(folder), start.tokenizer)
 
 
-def _before_imitation(model: DialogueModel, args: PPOConfig) -> Start:
+def _before_imitation(task: DialogueTask, model: DialogueModel, args: PPOConfig) -> Start:
     if (name := model.model_name_or_path) is None:
         set_seed(args.seed)
-        tokenizer = small_tokenizer()
+        tokenizer = small_tokenizer(vocabulary_of(task.database.ontology))
         return Start(small_model(tokenizer, model.hidden_size, model.num_layers), tokenizer)
     tokenizer = model.tokenizer(args.trust_remote_code)
     if load_config(name, revision=model.model_revision, trust_remote_code=args.trust_remote_code).is_encoder_decoder:

@@ -54,7 +54,8 @@ _PPO: Layout = {
 }
 _DIALOGUE: Layout = {
     "Task": (
-        "data_dir train_split test_split held_out_share max_eval_samples max_turns patience waste_cost user tracker",
+        "data_dir train_split test_split held_out_share max_eval_samples max_turns waste_cost "
+        "patience acts_per_turn change_of_mind mishear_rate user tracker",
         "keep_history max_prompt_length truncation shuffle_dataset dataloader_*",
     ),
     "Policy": (

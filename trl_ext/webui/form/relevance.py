@@ -9,6 +9,7 @@ from trl_ext.errors import UsageError
 from trl_ext.ppo.idle_options import RULES
 from trl_ext.rewards.named import is_rouge
 from trl_ext.scripts.data_options import DataOptions
+from trl_ext.scripts.dialogue_options import OF_THE_BUILT_IN_USER
 from trl_ext.scripts.dialogue_start import CHANGE_THE_PROMPT
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS
 from trl_ext.scripts.model_options import ModelOptions
@@ -47,7 +48,7 @@ _DIALOGUE: list[Rule[Any]] = [
     Rule("model_name_or_path", lambda c: c.model_name_or_path, ("eval_only", *(f.name for f in fields(ModelOptions)))),
     Rule("a new model", lambda c: not c.model_name_or_path, ("hidden_size", "num_layers")),
     Rule("imitation", lambda c: not (c.skip_imitation or (c.eval_only and c.model_name_or_path)), ("imitation_",)),
-    Rule("the built-in user", lambda c: not c.user, ("patience",)),
+    Rule("the built-in user", lambda c: not c.user, OF_THE_BUILT_IN_USER),
 ]
 _SLATEQ: list[Rule[Any]] = [
     *slateq.RULES,

@@ -1,4 +1,4 @@
-"""Our speed on a GPU beside TRL's GRPO, and the shortcuts' accuracy in bf16. It needs no network: see docs/speed.md.
+"""Our speed on a GPU beside TRL's GRPO, and the shortcuts' accuracy in bf16. It needs no network: see docs/results.md.
 
 python benchmarks/gpu.py --output gpu.json
 """

@@ -1,4 +1,4 @@
-"""Our completions a second over each peer's, for the whole training loop. docs/speed.md says what work each row does.
+"""Our completions a second over each peer's, for the whole training loop. docs/results.md says what work each row does.
 
 python benchmarks/speed.py --train_file train.jsonl.gz --output speed.json
 """

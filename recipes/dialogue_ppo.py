@@ -1,5 +1,6 @@
 """Train a dialogue policy: imitate the system's turns in a corpus, then improve with PPO against a simulated user.
 
+trl-ext dialogue --data_dir examples/rentals
 trl-ext dialogue --config recipes/configs/dialogue_multiwoz.yaml --data_dir multiwoz
 trl-ext dialogue --model_name_or_path runs/dialogue-1 --eval_only
 

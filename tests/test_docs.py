@@ -67,10 +67,10 @@ def test_the_readme_lists_every_page():
 def test_python_examples_run(page, model, monkeypatch):
     code = "\n".join(blocks(page, "python")).replace("google-t5/t5-small", model)
     Path("example.py").write_text(re.sub(r"max_steps=\d+", "max_steps=2", code))
-    if "runs/woz" in code:  # the built-in town stands in for MultiWOZ
-        shutil.copytree(ROOT / "trl_ext" / "dialogue" / "sample_town", "multiwoz")
+    if "runs/rentals" in code:
+        shutil.copytree(ROOT / "examples" / "rentals", "examples/rentals")
         brief = ("--max_steps", 1, "--imitation_max_epochs", 1, "--max_eval_samples", 2, "--report_to", "none")
-        call("recipes/dialogue_ppo.py", *brief, "--output_dir", "runs/woz")
+        call("recipes/dialogue_ppo.py", *brief, *shell_lines(page)[0][2:])
     built_in = set(ESTIMATORS)
     with serving() as judge:
         monkeypatch.setenv("OPENAI_BASE_URL", judge.url)

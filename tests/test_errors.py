@@ -21,7 +21,7 @@ from trl_ext.webui.form.recipes import get_recipe
 from trl_ext.webui.form.service import Service
 from trl_ext.webui.monitor.logs import last_error
 
-LIBRARY = "data evaluation functional generation models ppo reward_training rewards sft slateq training"
+LIBRARY = "data dialogue evaluation functional generation models ppo reward_training rewards sft slateq training"
 OF_COMMANDS_ALONE = ("data/hub.py", "data/output.py")
 
 

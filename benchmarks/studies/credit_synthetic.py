@@ -57,7 +57,7 @@ def train(run: Run, args: argparse.Namespace) -> Result:
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate([*WORDS, "<end>"])}))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     torch.manual_seed(run.seed)
-    # The model has no output for "<end>". Suppressing it would bias GAE: see docs/estimators.md.
+    # The model has no output for "<end>". Suppressing it would bias GAE: see docs/ppo.md.
     sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 40, "vocab_size": len(WORDS)}
     options = {
         "max_completion_length": 2 * count,

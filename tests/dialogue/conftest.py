@@ -36,7 +36,8 @@ def town_dir(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def flags(town_dir):
-    return ("--data_dir", town_dir, *QUICK, *SMALL, "--imitation_batch_size", 16, "--imitation_patience", 1)
+    imitation = ("--imitation_batch_size", 16, "--imitation_patience", 1)
+    return ("--data_dir", town_dir, *QUICK, *SMALL, *imitation, "--keep_model", "last")
 
 
 @pytest.fixture(scope="session")

@@ -69,8 +69,8 @@ def test_what_is_imitated(database):
             "inform_name confirm offer_book",
         ),
         (
-            f"did_inform_name did_confirm did_offer_book {lacking} matches_few offered booking_ready told_day told_people "
-            "told_stay system:",
+            f"did_inform_name did_confirm did_offer_book {lacking} matches_few offered booking_ready told_day "
+            "told_people told_stay system:",
             "book more",
         ),
     ]

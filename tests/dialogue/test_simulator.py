@@ -36,7 +36,7 @@ def total(steps):
 
 
 @pytest.mark.parametrize(
-    ("name", "low", "high"), [("rules", 1, 1), ("random", 0, 0.05), ("silent", 0, 0), ("goodbye", 0, 0)]
+    ("name", "low", "high"), [("rules", 1, 1), ("random", 0, 0.1), ("silent", 0, 0), ("goodbye", 0, 0)]
 )
 def test_baselines(town, town_goals, name, low, high):
     rows = [{"goal": goal_to_json(goal)} for goal in town_goals]
@@ -46,22 +46,22 @@ def test_baselines(town, town_goals, name, low, high):
 
 
 def test_rewards_worked_by_hand(database):
-    """In 80ths: 1 a turn; 4 for each unasked fact (once), non-act, unfillable act, silence and goodbye."""
+    """In 80ths: 1 a turn; 10 for each unasked fact (once), non-act, unfillable act, silence and goodbye."""
 
     def rewards(*texts):
         replies = iter(texts)
         steps = played(database, [PHONE], lambda _: next(replies), user=ScriptedUser(*["Hotel-Inform()"] * len(texts)))
         return [round(step.reward * 80) for step in steps]
 
-    assert rewards("inform_stars inform_area", "inform_stars", "", "hm book", "inform_phone") == [-5, -1, -5, -9, 79]
-    assert rewards("bye", "more") == [-5, -41]
-    assert rewards("inform_phone inform_phone") == [75]
+    assert rewards("inform_stars inform_area", "inform_stars", "", "hm book", "inform_phone") == [-11, -1, -11, -21, 79]
+    assert rewards("bye", "more") == [-11, -41]
+    assert rewards("inform_phone inform_phone") == [69]
 
 
 def test_a_request_that_could_be_answered_and_is_not_costs(database):
     user = ScriptedUser("Hotel-Request(Phone) Hotel-Request(Post)", "Hotel-Inform(Area=west) Hotel-Request(Post)", "")
     steps = played(database, [ASKING], lambda text: "no_offer" if "none" in text else "more", user=user)
-    assert [round(step.reward * 80) for step in steps] == [-9, -1, -41]
+    assert [round(step.reward * 80) for step in steps] == [-21, -1, -41]
 
 
 @given(st.integers(0, 199), st.integers(0, 99), st.integers(0, 6), st.sampled_from(["more", "", "inform_name", "book"]))

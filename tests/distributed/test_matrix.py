@@ -1,4 +1,4 @@
-"""The table in docs/distributed.md, on two CPU ranks: `make test-matrix`."""
+"""What docs/distributed.md says has run, on two CPU ranks: `make test-matrix`."""
 
 import itertools
 

@@ -57,7 +57,7 @@ def generate():
 def _heading(owner):
     """Of these classes, users name only the trainers' configs."""
     name = owner.__name__
-    return name if name in trl_ext.__all__ else re.sub(r"\B[A-Z]", r" \g<0>", name).capitalize()
+    return name if name in trl_ext.__all__ else re.sub(r"\B[A-Z]", r" \g<0>", name.lstrip("_")).capitalize()
 
 
 def _listed(names):

@@ -101,7 +101,7 @@ def test_a_runs_cards_print_its_predictions(tmp_path, monkeypatch, capsys, hub, 
     assert "--generation_kwargs" not in flags or any(text.endswith("d") and len(text.split()) < 6 for text in evaluated)
 
 
-def test_a_push_from_python_prompts_with_plain_text_if_the_run_did(tmp_path, monkeypatch, capsys, hub):  # noqa: F811
+def test_a_run_from_python_is_prompted_with_plain_text_if_the_run_did(tmp_path, monkeypatch, capsys, hub):  # noqa: F811
     monkeypatch.chdir(tmp_path)
     rows = Dataset.from_dict({"prompt": DOCUMENTS + LONG})
     given = {"processing_class": tiny.tokenizer(chat=True), "eval_dataset": rows}
@@ -109,7 +109,9 @@ def test_a_push_from_python_prompts_with_plain_text_if_the_run_did(tmp_path, mon
     trainer.evaluate()
     trainer.save_model()
     shutil.copytree(hub.commits[-1], "me/model")
-    assert_prints_the_predictions("me/model/README.md", "run", capsys)
+    call("trl_ext/commands/export.py", "--model_name_or_path", "run", "--output_dir", "exported")
+    for card in ("exported/README.md", "me/model/README.md"):
+        assert_prints_the_predictions(card, "run", capsys)
 
 
 @pytest.mark.parametrize(

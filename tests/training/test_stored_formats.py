@@ -19,6 +19,7 @@ def test_a_version_1_checkpoint_and_config_resume_to_the_version_1_report(tmp_pa
     then, now = report(STORED / "run"), report(tmp_path / "copy" / "run")
     assert now.keys() >= then.keys() and now["config"].keys() >= then["config"].keys()
     assert now["before"] == then["before"]
+    assert [now["config"][name] for name in ("junk_penalty", "allow_new_names", "sft_coef")] == [0, True, 0]
     assert {name: now["after"][name] for name in then["after"]} == pytest.approx(then["after"])
     critics = (load_file(folder / "run" / "critic.safetensors") for folder in (tmp_path / "copy", STORED))
     torch.testing.assert_close(*critics, atol=1e-4, rtol=0)

@@ -50,7 +50,7 @@ class Database:
     @classmethod
     def load_for_policy(cls, data_dir: str | Path | None, own: Mapping[str, Domain]) -> Self:
         """With the ontology that a policy was trained on: MultiWOZ's, and its `own` domains."""
-        database = cls(read_tables(data_dir), {name: spec for name, spec in MULTIWOZ.items() if name not in own} | own)
+        database = cls(read_tables(data_dir), {**MULTIWOZ, **own})
         if missing := [name for name in own if data_dir is None or name not in database.entries]:
             raise UsageError(
                 f"The policy was trained on your own {missing[0].lower()}_db, which "

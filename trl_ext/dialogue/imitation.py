@@ -3,7 +3,6 @@
 import logging
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from peft import PeftConfig
 from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, PrinterCallback, TrainerCallback
 from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
 from transformers.trainer import TRAINING_ARGS_NAME
-from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 from trl import SFTConfig, SFTTrainer
 
 from trl_ext.data.prompts import PromptEncoder
@@ -88,19 +86,6 @@ class _SayLoss(TrainerCallback):
         logger.info("Imitation, epoch %d: held-out loss %.4f", round(state.epoch), metrics["eval_loss"])
 
 
-@contextmanager
-def _without_bars() -> Iterator[None]:
-    """Each epoch's save would draw one."""
-    had_bars = is_progress_bar_enabled()
-    disable_progress_bar()
-    try:
-        yield
-    finally:
-        if had_bars:
-            enable_progress_bar()
-
-
-@_without_bars()
 def imitate(
     model: Policy,
     tokenizer: PreTrainedTokenizerBase,

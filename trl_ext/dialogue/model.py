@@ -85,8 +85,8 @@ def own_domains(tokenizer: PreTrainedTokenizerBase) -> dict[str, Domain] | None:
 
 
 def _read_domain(stored: dict[str, Any]) -> Domain:
-    slots = {name: tuple(stored[name]) for name in ("constraints", "details", "filters")}
-    return Domain(**stored | slots | {"facts": dict(stored["facts"])})
+    constraints, details, filters = (tuple(stored[name]) for name in ("constraints", "details", "filters"))
+    return Domain(constraints, dict(stored["facts"]), details, stored["key"], filters, stored["is_train"])
 
 
 def _damaged(tokenizer: PreTrainedTokenizerBase) -> UsageError:

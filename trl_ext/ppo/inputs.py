@@ -138,6 +138,7 @@ def check_train_dataset(
         dataset = Dataset.from_dict({"prompt": [""] * args.generation_batch_size * _BLANK_ROLLOUTS})
     if not isinstance(dataset, Dataset | IterableDataset):
         raise UsageError(f'train_dataset is {type(dataset).__name__}. Pass a datasets.Dataset with a "prompt" column.')
+    args.note_prompts(dataset)
     if has_environment or has_tools:
         dataset = as_episode_rows(dataset, "train_dataset")
     if {"image", "images"} & set(dataset.column_names or ()):

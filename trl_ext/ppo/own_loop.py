@@ -92,6 +92,7 @@ def as_rollout(
     """
     with _refusing_on_all_ranks():
         rows = as_rows(prompts, generator.encoder)
+        args.note_prompts(rows)
         completions, rewards = _as_list(completions, "completions"), _as_list(rewards, "rewards")
         if not len(rows) == len(completions) == len(rewards):
             raise UsageError(

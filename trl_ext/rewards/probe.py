@@ -85,7 +85,8 @@ def probe_rewards(
     names = rewards.names + ([TOTAL] if len(rewards.names) > 1 else [])
     scores: dict[str, dict[str, float | None]] = {name: {} for name in names}
     for kind, texts in probe_texts([prompt_text(row["prompt"]) for row in rows], references, outputs).items():
-        ids = [[*each, tokenizer.eos_token_id] for each in tokenizer(texts, add_special_tokens=False)["input_ids"]]
+        encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = [[*each, tokenizer.eos_token_id] for each in encoded]
         gradebook = rewards.grade(RewardInputs.of(rows, texts, texts, completion_ids=ids, trainer_state=TrainerState()))
         means = torch.cat([gradebook.per_function(), gradebook.totals()[:, None]], dim=1).nanmean(0)
         for name, mean in zip(names, means, strict=False):

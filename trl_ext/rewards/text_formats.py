@@ -1,13 +1,10 @@
 """Prompt and completion as one sequence of tokens, written as the maker of a reward model wrote them."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from trl_ext.data.chats import render, with_reply
 from trl_ext.data.messages import cleaned
@@ -15,6 +12,7 @@ from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
 from trl_ext.data.tokens import token_starts
 from trl_ext.errors import check_format_version
 from trl_ext.models.classifiers import is_from_openrlhf
+from trl_ext.models.files import find_file
 
 MAKERS = ("trl_ext", "trl", "openrlhf", "other")
 _MARK, _MARK_VERSION = "trl_ext_reward", 1
@@ -52,10 +50,8 @@ def find_maker(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, revis
 
 
 def _file_beside(model: PreTrainedModel, name: str, revision: str | None) -> bytes:
-    with suppress(OSError, ValueError):
-        if model.name_or_path and (found := cached_file(model.name_or_path, name, revision=revision)):
-            return Path(found).read_bytes()
-    return b""
+    found = find_file(model.name_or_path, name, revision) if model.name_or_path else None
+    return found.read_bytes() if found else b""
 
 
 def as_plain_text(prompt: Prompt) -> str:

@@ -47,5 +47,5 @@ def print_outcome(report: Mapping[str, Any], output_dir: str) -> None:
     lines = verdict_lines(report)
     lines.append(f"{output_dir} holds {report['kept']}.")
     if report.get("last"):
-        lines[-1] += f" The last one is in {Path(output_dir, report['last']['folder'])}."
+        lines[-1] += f" The verdict is of the last one, in {Path(output_dir, report['last']['folder'])}."
     print("\n".join(lines), flush=True)

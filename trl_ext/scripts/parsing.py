@@ -11,7 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_type_hints
 
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+from transformers.utils.logging import disable_progress_bar
 from trl import TrlParser
 
 from trl_ext.errors import (
@@ -23,6 +25,7 @@ from trl_ext.errors import (
     require_extra,
     worded,
 )
+from trl_ext.rewards.named import is_rouge
 from trl_ext.scripts.config_file import read_config
 from trl_ext.scripts.option_help import format_help
 from trl_ext.scripts.threads import undo_launchers_thread_limit
@@ -39,7 +42,10 @@ RIVALS = {
     "num_train_epochs": "max_steps",
 }
 # Their defaults depend on the data or the release, and a run must go on as it began.
-_KEPT_ON_RESUME = ("adv_estimator", "num_generations", "temperature", "keep_sampling_mask", "max_completion_length")
+_KEPT_ON_RESUME = (
+    *("adv_estimator", "num_generations", "temperature", "keep_sampling_mask", "max_completion_length"),
+    *("missing_eos_penalty", "sft_coef"),
+)
 
 
 class _Parser(TrlParser):
@@ -89,7 +95,8 @@ def parse_options(
     if run_name and not chosen.get("output_dir"):
         chosen["output_dir"] = _default_output_dir(run_name, chosen.get("resume_from_checkpoint"))
     if run_name:
-        chosen |= {name: value for name, value in _as_it_began(chosen).items() if name not in from_file | flags}
+        kept = hints.keys() - from_file.keys() - flags.keys()
+        chosen |= {name: value for name, value in _as_it_began(chosen).items() if name in kept}
     if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in from_file | flags:
         chosen["save_steps"] = chosen["eval_steps"]  # the best can be kept only if each evaluation is saved
     _require_extras(chosen)
@@ -110,6 +117,9 @@ def run_script(main: Callable[[], object]) -> None:
     logger.propagate = False
     warnings.formatwarning = lambda message, *_, **__: f"warning: {worded(str(message))}\n"
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if not are_progress_bars_disabled():
+        disable_progress_bar()  # transformers draws one for every save
+        enable_progress_bars()  # those of downloads went with it
     undo_launchers_thread_limit()
     with exit_on_mistake(), script_scope():
         main()
@@ -181,7 +191,12 @@ def _as_it_began(options: Options) -> Options:
     folder = Path(options["output_dir"] if resume.lower() in ("true", "auto") else resume).expanduser()
     whole = (each for each in reversed(list_checkpoints(folder) or [folder]) if not find_flaw(each))
     stored = next(map(read_options, whole), {})
-    return {name: stored[name] for name in _KEPT_ON_RESUME if name in stored and name in options}
+    began = {name: stored[name] for name in _KEPT_ON_RESUME if name in stored and name in options}
+    if stored and "sft_coef" not in stored:  # 0.1.0 had no supervised loss, and paid plain ROUGE
+        began["sft_coef"] = 0.0
+        if any(map(is_rouge, options.get("reward_funcs") or ["rouge1"])):
+            began |= {"junk_penalty": 0.0, "allow_new_names": True}
+    return began
 
 
 def _default_output_dir(run_name: str, resume: object) -> str:

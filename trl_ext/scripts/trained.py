@@ -16,7 +16,7 @@ from trl_ext.scripts.text_run import summary_template
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.replies.reranker import load_reply_ranker, picking_evaluator
 from trl_ext.training.evaluator import Evaluator, load_evaluator
-from trl_ext.training.options import CONFIG_FILE, changed_options, read_options
+from trl_ext.training.options import CONFIG_FILE, changed_options, read_data_facts, read_options
 from trl_ext.training.report_file import REPORT_FILE, read_report
 from trl_ext.training.text_inputs import load_model_and_tokenizer
 from trl_ext.training.text_options import OF_PROMPTS
@@ -61,7 +61,7 @@ def as_trained(options: Options) -> Options:
         defaults["eval_generation_kwargs"] = stops | (stored["eval_generation_kwargs"] or {})
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
-    return defaults
+    return defaults | read_data_facts(config.parent)
 
 
 def of_its_run(options: Options) -> Options:

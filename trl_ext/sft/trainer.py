@@ -71,6 +71,7 @@ class WarmStartTrainer(RunTrainer):
         self.examiner, self._prompt_encoder = examiner, build_prompt_encoder(args, policy, tokenizer)
         examiner.check(train_dataset, "train_dataset")
         train_dataset = self._prompt_encoder.check(with_row_numbers(train_dataset), "train_dataset")
+        args.note_prompts(train_dataset)
         if args.chat_template_kwargs and isinstance(train_dataset[0]["prompt"], str):
             warnings.warn("chat_template_kwargs: no effect without prompts that are chats.", stacklevel=2)
         if peft_config:

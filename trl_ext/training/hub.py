@@ -11,7 +11,6 @@ from tempfile import mkdtemp
 from typing import Any
 
 import transformers.trainer
-from datasets import Dataset
 from huggingface_hub import CommitInfo
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, Trainer
@@ -145,10 +144,7 @@ def _gather(
         report = {}
     options = trainer.args.stored_options()
     report = {"config": public_report({"config": options})["config"]} | report
-    usage = private.get("config", {}) | options
-    prompt = trainer.train_dataset[0].get("prompt") if isinstance(trainer.train_dataset, Dataset) else None
-    if prompt:  # a Python caller's run has no flag that says so
-        usage["use_chat_template"] = not isinstance(prompt, str)
+    usage = private.get("config", {}) | options | trainer.args.of_the_data
     card = model_card(trainer.hub_model_id, model, tokenizer, usage, report, **of_the_card)
     (copy / "README.md").write_text(card, encoding="utf-8")
 

@@ -198,6 +198,8 @@ class RunOptions(BaseConfig):
         self.adam_beta1: float = float(self.adam_beta1)  # Adam takes 0.0 and refuses 0
         self.adam_beta2: float = float(self.adam_beta2)
         self._as_given = {name: getattr(self, name) for name in _FITTED_TO_HARDWARE}
+        self.of_the_data: dict[str, Any] = {}
+        """What a trainer saw of its rows, and the commands need to use the saved model alike."""
         self._fit_to_hardware()
         with as_usage_error():
             super().__post_init__()
@@ -263,7 +265,9 @@ class RunOptions(BaseConfig):
         return self.stored_options() | self._as_given | {"overwrite_output_dir": False, "resume_from_checkpoint": None}
 
     def save(self, folder: str | Path) -> None:
-        write_json(Path(folder) / CONFIG_FILE, {"options": self.portable_options()}, _CONFIG_VERSION)
+        write_json(
+            Path(folder) / CONFIG_FILE, {"options": self.portable_options(), "data": self.of_the_data}, _CONFIG_VERSION
+        )
 
     @classmethod
     def load(cls, folder: str | Path, **overrides: Any) -> Self:
@@ -277,6 +281,10 @@ class RunOptions(BaseConfig):
             The config.
         """
         return cls(**read_json(Path(folder) / CONFIG_FILE, _CONFIG_VERSION)["options"] | overrides)
+
+
+def read_data_facts(folder: Path) -> dict[str, Any]:
+    return dict(read_json(folder / CONFIG_FILE, _CONFIG_VERSION).get("data", {}))
 
 
 def read_options(folder: Path) -> dict[str, Any]:

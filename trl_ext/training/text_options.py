@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from datasets import Dataset
+
 from trl_ext.data.templates import split_template
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
@@ -41,6 +43,11 @@ class TextOptions(RunOptions):
     eval_generation_kwargs: dict[str, Any] | str | None = option(
         None, "Limits on tokens in evaluation, such as min_new_tokens, no_repeat_ngram_size or stop_strings."
     )
+
+    def note_prompts(self, rows: Any) -> None:
+        """A Python caller has no flag that says whether a model with a chat template is prompted through it."""
+        if isinstance(rows, Dataset | list) and len(rows) and (prompt := rows[0].get("prompt")):
+            self.of_the_data = {"use_chat_template": not isinstance(prompt, str)}
 
     def __post_init__(self) -> None:
         if self.metric_for_best_model in ("loss", "eval_loss"):

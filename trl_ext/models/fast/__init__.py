@@ -1,1 +1,1 @@
-"""Shortcuts that change no result. Each has a switch in `shortcuts`, and docs/speed.md says where it applies."""
+"""Shortcuts that change no result. Each has a switch in `shortcuts`, and docs/architecture.md says where it applies."""

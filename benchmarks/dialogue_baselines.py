@@ -29,8 +29,8 @@ def baselines(database: Database, seed: int) -> dict[str, Callable[[str], str]]:
             is_asked = any(each.startswith("did_request") for each in state)
             again = [each.replace("told_", "request_") for each in state if each.startswith("told_")]
             return words.NO_OFFER if is_asked or not again else " ".join(again)
-        if "booking_ready" in state and "asks_ref" not in state and "did_offer_book" not in state:
-            reply = [words.OFFER_BOOK if each == words.BOOK else each for each in reply]
+        if "booking_ready" in state and "asks_ref" not in state and any("told_" in each for each in state):
+            reply.remove(words.BOOK)
         lacking = [each.replace("lacks_", "request_") for each in state if each.startswith("lacks_")]
         return " ".join(dict.fromkeys([*reply, words.CONFIRM, *lacking]))
 

@@ -104,13 +104,12 @@ def test_booking_needs_its_details_and_a_free_room(database):
     assert "booked" in manager.hear([])[0].text.split()
 
 
-def test_a_booking_that_is_ready_is_read_back_once_for_each_set_of_details(database):
-    manager = DialogueManager(database)
-    assert exchange(manager, ROOM, "offer_book").acts == acts(
-        f"{ALDER} Booking-Inform() {ROOM.replace('Hotel', 'Booking')}"
-    )
-    assert exchange(manager, ROOM, "offer_book").acts == []
-    assert exchange(manager, "Hotel-Inform(Stay=2)", "offer_book").acts[-1] == acts("Booking-Inform(Stay=2)")[0]
+def test_a_booking_is_read_back_while_it_is_ready_and_not_made(database):
+    manager, details = DialogueManager(database), ROOM.replace("Hotel", "Booking")
+    assert exchange(manager, "Hotel-Inform(Day=friday)", "confirm").acts == []
+    assert exchange(manager, ROOM, "confirm").acts == acts(f"{ALDER} {details}")
+    exchange(manager, "Hotel-Request(Ref)", "book")
+    assert exchange(manager, "Hotel-Inform()", "confirm").acts == []
 
 
 def test_confirming_tells_the_entrys_values_for_the_constraints_heard(database):

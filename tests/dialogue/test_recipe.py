@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -111,6 +113,15 @@ def test_a_resumed_run_ends_the_same_and_does_not_imitate_again(tmp_path, finish
     run_recipe(folder, *flags, "--resume_from_checkpoint", "true")  # step 3 is the middle of a rollout
     assert_same_run(folder, finished)
     assert read_report(folder)["imitation"] == read_report(finished)["imitation"]
+
+
+def test_a_run_from_before_the_word_confirm_resumes_with_its_own_vocabulary(tmp_path, town_dir):
+    flags = ("--data_dir", town_dir, *QUICK, *SMALL, "--skip_imitation", "--max_eval_samples", 2, "--save_steps", 1)
+    acts, states = ([word for word in words if "confirm" not in word] for words in (WORDS.acts, WORDS.states))
+    with patch("trl_ext.scripts.dialogue_start.vocabulary_of", lambda _: SimpleNamespace(acts=acts, states=states)):
+        run_recipe(tmp_path, *flags, "--max_steps", 1)
+    assert run_recipe(tmp_path, *flags, "--max_steps", 2, "--resume_from_checkpoint", "true")["steps"] == 2
+    assert "confirm" not in (tmp_path / "tokenizer.json").read_text()
 
 
 def test_tuning_never_reads_the_test_goals_and_a_user_and_tracker_can_be_named(tmp_path, town_dir):

@@ -134,13 +134,14 @@ class Topic:
         if entry is None:
             return []
         if act_word == words.CONFIRM:
-            return [Act("Inform", self.domain, slot, entry.facts[slot]) for slot in self.given]
+            acts = [Act("Inform", self.domain, slot, entry.facts[slot]) for slot in self.given]
+            if self._booking and self._booking not in self._attempts:
+                acts += [Act("OfferBook" if is_train else "Inform", desk, *pair) for pair in self._details.items()]
+            return acts
         if act_word == words.INFORM_CHOICE and self._spec.key and self._is_new(act_word, len(self._matches)):
             return [Act("Inform", self.domain, CHOICE, str(len(self._matches)))]
-        if act_word == words.OFFER_BOOK and self._spec.details and self._is_new(act_word, self._booking or entry):
-            offer = Act("OfferBook" if is_train else "Inform", desk)
-            # A booking that is ready is read back, so that the user can correct it before it is made.
-            return [offer, *(Act(offer.intent, desk, *pair) for pair in self._details.items() if self._booking)]
+        if act_word == words.OFFER_BOOK and self._spec.details and self._is_new(act_word, entry.reference):
+            return [Act("OfferBook" if is_train else "Inform", desk)]
         if act_word == words.BOOK and (booking := self._booking):
             self._attempts[booking] = not self._is_full(self.domain, self._details)
             if not self._attempts[booking]:

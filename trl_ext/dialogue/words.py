@@ -13,7 +13,7 @@ from trl_ext.dialogue.ontology import CHOICE, GENERAL, MULTIWOZ, REFERENCE, Doma
 
 BOOK, OFFER_BOOK, NO_OFFER, INFORM_CHOICE = "book", "offer_book", "no_offer", "inform_choice"
 CONFIRM = "confirm"
-"""Tell the entry's values for the constraints that were heard, so that the user can correct them."""
+"""Read back the constraints that were heard and a booking that is ready, so that the user can correct them."""
 COURTESIES = {"welcome": "welcome", "more": "reqmore", "bye": "bye"}
 """Words, and the intents that they stand for."""
 PROMPT_END = "system:"

@@ -92,7 +92,7 @@ def starting_policy(task: DialogueTask, model: DialogueModel, imitation: Imitati
 def _before_imitation(task: DialogueTask, model: DialogueModel, args: PPOConfig) -> Start:
     if (name := model.model_name_or_path) is None:
         set_seed(args.seed)
-        tokenizer = small_tokenizer(vocabulary_of(task.database.ontology))
+        tokenizer = _resumed_tokenizer(args) or small_tokenizer(vocabulary_of(task.database.ontology))
         return Start(small_model(tokenizer, model.hidden_size, model.num_layers), tokenizer)
     tokenizer = model.tokenizer(args.trust_remote_code)
     if load_config(name, revision=model.model_revision, trust_remote_code=args.trust_remote_code).is_encoder_decoder:

@@ -43,8 +43,8 @@ RIVALS = {
 }
 # Their defaults depend on the data or the release, and a run must go on as it began.
 _KEPT_ON_RESUME = (
-    *("adv_estimator", "num_generations", "temperature", "keep_sampling_mask", "max_completion_length"),
-    *("missing_eos_penalty", "sft_coef"),
+    *("adv_estimator", "num_generations", "temperature", "keep_sampling_mask"),
+    *("max_completion_length", "sft_coef"),
 )
 
 
@@ -192,8 +192,8 @@ def _as_it_began(options: Options) -> Options:
     whole = (each for each in reversed(list_checkpoints(folder) or [folder]) if not find_flaw(each))
     stored = next(map(read_options, whole), {})
     began = {name: stored[name] for name in _KEPT_ON_RESUME if name in stored and name in options}
-    if stored and "sft_coef" not in stored:  # 0.1.0 had no supervised loss, and paid plain ROUGE
-        began["sft_coef"] = 0.0
+    if stored and "sft_coef" not in stored:  # of 0.1.0, whose checkpoints do not record these
+        began |= {"sft_coef": 0.0, "waste_cost": 4.0, "train_split": "val"}
         if any(map(is_rouge, options.get("reward_funcs") or ["rouge1"])):
             began |= {"junk_penalty": 0.0, "allow_new_names": True}
     return began

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.dialogue.helpers import TABLES, write_database
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.values import clock, minutes
+from trl_ext.dialogue.values import clock, fold, minutes
 from trl_ext.errors import UsageError
 
 
@@ -53,6 +53,12 @@ def test_the_index_agrees_with_a_scan(town, data):
 @given(st.integers(0, 26 * 60))
 def test_times_are_read_as_they_are_written(time):
     assert minutes(clock(time)) == time
+
+
+def test_which_spellings_are_one_value():
+    assert {fold(each) for each in ("2520", "2,520", "2\xa0520", "2520.0", "２５２０")} == {"2520"}
+    distinct = ("15", "1.5", "-15", "$", "$$", "C++", "C#", "कि", "का")
+    assert len(set(map(fold, distinct))) == len(distinct)
 
 
 def test_twelve_hour_times():

@@ -13,6 +13,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 # Columns of MultiWOZ's own files that none of its goals asks about.
 _UNSPOKEN = ("id", "introduction", "signature", "takesbookings", "openhours", "type", "n")
+_DISTINCT_SHARE = 0.75  # a timetable gives some numbers to several trains
 _RESERVED = [fold(name) for name in (REFERENCE, CHOICE, NONE)]
 
 
@@ -65,8 +66,9 @@ def _has(names: Iterable[str], name: str) -> bool:
 
 def _key_column(table: str, rows: Rows, columns: Sequence[str]) -> str:
     named = [column for wanted in ("name", "title") for column in columns if fold(column) == wanted]
-    distinct = [column for column in columns if len({str(row.get(column)) for row in rows}) == len(rows)]
-    if not (found := named or sorted(distinct, key=lambda column: fold(column) == "id")):
+    counts = {column: len({str(row.get(column)) for row in rows}) for column in columns}
+    distinct = [column for column in columns if counts[column] >= _DISTINCT_SHARE * len(rows)]
+    if not (found := named or sorted(distinct, key=lambda column: (fold(column) == "id", -counts[column]))):
         raise UsageError(f'No column of {table}_db tells its entries apart. Add one called "name".')
     return found[0]
 

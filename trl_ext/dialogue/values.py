@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Collection
 from difflib import get_close_matches
 
+import regex
+
 NONE, DONTCARE, UNKNOWN = "none", "dontcare", "?"
 
 _EMPTY = {"", "none", "notmentioned", "notgiven", "null"}
@@ -23,7 +25,7 @@ _SYNONYMS = {
 _LIKENESS = 0.9
 _KIND_OF_PLACE = re.compile(r"(hotel|restaurant|guesthouse)$")
 # A decimal point, a minus and these signs tell values apart: 1.5 and 15, $ and $$, C++ and C#.
-_MEANINGFUL = re.compile(r"(?<=\d)[.,](?=\d\d?\b)|^-(?=\d)|[^\W_]|[$€£+#]")
+_MEANINGFUL = regex.compile(r"(?<=\d)[.,](?=\d\d?\b)|^-(?=\d)|[\p{L}\p{M}\p{N}\p{Sc}+#]")
 _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?(\d\d))? ?(?:([ap])\.?m\.?)?")
 
 

@@ -11,12 +11,21 @@ from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.goals import Errand
 from trl_ext.dialogue.model import own_domains
 from trl_ext.dialogue.ontology import Domain
+from trl_ext.dialogue.sample import fruitless_searches
 from trl_ext.errors import UsageError
 from trl_ext.models.loading import load_tokenizer
 
 RENTALS = ROOT / "examples" / "rentals"
 CARS = [
-    {"id": 1, "plate": "AB1", "seats": 5.0, "Tow bar": True, "address": "Quay", "fee": "1.5", "extras": ["gps"]},
+    {
+        "id": 1,
+        "plate": "AB1",
+        "seats": 5.0,
+        "Tow bar": True,
+        "address": "Quayside Road I",
+        "fee": "1.5",
+        "extras": ["gps"],
+    },
     {"id": 2, "plate": "AB2", "seats": 7, "Tow bar": False, "address": "Mill", "fee": "15", "extras": []},
 ]
 HIRE = {
@@ -63,6 +72,9 @@ def test_the_ontology_comes_from_columns_and_goals_and_is_spelled_as_the_acts_ar
         ("Fee", "15", "AB2"),
         ("fee", "1,5", "AB1"),
         ("plate", "AB3", None),
+        ("fee", "1.50", "AB1"),
+        ("seats", ">5", None),
+        ("address", "Quayside Road II", None),
     ],
 )
 def test_any_column_narrows_the_search(hire, slot, value, plate):
@@ -86,6 +98,28 @@ def test_a_table_that_only_resembles_multiwozs_has_its_own_slots(tmp_path):
     spec = Database.load(tmp_path).ontology.domains["Restaurant"]
     assert (spec.facts, spec.constraints) == ({"Name": "name", "Price": "price", "Cuisine": "cuisine"}, ("Price",))
     assert answer(DialoguePolicy.from_rules(tmp_path), "Restaurant-Inform(Price=$$)")[0][-1] == "Bea"
+
+
+def test_a_corpus_in_which_every_search_succeeds_gets_some_that_fail():
+    database = Database.load(RENTALS, (corpus := Corpus.load(RENTALS, "train")).usages())
+    dialogues, _ = corpus.read(database)
+    lucky = [each for each in dialogues if not any(errand.first_constraints for errand in each.goal)]
+    added = fruitless_searches(lucky, database)
+    assert len(added) > len(lucky) / 5 and not fruitless_searches(dialogues, database)
+    assert all(any(act.intent == "NoOffer" for turn in each.turns for act in turn) for each in added)
+
+
+def test_serving_warns_of_ranges_and_reserved_cells_and_misses_no_column(tmp_path, caplog):
+    table = tmp_path / "room_db.csv"
+    table.write_text("Room ID,Room Name,seats,catering\n1,Oak,8,None\n2,Elm,9,lunch\n")
+    policy, trained = DialoguePolicy.from_rules(tmp_path), Database.load(tmp_path).ontology.own
+    assert policy.respond([["Inform", "Room", "seats", 9]]) == [["Inform", "Room", "Room Name", "Elm"]]
+    answer(policy, "Room-Inform(Seats=>8)")
+    assert answer(policy, "Pizza-Request(Phone)") == acts("general-reqmore()")
+    assert 'In "catering" of room_db' in caplog.text and "a range, which matches nothing, in Room" in caplog.text
+    table.write_text("Room ID,Room Name,catering\n1,Oak,no\n")
+    with pytest.raises(UsageError, match='the column "seats" of room_db'):
+        Database.load_for_policy(tmp_path, trained)
 
 
 def test_a_table_with_both_times_is_a_timetable(tmp_path):

@@ -61,7 +61,7 @@ def test_gibberish_is_counted_and_the_answer_is_never_empty(database):
     assert [policy.respond([]), policy.respond([["Inform", "Bus", "x", 1]])] == [
         [["reqmore", "general", "none", "none"]]
     ] * 2
-    assert policy.unparsed_acts == 4
+    assert policy.unparsed_acts == 2
 
 
 @pytest.mark.slow

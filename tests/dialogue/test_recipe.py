@@ -54,6 +54,7 @@ def test_the_report(finished):
     half = (z2 * rate * (1 - rate) + z2**2 / 4) ** 0.5
     wilson = [(rate + z2 / 2 + side * half) / (1 + z2) for side in (-1, 1)]
     assert report["success_interval"]["after"] == pytest.approx(wilson, abs=1e-6)
+    assert not (finished / "README.md").exists()
     _, loading = AutoModelForCausalLM.from_pretrained(finished, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import pytest
@@ -192,3 +193,12 @@ def test_the_command_orders_whole_rows_into_a_new_file(tmp_path, monkeypatch, ca
     assert [sorted(line["indices"]) for line in lines] == [[0, 1, 2], [0]]
     with pytest.raises(UsageError, match="exists"):
         run_rank(*arguments)
+
+
+def test_rank_knows_the_runs_names_for_columns_where_a_file_has_them(tmp_path, monkeypatch, capsys, folder):
+    run = shutil.copytree(folder, tmp_path / "run")
+    config = {"log_columns": ["user_features=taste", "clicks=taps"]}
+    (run / "report.json").write_text(json.dumps({"format_version": 1, "config": config}))
+    rows = ({name: USERS[0].tolist(), "item_features": ITEMS[0].tolist()} for name in ("taste", "user_features"))
+    own, standard = (run_rank(monkeypatch, capsys, run, [row], tmp_path / "users.jsonl") for row in rows)
+    assert own == standard and len(own[0]["indices"]) == 6

@@ -12,6 +12,7 @@ from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
 from trl_ext.errors import UsageError, require_flags
 from trl_ext.scripts.parsing import parse_options
+from trl_ext.scripts.trained import report_of
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
 from trl_ext.slateq.logs.reading import check_widths, open_tables
 from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
@@ -33,7 +34,9 @@ class RankOptions:
     slate_size: int | None = option(None, "Items in each slate. By default, all of a row's candidates.", low=1)
     slate_optimizer: str | None = option(None, "By default, the one that it was trained with.", choices=METHODS)
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
-    log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    log_columns: list[str] = field(
+        default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS. By default, the run's."}
+    )
     batch_size: int = option(256, "Rows ranked at once.", low=1)
     use_cpu: bool = option(False, "Stay on the CPU, though there is a GPU.")
 
@@ -101,7 +104,10 @@ def main() -> None:
     (options,) = parse_options(OPTIONS, {}, description=__doc__)
     if replies_of(name := options.model_name_or_path):
         raise UsageError(f"{name} holds a ranker of a model's own samples. Use `trl-ext predict --ranker {name}`.")
-    rows, catalogue = open_tables(options.input_file, options.items_file, parse_columns(options.log_columns))
+    # The run's names apply as far as this file has them: it has no clicks, for one.
+    of_the_run = {} if options.log_columns else parse_columns(report_of(name).get("config", {}).get("log_columns", ()))
+    columns = of_the_run or parse_columns(options.log_columns)
+    rows, catalogue = open_tables(options.input_file, options.items_file, columns, optional=of_the_run)
     requests = list(_read_requests(rows, catalogue, options.slate_size))
     check_widths(rows, [(request.number, request.inputs) for request in requests])
     with redirect_stdout(sys.stderr):

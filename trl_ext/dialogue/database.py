@@ -12,7 +12,7 @@ from trl_ext.dialogue.ontology import MULTIWOZ, Domain, Ontology
 from trl_ext.dialogue.own_domains import Rows, Usage, find_domains
 from trl_ext.dialogue.tables import read_tables
 from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold, minutes, normalize
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, warn_once
 
 _DAY = 24 * 60
 
@@ -35,6 +35,8 @@ class Database:
         rows = {fold(name): table for name, table in tables.items()}
         self.ontology = Ontology({name: spec for name, spec in domains.items() if fold(name) in rows})
         self.entries = {name: _entries(name, spec, rows[fold(name)]) for name, spec in self.ontology.domains.items()}
+        for name in self.ontology.own:
+            _warn_of_reserved_cells(name, rows[fold(name)])
         self._places: dict[tuple[str, str], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
         for name, spec in self.ontology.domains.items():
             for (place, entry), slot in itertools.product(enumerate(self.entries[name]), spec.searchable):
@@ -50,12 +52,17 @@ class Database:
     @classmethod
     def load_for_policy(cls, data_dir: str | Path | None, own: Mapping[str, Domain]) -> Self:
         """With the ontology that a policy was trained on: MultiWOZ's, and its `own` domains."""
-        database = cls(read_tables(data_dir), {**MULTIWOZ, **own})
+        tables = read_tables(data_dir)
+        database = cls(tables, {**MULTIWOZ, **own})
         if missing := [name for name in own if data_dir is None or name not in database.entries]:
             raise UsageError(
                 f"The policy was trained on your own {missing[0].lower()}_db, which "
                 f"{data_dir or 'the built-in town'} lacks. Pass its folder as data_dir."
             )
+        columns = {fold(name): {fold(column) for row in rows for column in row} for name, rows in tables.items()}
+        for name, spec in own.items():
+            if gone := [column for column in spec.facts.values() if fold(column) not in columns[fold(name)]]:
+                raise UsageError(f'The policy was trained on the column "{gone[0]}" of {name.lower()}_db. Put it back.')
         return database
 
     def query(self, domain: str, constraints: Mapping[str, str]) -> tuple[Entry, ...]:
@@ -81,8 +88,9 @@ class Database:
 
     def _holding(self, domain: str, slot: str, value: str) -> set[int]:
         places = self._places[domain, slot]
-        spelling = closest(slot, value, places)
-        return set() if spelling is None else places[spelling]
+        # In a user's own table a near miss may be another thing, as Graphics III is beside Graphics II.
+        spelling = fold(value) if domain in self.ontology.own else closest(slot, value, places)
+        return places.get(spelling or "", set())
 
 
 def _entries(domain: str, spec: Domain, rows: Rows) -> list[Entry]:
@@ -96,6 +104,11 @@ def _entries(domain: str, spec: Domain, rows: Rows) -> list[Entry]:
             raise UsageError(f'{domain.lower()}_db: entry {place} (counting from 0) has no valid "{column}". Add it.')
         entries.append(Entry(f"{place:08d}", facts))
     return entries
+
+
+def _warn_of_reserved_cells(domain: str, rows: Rows) -> None:
+    for column in dict.fromkeys(column for row in rows for column, value in row.items() if value in ("none", "None")):
+        warn_once(f'In "{column}" of {domain.lower()}_db, "None" reads as unknown. If it is a value, write "no".')
 
 
 def _cell(value: Any) -> str:

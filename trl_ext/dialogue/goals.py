@@ -69,7 +69,7 @@ def _read_errand(domain: str, part: Mapping[str, Any], database: Database, unusa
 
     def usable(given: Mapping[str, Any], allowed: Sequence[str]) -> dict[str, str]:
         if empty := [name for name, value in given.items() if normalize(value) == NONE and value != UNKNOWN]:
-            raise UsageError(f'its goal for {domain.lower()} has no value for "{empty[0]}"')
+            raise UsageError(f'its goal for {domain.lower()} has no value for "{empty[0]}" ("none" is no value)')
         read = {database.ontology.read_slot(domain, name): str(value) for name, value in given.items()}
         unusable.update(f"the goal {domain}({slot})" for slot in read if slot not in allowed)
         return {slot: value for slot, value in read.items() if slot in allowed}

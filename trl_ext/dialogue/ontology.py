@@ -93,7 +93,7 @@ class Ontology:
         self._domains = {fold(name): name for name in (*domains, BOOKING, GENERAL)}
         self._slots = {name: _spellings(spec) for name, spec in domains.items()}
 
-    @property
+    @functools.cached_property
     def own(self) -> dict[str, Domain]:
         """The domains that are not MultiWOZ's as it stands."""
         return {name: spec for name, spec in self.domains.items() if spec != MULTIWOZ.get(name)}

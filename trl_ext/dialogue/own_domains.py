@@ -65,7 +65,8 @@ def _has(names: Iterable[str], name: str) -> bool:
 
 
 def _key_column(table: str, rows: Rows, columns: Sequence[str]) -> str:
-    named = [column for wanted in ("name", "title") for column in columns if fold(column) == wanted]
+    names = ("name", "title", f"{fold(table)}name", f"{fold(table)}title")
+    named = [column for wanted in names for column in columns if fold(column) == wanted]
     counts = {column: len({str(row.get(column)) for row in rows}) for column in columns}
     distinct = [column for column in columns if counts[column] >= _DISTINCT_SHARE * len(rows)]
     if not (found := named or sorted(distinct, key=lambda column: (fold(column) == "id", -counts[column]))):

@@ -130,6 +130,9 @@ class DialoguePolicy:
         # Training dialogues end at the user's goodbye, so PPO never teaches a reply to it.
         if any(act.intent == "bye" for act in heard) and not any(act.domain in domains for act in heard):
             return [list(Act("bye", GENERAL))]
+        named = {act.domain for act in heard} - {GENERAL}
+        if named and named.isdisjoint(domains):  # an answer about the domain under way would be beside the point
+            return [list(Act("reqmore", GENERAL))]
         replies = []
         for prompt in prompts:
             write = self._fallback if self._fallback and prompt.is_stuck else self._write

@@ -1,17 +1,21 @@
-"""Dialogues for the built-in town. The town is model-written, and a script plays the clerk."""
+"""Dialogues that a script plays: those of the built-in, model-written town, and those that a corpus lacks."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from random import Random
 
 from trl_ext.dialogue import words
+from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.corpus import Dialogue, read_turns
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
-from trl_ext.dialogue.goals import Errand, goal_to_json, vary
+from trl_ext.dialogue.goals import Errand, Goal, goal_to_json, vary
 from trl_ext.dialogue.rules import Rules
 
 SAMPLE_SIZES = {"val": 400, "test": 200}
 
+_EVERY = 4
 _TRIP = {"Depart": "", "Dest": "", "Day": ""}
 _TABLE, _ROOM = {"Day": "friday", "People": "2", "Time": "19:00"}, {"Day": "saturday", "People": "3", "Stay": "2"}
 # `vary` fills the constraints in from the database.
@@ -37,10 +41,30 @@ def sample_dialogues(split: str) -> list[Dialogue]:
     for number in range(SAMPLE_SIZES[split]):
         shapes = {errand.domain: errand for errand in random.sample(_SHAPES, random.randint(1, 3))}
         goal = [*vary(list(shapes.values()), database, random), *([_TAXI] * (random.random() < 0.2))]
-        steps = play(environment, partial(_clerk, rules, random), random.getrandbits(32), goal=goal_to_json(goal))
-        turns = read_turns((step.details[who] for step in steps for who in ("user", "system")), database.ontology)
+        turns = _turns(environment, database, partial(_clerk, rules, random), goal, random)
         dialogues.append(Dialogue(f"{split}{number:04d}", goal, turns))
     return dialogues
+
+
+def fruitless_searches(dialogues: Sequence[Dialogue], database: Database) -> list[Dialogue]:
+    """For a corpus in which every search succeeds: goals like its own whose first choice fails, played by the rules."""
+    if any(errand.first_constraints for dialogue in dialogues for errand in dialogue.goal):
+        return []
+    random, environment, added = Random(0), DialogueEnvironment(database), []
+    for dialogue in dialogues[::_EVERY]:
+        shapes = [replace(each, first_constraints=dict.fromkeys(each.constraints, "other")) for each in dialogue.goal]
+        goal = vary([each for each in shapes if database.ontology.domains[each.domain].key], database, random)
+        if any(errand.first_constraints for errand in goal):
+            turns = _turns(environment, database, Rules(database.ontology), goal, random)
+            added.append(Dialogue(f"{dialogue.name}-fruitless", goal, turns))
+    return added
+
+
+def _turns(
+    environment: DialogueEnvironment, database: Database, write: Callable[[str], str], goal: Goal, random: Random
+) -> list[list[Act]]:
+    steps = play(environment, write, random.getrandbits(32), goal=goal_to_json(goal))
+    return read_turns((step.details[who] for step in steps for who in ("user", "system")), database.ontology)
 
 
 def _clerk(rules: Rules, random: Random, state_text: str) -> str:

@@ -24,8 +24,9 @@ _SYNONYMS = {
 # Near enough for a slip of the keys, and too strict to take "north indian" for "indian".
 _LIKENESS = 0.9
 _KIND_OF_PLACE = re.compile(r"(hotel|restaurant|guesthouse)$")
-# A decimal point, a minus and these signs tell values apart: 1.5 and 15, $ and $$, C++ and C#.
-_MEANINGFUL = regex.compile(r"(?<=\d)[.,](?=\d\d?\b)|^-(?=\d)|[\p{L}\p{M}\p{N}\p{Sc}+#]")
+# A decimal point, a minus and these signs tell values apart: 1.5 and 15, $ and $$, C++ and C#, 8 and >8.
+_MEANINGFUL = regex.compile(r"(?<=\d)[.,](?=\d\d?\b)|^-(?=\d)|^[<>≤≥≠!]|[\p{L}\p{M}\p{N}\p{Sc}+#]")
+_IDLE = re.compile(r"^the\s+|(?<=\d)[.,]00?\b|(?<=\d[.,]\d)0\b|^0(?=\d:\d\d)")  # as in 2.00, 1.50 and 09:30
 _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?(\d\d))? ?(?:([ap])\.?m\.?)?")
 
 
@@ -33,13 +34,13 @@ _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?(\d\d))? ?(?:([
 def fold(text: str) -> str:
     """What two spellings of one thing share: no case, spaces, punctuation or leading article."""
     text = unicodedata.normalize("NFKC", text).casefold()
-    text = re.sub(r"^\s*the\s+|(?<=\d)[.,]00?$", "", text).replace("&", "and")
+    text = _IDLE.sub("", text.strip()).replace("&", "and")
     letters = "".join(_MEANINGFUL.findall(text)).replace(",", ".")
     return _SYNONYMS.get(letters, letters)
 
 
 def closest(slot: str, value: str, known: Collection[str]) -> str | None:
-    """The one of the folded values `known` that `value` means, if any."""
+    """The one of the folded values `known` that `value` means, if any, given the slips in MultiWOZ's corpus."""
     spelling = fold(value)
     if slot in ("Parking", "Internet") and spelling == "free" and spelling not in known:
         spelling = "yes"
@@ -52,6 +53,10 @@ def closest(slot: str, value: str, known: Collection[str]) -> str | None:
     same_numbers = [each for each in known if re.findall(r"\d", each) == re.findall(r"\d", spelling)]
     is_a_number = spelling[-1:].isdigit()  # a near miss of one is another price, or another train
     return next(iter(alike or ([] if is_a_number else get_close_matches(spelling, same_numbers, 1, _LIKENESS))), None)
+
+
+def is_range(value: str) -> bool:
+    return value.startswith(tuple("<>≤≥≠!"))
 
 
 def normalize(value: object) -> str:

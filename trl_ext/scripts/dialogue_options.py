@@ -21,7 +21,7 @@ from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.mishearing import Mishearing
 from trl_ext.dialogue.model import HEAD_SIZE
 from trl_ext.dialogue.ontology import Domain
-from trl_ext.dialogue.sample import SAMPLE_SIZES, sample_dialogues
+from trl_ext.dialogue.sample import SAMPLE_SIZES, fruitless_searches, sample_dialogues
 from trl_ext.dialogue.tracker import RuleTracker
 from trl_ext.dialogue.user import AgendaUser
 from trl_ext.errors import UsageError
@@ -124,9 +124,16 @@ class DialogueData:
             raise UsageError(f"Dialogue {shared[0]} is in train_split and in test_split. Remove it from one.")
         goals = [dialogue.goal for dialogue in dialogues]
         mishearing = Mishearing(self.mishear_rate, database, goals) if self.mishear_rate else None
+        for name, spec in database.ontology.own.items():
+            slots, details = ", ".join(spec.facts), ", ".join(spec.details) or "nothing"
+            logger.info(
+                "%s: entries are called by %s, and have %s. A booking takes %s.", name, spec.key, slots, details
+            )
+        if added := fruitless_searches(dialogues[count:], database):
+            logger.info("No goal has a first choice that fails, so %d are added, played by the rules.", len(added))
         return DialogueTask(
             database,
-            dialogues[count:],
+            dialogues[count:] + added,
             dialogues[:count],
             dialogues[:count][: self.max_eval_samples],
             test[: self.max_eval_samples],

@@ -93,6 +93,8 @@ def _report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any], res
     _print(results, f"{len(dialogues)} {'test' if task.test else 'held-out'} goals")
     logger.info("report.json and the transcripts are in %s", output_dir)
     if "verdict" in results:
+        if task.test:
+            logger.info("The verdict is of the %d held-out goals, and not of the test goals.", len(task.validation))
         print_outcome(results, str(output_dir))
 
 

@@ -263,7 +263,8 @@ class RunTrainer(_BaseTrainer):
             if self.args.should_save:
                 checkpoints.begin(folder)
             self.accelerator.wait_for_everyone()
-            with overridden(self.args, save_total_limit=None):  # delete nothing until this one is whole
+            # Delete nothing until this one is whole. TRL's card has code for a chat model; export writes the true one.
+            with overridden(self.args, save_total_limit=None), overridden(self, create_model_card=lambda **_: None):
                 super()._save_checkpoint(model, trial)
             self._save_run_state(folder)
             self.accelerator.wait_for_everyone()

@@ -191,6 +191,7 @@ class Rows:
         self._found = self._table.column_names
         for name, own in columns.items():
             self._require(own in self._found or name in optional, f'has no column "{own}" to read as {name}')
+        columns = {name: own for name, own in columns.items() if own in self._found}
         own_names = {name: name for name in COLUMNS if name not in columns.values()} | columns
         self._own_names = {name: own for name, own in own_names.items() if own in self._found}
 

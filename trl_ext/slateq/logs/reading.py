@@ -1,7 +1,7 @@
 """Click logs in memory: read from a file or a dataset, and split by session."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
@@ -154,14 +154,18 @@ def _observation(rows: Rows, records: list[Record]) -> Observation:
 
 
 def open_tables(
-    table: Table, items: Table | None, columns: Mapping[str, str] | None, may_only_list: bool = False
+    table: Table,
+    items: Table | None,
+    columns: Mapping[str, str] | None,
+    may_only_list: bool = False,
+    optional: Collection[str] = (),
 ) -> tuple[Rows, Catalogue | None]:
     """The rows of `table`, and the catalogue of `items`. Each takes the names in `columns` that are its own."""
     if items is None:
-        return Rows(table, columns), None
+        return Rows(table, columns, optional), None
     of_items = ("item_id", "item_text", "item_features")
-    item_rows = Rows(items, {name: own for name, own in (columns or {}).items() if name in of_items})
-    rows = Rows(table, columns, optional=of_items)
+    item_rows = Rows(items, {name: own for name, own in (columns or {}).items() if name in of_items}, optional)
+    rows = Rows(table, columns, (*of_items, *optional))
     for name in ("item_features", "item_text"):
         if name in item_rows and (name in rows or f"{name}s" in rows):
             raise UsageError(f"{rows.source} and {item_rows.source} both give {name}. Keep it in one of them.")

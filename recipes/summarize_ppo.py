@@ -6,7 +6,7 @@ accelerate launch recipes/summarize_ppo.py --config recipes/configs/summarize_sc
 
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.scripts.data_options import SummaryData
-from trl_ext.scripts.estimator_defaults import estimator_defaults
+from trl_ext.scripts.estimator_defaults import estimator_defaults, supervision_defaults
 from trl_ext.scripts.lengths import fit_length
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions, is_encoder_decoder, trains_adapter
 from trl_ext.scripts.parsing import Options, parse_options, run_script
@@ -24,12 +24,12 @@ DEFAULTS = {
     "temperature": 0.5,  # at 1, samples seldom loop where greedy outputs do, and the reward never sees it
     "top_k": 50,
     "use_kl_in_reward": True,
-    "missing_eos_penalty": 0.1,
+    "missing_eos_penalty": 0.3,
 }
 
 
 def adapt_defaults(options: Options) -> Options:
-    defaults = summary_template(options) | estimator_defaults(options)
+    defaults = summary_template(options) | estimator_defaults(options) | supervision_defaults(options)
     if is_encoder_decoder(options):
         return defaults | {"freeze_encoder": True, "learning_rate": 3e-4}
     return defaults | {"learning_rate": 1e-4 if trains_adapter(options) else 1e-5}

@@ -33,12 +33,13 @@ _AS_RELEASED = "--adv_estimator gae --keep_sampling_mask false --temperature 1 -
 ARMS = {
     "defaults": "",
     "sft_coef": "--sft_coef 0.1",
+    "ppo_alone": "--sft_coef 0",
     "temperature_0.7": "--temperature 0.7",
     "temperature_1": "--temperature 1",
     "dynamic_sampling": "--dynamic_sampling_rounds 1",
     "gae": "--adv_estimator gae",
     "gae_critic_lam": "--adv_estimator gae --critic_lam 1",
-    "release_0.1": f"{_AS_RELEASED} --junk_penalty 0 --allow_new_names",
+    "release_0.1": f"{_AS_RELEASED} --sft_coef 0 --missing_eos_penalty 0.1 --junk_penalty 0 --allow_new_names",
     "rate_0": "--learning_rate 0 --max_steps 8",
 }
 # None of these changes the training. The last model is judged, since the best would be chosen on the same rows.

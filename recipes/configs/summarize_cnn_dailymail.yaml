@@ -15,6 +15,7 @@ temperature: 1.0
 top_k: 50
 keep_sampling_mask: false
 missing_eos_penalty: null
+sft_coef: 0.0
 
 # 100 rollouts of about 5,120 tokens, 5 epochs each, in minibatches of one completion (theirs: 64 tokens).
 num_generations: 1

@@ -22,6 +22,7 @@ keep_sampling_mask: true
 use_kl_in_reward: true
 kl_coef: 0.001
 missing_eos_penalty: 0.1
+sft_coef: 0.0
 
 eval_temperature: 0  # greedy
 eval_steps: 200

@@ -1,6 +1,9 @@
-"""How a recipe estimates advantages, unless it is told."""
+"""How a recipe estimates advantages, and whether it also imitates the references, unless it is told."""
 
+from trl_ext.models.files import find_file
+from trl_ext.rewards.named import is_rouge
 from trl_ext.scripts.parsing import Options
+from trl_ext.training.options import CONFIG_FILE
 
 _OF_A_CRITIC = (
     *("critic_model_name_or_path", "critic_learning_rate", "critic_warmup", "critic_lam"),
@@ -18,3 +21,14 @@ def estimator_defaults(options: Options) -> Options:
         "adv_estimator": "gae" if has_critic or options.get("num_generations") == 1 else "sentence_rloo",
         "keep_sampling_mask": bool(options.get("top_k")) and not options.get("use_vllm"),
     }
+
+
+def supervision_defaults(options: Options) -> Options:
+    """A supervised loss stands in for a supervised start, where the reward asks for text like the references.
+
+    Without either, samples at a low temperature seldom stray far enough to find the references' form. After a start,
+    the loss brings back the loops that PPO is there to remove.
+    """
+    has_start = find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision"))
+    wants_references = any(map(is_rouge, options.get("reward_funcs") or ["rouge1"]))
+    return {"sft_coef": 0.1 if wants_references and not has_start else 0.0}

@@ -44,7 +44,7 @@ RIVALS = {
 # Their defaults depend on the data or the release, and a run must go on as it began.
 _KEPT_ON_RESUME = (
     *("adv_estimator", "num_generations", "temperature", "keep_sampling_mask"),
-    *("max_completion_length", "sft_coef"),
+    *("max_completion_length", "missing_eos_penalty", "sft_coef"),
 )
 
 

@@ -110,7 +110,9 @@ def test_a_varied_goal_keeps_its_shape_and_can_be_met(town, town_goals, index, s
     varied = vary(town_goals[index], town, Random(seed))
     assert is_satisfiable(varied, town)
     for old, new in zip(town_goals[index], varied, strict=True):
-        assert (new.domain, new.constraints.keys(), new.booking) == (old.domain, old.constraints.keys(), old.booking)
+        assert (new.domain, new.booking) == (old.domain, old.booking)
+        assert new.constraints.keys() <= old.constraints.keys()
+        assert len(new.constraints) >= max(len(old.constraints) - 1, 1)
         assert new.requests[: len(old.requests)] == old.requests
         assert not (new.first_constraints and town.query(new.domain, new.first_constraints))
 

@@ -118,6 +118,15 @@ def test_confirming_tells_the_entrys_values_for_the_constraints_heard(database):
     assert reply.acts == acts(f"{ALDER} Hotel-Inform(Area=east) Hotel-Inform(Parking=yes)")
 
 
+def test_a_constraint_that_is_asked_for_twice_in_vain_is_no_longer_lacking(database):
+    manager, states = DialogueManager(database), []
+    for _ in range(3):
+        (prompt,) = manager.hear(acts("Train-Inform()"))
+        manager.say(prompt, "request_day request_people")
+        states.append(["lacks_day" in prompt.text, "lacks_people" in prompt.text])
+    assert states == [[True, True], [True, True], [False, True]]  # a booking cannot do without its details
+
+
 def test_nothing_that_invites_the_same_reply_is_said_twice(database):
     manager = DialogueManager(database)
     assert exchange(manager, "Hotel-Inform()", "inform_choice offer_book request_area").unfilled == 0

@@ -124,11 +124,19 @@ def test_why_users_leave(database):
 def test_the_user_answers_questions_and_corrects_the_system():
     user = AgendaUser()
     user.start([BOOKING], 0)
-    questions = "Hotel-Request(Area) Hotel-Request(Stars) Booking-Request(Stay)"
-    answers = "Hotel-Inform(Area=centre) Hotel-Inform(Stars=dontcare) Hotel-Inform(Stay=3)"
+    questions = "Hotel-Request(Area) Booking-Request(Stay)"
+    answers = "Hotel-Inform(Area=centre) Hotel-Inform(Stay=3)"
     assert user.respond(acts(questions)).acts == acts(answers)
     assert user.respond(acts("Booking-Book(Ref=1) Booking-Book(Day=monday)")).acts == acts("Hotel-Inform(Day=friday)")
     assert user.respond(acts("Booking-Book(Ref=1) Booking-Book(Day=friday)")) == UserTurn(acts("general-bye()"), True)
+
+
+def test_half_of_the_users_ignore_a_question_that_they_do_not_care_about():
+    user, indifferent, count = AgendaUser(), acts("Hotel-Inform(Stars=dontcare)")[0], 0
+    for seed in range(200):
+        user.start([BOOKING], seed)
+        count += indifferent in user.respond(acts("Hotel-Request(Stars)")).acts
+    assert 80 < count < 120
 
 
 def test_some_users_give_a_bookings_details_only_when_asked(database):

@@ -11,6 +11,7 @@ from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold, minu
 _CHANCE_OF_A_VAGUE_OPENING = 0.15
 _CHANCE_OF_ASKING_FOR_THE_REFERENCE = 0.3
 _CHANCE_OF_WAITING_TO_BE_ASKED = 0.3
+_CHANCE_OF_IGNORING_AN_IDLE_QUESTION = 0.5
 
 
 class Agenda:
@@ -70,8 +71,17 @@ class Agenda:
             if is_booked and self._booking is self.errand.booking:
                 self._wants_booking = False
         self._agrees = not wrong and self._booking.keys() <= {act.slot for act in acts if act.intent in INFORMING}
-        self._replies += wrong + [act.slot for act in acts if act.intent in ("Request", "Select") and act.slot != NONE]
+        asked = [act.slot for act in acts if act.intent in ("Request", "Select") and act.slot != NONE]
+        self._replies += wrong + [slot for slot in asked if slot in self._wishes or not self._ignores_it()]
         return None
+
+    def _ignores_it(self) -> bool:
+        """Not everyone bothers to say that they do not care, so a policy must not wait for that."""
+        return self._random.random() < _CHANCE_OF_IGNORING_AN_IDLE_QUESTION
+
+    @property
+    def _wishes(self) -> dict[str, str]:
+        return self._told_if_asked | self._constraints | self._booking
 
     def _fall_back(self, first: dict[str, str], second: dict[str, str]) -> dict[str, str]:
         self._replies += [slot for slot in first | second if first.get(slot) != second.get(slot)]
@@ -112,5 +122,4 @@ class Agenda:
         return acts or [Act("Inform", self.errand.domain)]
 
     def _inform(self, slot: str) -> Act:
-        known = self._told_if_asked | self._constraints | self._booking
-        return Act("Inform", self.errand.domain, slot, known.get(slot, DONTCARE))
+        return Act("Inform", self.errand.domain, slot, self._wishes.get(slot, DONTCARE))

@@ -14,7 +14,7 @@ from trl_ext.errors import UsageError
 
 _NOT_DETAILS = ("invalid", "pre_invalid")
 _QUARTER_HOUR = 15
-_FURTHER_REQUEST_CHANCE = 0.15
+_FURTHER_REQUEST_CHANCE = _FEWER_CONSTRAINTS_CHANCE = 0.15
 _TRIES_AT_A_FIRST_CHOICE = 8
 
 
@@ -93,7 +93,7 @@ def is_satisfiable(goal: Goal, database: Database) -> bool:
 
 
 def vary(goal: Goal, database: Database, random: Random) -> Goal:
-    """A goal of the same shape about other entries, now and then with one request more."""
+    """A goal of the same shape about other entries, now and then with a request more or a constraint less."""
     domains = database.ontology.domains
     return [_vary_errand(errand, database, random) if domains[errand.domain].key else errand for errand in goal]
 
@@ -113,6 +113,8 @@ def _vary_errand(errand: Errand, database: Database, random: Random) -> Errand:
     entries, spec = database.entries[errand.domain], database.ontology.domains[errand.domain]
     entry = random.choice(entries)
     constraints = {slot: _wish(entry, slot, spec) for slot in errand.constraints if entry.facts[slot] != UNKNOWN}
+    if len(constraints) > 1 and random.random() < _FEWER_CONSTRAINTS_CHANCE:  # every MultiWOZ train has a day
+        del constraints[random.choice(list(constraints))]
     first: dict[str, str] = {}
     changed = [slot for slot in constraints if errand.first_constraints.get(slot) != errand.constraints[slot]]
     for _ in range(_TRIES_AT_A_FIRST_CHOICE if errand.first_constraints and changed else 0):

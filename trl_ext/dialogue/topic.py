@@ -3,6 +3,7 @@
 A topic is built from the user's acts and the database alone, so nothing here can reveal a goal.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from trl_ext.dialogue import words
@@ -15,6 +16,7 @@ IsFull = Callable[[str, Mapping[str, str]], bool]
 """Whether a booking in a domain, with these details, must be refused."""
 
 _FEW = 3
+_MOST_QUESTIONS = 2
 
 
 class Topic:
@@ -35,6 +37,8 @@ class Topic:
         self._offered: Entry | None = None
         self._named: Entry | None = None
         self._said_once: set[tuple[str, object]] = set()
+        self._questions: Counter[str] = Counter()
+        """A constraint that was asked for twice in vain is no longer lacking: the user does not care to say."""
         self._attempts: dict[tuple[str, ...], bool] = {}
         """Each booking that was tried, and whether it went through."""
 
@@ -77,7 +81,8 @@ class Topic:
     def describe(self) -> list[str]:
         spec, count, booking = self._spec, len(self._matches), self._booking
         is_named = self._belief.get(spec.key or "", DONTCARE) != DONTCARE
-        needed = (() if is_named else spec.constraints) + spec.details
+        wanted = [slot for slot in spec.constraints if not is_named and self._questions[slot] < _MOST_QUESTIONS]
+        needed = [*wanted, *spec.details]
         outcome = self._attempts.get(booking) if booking else None
         statuses = {
             "offered": self._offered in self._matches,
@@ -104,6 +109,7 @@ class Topic:
             acts = self._with_name(acts, entry)
             self._offered = entry
         given = self._asked & {act.slot for act in acts if act.intent != "Request"}
+        self._questions.update(act.slot for act in acts if act.intent == "Request")
         self._asked -= given
         self._requested -= given
         self._answered |= given - {REFERENCE}

@@ -10,8 +10,10 @@ import argparse
 import random
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import chdir
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -75,21 +77,23 @@ def main() -> None:
     parser.add_argument("--first_seed", type=int, default=0, help="look into failures on other seeds than you report")
     parser.add_argument("--show_failures", action="store_true", help="of the models alone")
     args = parser.parse_args()
-    data_dir, seeds = args.checkout / "data" / "multiwoz", range(args.first_seed, args.first_seed + args.goals)
+    data_dir, seeds = args.checkout.resolve() / "data/multiwoz", range(args.first_seed, args.first_seed + args.goals)
     if not (args.checkout / "convlab2").is_dir() or not (data_dir / "db").is_dir():
         parser.error(f"{args.checkout} lacks convlab2/ or data/multiwoz/db/. Pass a checkout of thu-coai/ConvLab-2.")
     sys.path.insert(0, str(args.checkout.resolve()))
     from convlab2.policy.rule.multiwoz import RulePolicy
 
-    with patch.object(random, "sample", _sampling_from_any(random.sample)):
+    folders = {name: Path(name).resolve() for name in args.policies}
+    sampling = patch.object(random, "sample", _sampling_from_any(random.sample))
+    with sampling, TemporaryDirectory() as scratch, chdir(scratch):  # its tracker writes logs where it runs
         rows = [
             ["ConvLab-2's rules", *play(RulePolicy(), seeds)],
             ["our rules", *play(ConvLabPolicy(DialoguePolicy.from_rules(data_dir)), seeds)],
         ]
-        for folder in args.policies:
+        for given, folder in folders.items():
             for fallback in (False, True):
                 policy = ConvLabPolicy(DialoguePolicy.from_pretrained(folder, data_dir, fallback=fallback))
-                name = f"{folder}, {'with fallback' if fallback else 'alone'}"
+                name = f"{given}, {'with fallback' if fallback else 'alone'}"
                 rows.append([name, *play(policy, seeds, args.show_failures and not fallback)])
     print_table(f"{args.goals} goals", ["policy", "success", "precision", "recall", "turns", "fallback"], rows)
 

@@ -194,7 +194,7 @@ def test_the_same_seed_gives_the_same_dialogues_in_a_new_process(tmp_path, finis
 @pytest.mark.matrix
 @pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3"])
 def test_two_ranks_in_the_built_in_town(tmp_path, config):
-    short = ("--imitation_max_epochs", 2, "--max_steps", 2, "--max_eval_samples", 21)
+    short = ("--keep_model", "last", "--imitation_max_epochs", 2, "--max_steps", 2, "--max_eval_samples", 21)
     processes.run(RECIPE, "--output_dir", tmp_path, *QUICK, *SMALL, *short, config=config)
     report = read_report(tmp_path)
     assert (report["world_size"], (tmp_path / "transcripts-after.txt").read_text().count("== test")) == (2, 21)

@@ -29,7 +29,7 @@ from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.model.ranker import replies_of
 from trl_ext.training.options import CONFIG_FILE
-from trl_ext.training.report_file import REPORT_FILE
+from trl_ext.training.report_file import REPORT_FILE, report_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def main() -> None:
     def adapt_defaults(options: Options) -> Options:
         name = options["model_name_or_path"]
         defaults = trained.as_ranked(drawn) if (drawn := replies(name)) else trained.as_trained(options)
-        run = trained.report_of(name, options.get("model_revision")).get("config", {})
+        run = report_of(name, options.get("model_revision")).get("config", {})
         of_the_run.update({own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options})
         return defaults
 

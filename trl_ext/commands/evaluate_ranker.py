@@ -17,7 +17,6 @@ from trl_ext.scripts.outcome import verdict_lines
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.report import versions
 from trl_ext.scripts.slate_report import conclusions, print_logs
-from trl_ext.scripts.trained import report_of
 from trl_ext.slateq import Ranker
 from trl_ext.slateq.evaluation.baselines import fit_baselines
 from trl_ext.slateq.evaluation.measures import evaluate_on_logs
@@ -25,7 +24,7 @@ from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.logs.cells import parse_columns
 from trl_ext.slateq.logs.reading import SlateLogs, read_logs
 from trl_ext.training.options import CONFIG_FILE, check_options, option
-from trl_ext.training.report_file import REPORT_FILE, store_report
+from trl_ext.training.report_file import REPORT_FILE, report_of, store_report
 
 logger = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from trl_ext.models.files import find_file
 from trl_ext.models.loading import load_policy, load_tokenizer
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.text_run import SUMMARY_DEFAULTS
-from trl_ext.scripts.trained import as_trained, report_of
+from trl_ext.scripts.trained import as_trained
 from trl_ext.training.model_card import model_card
 from trl_ext.training.options import CONFIG_FILE, check_options, option
 from trl_ext.training.publishing import clean_settings, public_report
-from trl_ext.training.report_file import store_report
+from trl_ext.training.report_file import report_of, store_report
 
 logger = logging.getLogger(__name__)
 

@@ -30,10 +30,11 @@ from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
-from trl_ext.scripts.trained import as_ranked, as_trained, report_of
+from trl_ext.scripts.trained import as_ranked, as_trained
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.model.ranker import replies_of
 from trl_ext.training.options import check_options, option
+from trl_ext.training.report_file import report_of
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
 from trl_ext.errors import UsageError, require_flags
 from trl_ext.scripts.parsing import parse_options
-from trl_ext.scripts.trained import report_of
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
 from trl_ext.slateq.logs.reading import check_widths, open_tables
 from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
@@ -20,6 +19,7 @@ from trl_ext.slateq.model.observations import to_observation
 from trl_ext.slateq.model.ranker import Ranker, replies_of
 from trl_ext.slateq.slates import METHODS
 from trl_ext.training.options import check_options, option
+from trl_ext.training.report_file import report_of
 
 _OUTPUT_VERSION = 1
 

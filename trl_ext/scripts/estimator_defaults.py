@@ -1,8 +1,7 @@
 """How a recipe estimates advantages, and whether it also imitates the references, unless it is told."""
 
 from trl_ext.models.files import find_file
-from trl_ext.rewards.named import is_rouge
-from trl_ext.scripts.parsing import Options
+from trl_ext.scripts.parsing import Options, pays_rouge
 from trl_ext.training.options import CONFIG_FILE
 
 _OF_A_CRITIC = (
@@ -30,5 +29,4 @@ def supervision_defaults(options: Options) -> Options:
     the loss brings back the loops that PPO is there to remove.
     """
     has_start = find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision"))
-    wants_references = any(map(is_rouge, options.get("reward_funcs") or ["rouge1"]))
-    return {"sft_coef": 0.1 if wants_references and not has_start else 0.0}
+    return {"sft_coef": 0.1 if pays_rouge(options) and not has_start else 0.0}

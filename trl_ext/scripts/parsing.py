@@ -183,6 +183,10 @@ def merge(*sources: Options) -> Options:
     return merged
 
 
+def pays_rouge(options: Options) -> bool:
+    return any(map(is_rouge, options.get("reward_funcs") or ["rouge1"]))
+
+
 def _as_it_began(options: Options) -> Options:
     """For a run that is resumed, what `_KEPT_ON_RESUME` were."""
     resume = str(options.get("resume_from_checkpoint"))
@@ -194,7 +198,7 @@ def _as_it_began(options: Options) -> Options:
     began = {name: stored[name] for name in _KEPT_ON_RESUME if name in stored and name in options}
     if stored and "sft_coef" not in stored:  # of 0.1.0, whose checkpoints do not record these
         began |= {"sft_coef": 0.0, "waste_cost": 4.0, "train_split": "val"}
-        if any(map(is_rouge, options.get("reward_funcs") or ["rouge1"])):
+        if pays_rouge(options):
             began |= {"junk_penalty": 0.0, "allow_new_names": True}
     return began
 

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import fields
-from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
@@ -17,7 +16,7 @@ from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.replies.reranker import load_reply_ranker, picking_evaluator
 from trl_ext.training.evaluator import Evaluator, load_evaluator
 from trl_ext.training.options import CONFIG_FILE, changed_options, read_data_facts, read_options
-from trl_ext.training.report_file import REPORT_FILE, read_report
+from trl_ext.training.report_file import report_of
 from trl_ext.training.text_inputs import load_model_and_tokenizer
 from trl_ext.training.text_options import OF_PROMPTS
 
@@ -91,12 +90,3 @@ def load_writer(
         return load_evaluator(model.model_name_or_path, tokenizer, args)
     other = load_model_and_tokenizer(model.model_name_or_path, tokenizer, None, args)
     return picking_evaluator(load_reply_ranker(ranker), args, other)
-
-
-def report_of(model: str, revision: str | None = None) -> Options:
-    """The report of a model's run, or nothing. A checkpoint has its run's settings, and not the scores at its end."""
-    is_checkpoint = Path(model).is_dir() and Path(model).name.startswith("checkpoint-")
-    path = find_file(str(Path(model).parent) if is_checkpoint else model, REPORT_FILE, revision)
-    report = read_report(path) if path else {}
-    settings: Options = {key: report[key] for key in ("config", "versions", "local_names") if key in report}
-    return settings if is_checkpoint else report

@@ -10,8 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trl_ext.evaluation.report_file import REPORT_FILE, read_report
 from trl_ext.scripts.report import print_table
-from trl_ext.training.report_file import REPORT_FILE, read_report
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 USERS = {

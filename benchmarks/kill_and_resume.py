@@ -18,7 +18,7 @@ import time
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from trl_ext.training import checkpoints
+from trl_ext.runs import checkpoints
 
 from tiny_run import recipe_flags
 

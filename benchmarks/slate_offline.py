@@ -11,6 +11,7 @@ import numpy as np
 from datasets import Dataset
 
 from trl_ext import SlateQConfig, SlateQTrainer
+from trl_ext.options.fields import option
 from trl_ext.scripts.parsing import parse_options, run_script
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.slate_run import simulator_baselines
@@ -18,7 +19,6 @@ from trl_ext.slateq import InterestEvolution, Ranker, read_logs
 from trl_ext.slateq.envs.environments import Environment, Users, random_slates
 from trl_ext.slateq.evaluation.measures import evaluate_policy
 from trl_ext.slateq.learning.sources import best_slates, stream_seed
-from trl_ext.training.options import option
 
 FRESH_USERS = 2_000
 

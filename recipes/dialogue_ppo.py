@@ -53,7 +53,7 @@ PRETRAINED_DEFAULTS = {
 }
 PRETRAINED_IMITATION = {"imitation_learning_rate": 1e-4, "imitation_batch_size": 16}
 # What --eval_only has no use for.
-TRAINING_ONLY = trained.TRAINING_ONLY.union(["keep_model"], (spec.name for spec in fields(ImitationOptions))) - {
+TRAINING_ONLY = trained.TRAINING_ONLY.union(spec.name for spec in fields(ImitationOptions)) - {
     *("output_dir", "overwrite_output_dir", "max_turns", "report_to", "disable_tqdm", "ddp_backend")
 }
 

@@ -15,7 +15,7 @@ from tests.options.table import CoveredBy, Effect, Refused
 from tests.slateq import helpers
 from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.errors import UsageError
-from trl_ext.training.options import RunOptions
+from trl_ext.options.run import RunOptions
 
 TABLES = {PPOConfig: (ppo_rows.ROWS, ppo_runs.PPORun), SlateQConfig: (slateq_rows.ROWS, slateq_rows.SlateRun)}
 IN_CI = 12

@@ -15,7 +15,7 @@ from tests.conformance.plain import rows_of
 from trl_ext import PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.rewards import Instructor
-from trl_ext.training import checkpoints
+from trl_ext.runs import checkpoints
 
 PROMPTS = list(tiny.prompts(8)["prompt"])
 

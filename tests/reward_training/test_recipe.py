@@ -14,10 +14,10 @@ from tests.scripts.recipes import QUICK, call, report
 from tests.test_docs import shell_lines
 from trl_ext.commands.table import COMMANDS
 from trl_ext.errors import UsageError
+from trl_ext.publishing.model_card import model_card
 from trl_ext.reward_training.trainer import LabelTrainer
 from trl_ext.rewards import ProcessRewardInstructor, RewardModel
 from trl_ext.shipped import RECIPES
-from trl_ext.training.model_card import model_card
 
 LORA = ("--use_peft", "--lora_target_modules", "all-linear")
 KEYS = ("input_ids", "attention_mask")

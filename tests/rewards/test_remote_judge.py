@@ -15,8 +15,8 @@ from tests.scripts import recipes
 from trl_ext.errors import RewardError, UsageError
 from trl_ext.rewards import RemoteJudgeInstructor
 from trl_ext.rewards.judge_messages import judge_messages, read_score
+from trl_ext.runs.checkpoints import resolve_resume
 from trl_ext.scripts.model_options import RewardOptions
-from trl_ext.training.checkpoints import resolve_resume
 from trl_ext.training.setups import digest
 
 KEY = "sk-made-up-0123456789"

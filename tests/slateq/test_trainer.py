@@ -22,10 +22,10 @@ from tests.slateq.helpers import (
 )
 from trl_ext import SlateQConfig
 from trl_ext.errors import UsageError
+from trl_ext.runs import checkpoints
 from trl_ext.slateq import Ranker, checks
 from trl_ext.slateq.learning.learner import Learner
 from trl_ext.slateq.learning.state_file import read_state, write_state
-from trl_ext.training import checkpoints
 
 RUNS = {
     "online": lambda: {"env": simulator(time_limit=3), "target_update_steps": 3},

@@ -14,8 +14,8 @@ import transformers
 from tests import tiny
 from trl_ext import PPOConfig
 from trl_ext.errors import UsageError
+from trl_ext.runs import checkpoints, locks
 from trl_ext.scripts.parsing import parse_options, run_script
-from trl_ext.training import checkpoints, locks
 
 SAVED = {"save_strategy": "steps", "save_steps": 1, "steps_per_generation": 2, "per_device_train_batch_size": 4}
 

@@ -13,7 +13,7 @@ import transformers
 from tests import processes, tiny
 from trl_ext.evaluation import Examiner
 from trl_ext.rewards import RewardModel, RougeInstructor
-from trl_ext.training import checkpoints
+from trl_ext.runs import checkpoints
 from trl_ext.training.setups import digest
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests import processes, tiny
 from trl_ext.errors import UsageError
-from trl_ext.training import checkpoints
+from trl_ext.runs import checkpoints
 
 pytestmark = pytest.mark.slow
 LAUNCHERS_PATIENCE = 5
@@ -44,7 +44,7 @@ def in_second_step(folder, config="single_gpu", **options):
 
 LIGHT_RUN = """
 import pathlib, signal, sys, time
-from trl_ext.training.launcher import launcher_kept_waiting
+from trl_ext.runs.launcher import launcher_kept_waiting
 
 signal.signal(signal.SIGTERM, lambda *_: None)
 with launcher_kept_waiting([signal.SIGTERM]):

@@ -7,8 +7,8 @@ import pytest
 from tests import tiny
 from trl_ext.errors import UsageError
 from trl_ext.models.loading import load_policy
+from trl_ext.options.run import RunOptions
 from trl_ext.rewards.named import RewardLoader
-from trl_ext.training.options import RunOptions
 
 
 def test_a_run_without_a_step():

@@ -12,8 +12,8 @@ from datasets import Dataset
 from tests import tiny
 from tests.scripts.recipes import QUICK, call
 from tests.training.test_uploads import PUSH, PUSH_FLAGS, hub  # noqa: F401
+from trl_ext.publishing.model_card import model_card
 from trl_ext.training.evaluator import load_evaluator
-from trl_ext.training.model_card import model_card
 
 INHERITED = {
     **{"num_beams": 4, "min_length": 7, "no_repeat_ngram_size": 1, "length_penalty": 3.0, "early_stopping": True},

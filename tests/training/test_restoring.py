@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.runs import checkpoints
+from trl_ext.runs.restoring import load_weights
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
-from trl_ext.training import checkpoints
-from trl_ext.training.restoring import load_weights
 
 SIZES = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

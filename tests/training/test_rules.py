@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from trl_ext.training.rules import Rule, idle_notices
+from trl_ext.options.rules import Rule, idle_notices
 
 RULES = [
     Rule("use_peft", lambda c: c.use_peft, ("lora_", "use_dora")),

@@ -13,7 +13,7 @@ import wandb
 from safetensors.torch import load_file
 
 from tests import tiny
-from trl_ext.training import checkpoints
+from trl_ext.runs import checkpoints
 
 EVERYTHING = {
     **{"use_kl_in_reward": True, "kl_ctrl": "adaptive", "kl_horizon": 16, "standardize_rewards": True},

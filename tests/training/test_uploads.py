@@ -27,10 +27,10 @@ from trl_ext import PPOConfig
 from trl_ext.dialogue import DialoguePolicy
 from trl_ext.errors import UsageError
 from trl_ext.models.critic import build_critic
+from trl_ext.options.run import read_options
+from trl_ext.publishing.cleaning import clean_settings
 from trl_ext.rewards import ProcessRewardInstructor
 from trl_ext.slateq import Ranker
-from trl_ext.training.options import read_options
-from trl_ext.training.publishing import clean_settings
 
 TOKEN, OTHER_TOKEN = "DUMMY_HUB_TOKEN", "DUMMY_MODEL_TOKEN"
 PUSH = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": TOKEN}

@@ -33,7 +33,7 @@ from tests.webui.runs import logged, spawned
 from tests.webui.serving import PATIENCE, chromium, served, served_here
 from trl_ext.commands import check
 from trl_ext.data.stored import write_json
-from trl_ext.training.checkpoints import find_flaw, list_checkpoints
+from trl_ext.runs.checkpoints import find_flaw, list_checkpoints
 from trl_ext.webui.form import checking
 
 pytestmark = pytest.mark.slow

@@ -6,9 +6,9 @@ import pytest
 from tests import tiny
 from tests.webui.forms import plan, review
 from trl_ext.commands.table import TRAINING
+from trl_ext.options.fields import option
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.shipped import RECIPE_CONFIGS
-from trl_ext.training.options import option
 from trl_ext.webui.form import editor, probes
 from trl_ext.webui.form.commands import launch_lines
 from trl_ext.webui.form.fields import fields_of

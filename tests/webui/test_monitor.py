@@ -14,8 +14,8 @@ from tests.webui.runs import logged, spawned, write_lines
 from tests.webui.serving import wait_until
 from trl_ext.data.stored import write_json
 from trl_ext.errors import UsageError
-from trl_ext.training.checkpoints import seal
-from trl_ext.training.options import CONFIG_FILE
+from trl_ext.options.run import CONFIG_FILE
+from trl_ext.runs.checkpoints import seal
 from trl_ext.webui.form import starting
 from trl_ext.webui.form.starting import resume_run, start_run
 from trl_ext.webui.markup import render

@@ -9,6 +9,7 @@ documents, add --prompt_template '{prompt}'.
 import sys
 from dataclasses import dataclass, fields
 
+from trl_ext.options.fields import option
 from trl_ext.ppo import PPOConfig
 from trl_ext.ppo.inputs import build_rewards
 from trl_ext.rewards.probe import probe_rewards
@@ -20,7 +21,6 @@ from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template
 from trl_ext.training.evaluator import load_evaluator
-from trl_ext.training.options import option
 
 
 @dataclass

@@ -20,6 +20,8 @@ from transformers import TrainerState
 
 from trl_ext.commands import evaluate_ranker
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.report_file import REPORT_FILE, report_of
+from trl_ext.options.run import CONFIG_FILE
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import EvaluationData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
@@ -28,8 +30,6 @@ from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.model.ranker import replies_of
-from trl_ext.training.options import CONFIG_FILE
-from trl_ext.training.report_file import REPORT_FILE, report_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _COLUMNS = {
 }
 OPTIONS = (EvaluationData, ModelOptions, MetricOptions, WarmStartConfig)
 DEFAULTS = SUMMARY_DEFAULTS | {key: RUN_DEFAULTS[key] for key in ("model_name_or_path", "per_device_eval_batch_size")}
-TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"} | {"keep_model"}
+TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"}
 
 
 def _model_flag() -> str | None:

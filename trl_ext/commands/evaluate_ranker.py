@@ -13,6 +13,9 @@ import torch
 
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.errors import UsageError, require_flags
+from trl_ext.evaluation.report_file import REPORT_FILE, report_of, store_report
+from trl_ext.options.fields import check_options, option
+from trl_ext.options.run import CONFIG_FILE
 from trl_ext.scripts.outcome import verdict_lines
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.report import versions
@@ -23,8 +26,6 @@ from trl_ext.slateq.evaluation.measures import evaluate_on_logs
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.logs.cells import parse_columns
 from trl_ext.slateq.logs.reading import SlateLogs, read_logs
-from trl_ext.training.options import CONFIG_FILE, check_options, option
-from trl_ext.training.report_file import REPORT_FILE, report_of, store_report
 
 logger = logging.getLogger(__name__)
 

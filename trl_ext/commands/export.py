@@ -13,15 +13,16 @@ import torch
 from peft import PeftModel
 
 from trl_ext.errors import UsageError, require_flags
+from trl_ext.evaluation.report_file import report_of, store_report
 from trl_ext.models.files import find_file
 from trl_ext.models.loading import load_policy, load_tokenizer
+from trl_ext.options.fields import check_options, option
+from trl_ext.options.run import CONFIG_FILE
+from trl_ext.publishing.cleaning import clean_settings, public_report
+from trl_ext.publishing.model_card import model_card
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.text_run import SUMMARY_DEFAULTS
 from trl_ext.scripts.trained import as_trained
-from trl_ext.training.model_card import model_card
-from trl_ext.training.options import CONFIG_FILE, check_options, option
-from trl_ext.training.publishing import clean_settings, public_report
-from trl_ext.training.report_file import report_of, store_report
 
 logger = logging.getLogger(__name__)
 

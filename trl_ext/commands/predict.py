@@ -25,6 +25,8 @@ from trl_ext.data.files import FILE_FORMS, ending_of, existing, read_table, requ
 from trl_ext.data.output import new_file, write_csv, write_jsonl
 from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.report_file import report_of
+from trl_ext.options.fields import check_options, option
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
@@ -33,8 +35,6 @@ from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.scripts.trained import as_ranked, as_trained
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.model.ranker import replies_of
-from trl_ext.training.options import check_options, option
-from trl_ext.training.report_file import report_of
 
 logger = logging.getLogger(__name__)
 

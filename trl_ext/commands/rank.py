@@ -11,6 +11,8 @@ import torch
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
 from trl_ext.errors import UsageError, require_flags
+from trl_ext.evaluation.report_file import report_of
+from trl_ext.options.fields import check_options, option
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
 from trl_ext.slateq.logs.reading import check_widths, open_tables
@@ -18,8 +20,6 @@ from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
 from trl_ext.slateq.model.observations import to_observation
 from trl_ext.slateq.model.ranker import Ranker, replies_of
 from trl_ext.slateq.slates import METHODS
-from trl_ext.training.options import check_options, option
-from trl_ext.training.report_file import report_of
 
 _OUTPUT_VERSION = 1
 

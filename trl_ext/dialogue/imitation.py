@@ -22,8 +22,9 @@ from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.words import words_of
 from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.models.loading import Policy
-from trl_ext.training.checkpoints import list_checkpoints
-from trl_ext.training.options import RunOptions, check_options, option
+from trl_ext.options.fields import check_options, option
+from trl_ext.options.run import RunOptions
+from trl_ext.runs.checkpoints import list_checkpoints
 
 logger = logging.getLogger(__name__)
 

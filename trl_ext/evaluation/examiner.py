@@ -1,16 +1,15 @@
 """The Examiner: what is measured on a model's outputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
 from statistics import median_low
-from typing import Any, Self
+from typing import Any
 
 from datasets import Dataset
 
 from trl_ext.data.files import require_column
 from trl_ext.data.prompts import prompt_text
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.statistics import Measurement, corpus_bleu, distinct_ngrams, mean_of, paired_gain
+from trl_ext.evaluation.statistics import Examination, corpus_bleu, distinct_ngrams, mean_of
 from trl_ext.evaluation.verdict import JUNK
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
@@ -25,37 +24,6 @@ from trl_ext.rewards.texts import RewardFunction, get_sources
 _ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _NGRAM_ORDERS = (1, 2, 3)
 _ALWAYS = ("length", "sentences", *JUNK, *(f"distinct_{n}" for n in _NGRAM_ORDERS))
-
-
-@dataclass(frozen=True)
-class Examination:
-    """The measurements of one model on one data set."""
-
-    step: int
-    data: str | None
-    """A fingerprint of the rows; only examinations of the same ones can be paired."""
-    measurements: dict[str, Measurement]
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {name: each.value for name, each in self.measurements.items() if each.value is not None}
-
-    def gains_since(self, before: "Examination") -> dict[str, dict[str, float | None]]:
-        """Each metric's gain with its paired interval."""
-        return {
-            name: paired_gain(before.measurements[name], after)
-            for name, after in self.measurements.items()
-            if name in before.measurements
-        }
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            stored["step"], stored["data"], {name: Measurement(**each) for name, each in stored["measurements"].items()}
-        )
 
 
 class Examiner:

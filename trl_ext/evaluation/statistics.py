@@ -7,8 +7,8 @@ t-interval serves means and corpus metrics alike.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Self
 
 import numpy as np
 import regex
@@ -79,3 +79,34 @@ def paired_gain(before: Measurement, after: Measurement) -> dict[str, float | No
     error = np.std(differences, ddof=1) / math.sqrt(len(differences))
     margin = float(stdtrit(len(differences) - 1, (1 + _CONFIDENCE) / 2) * error)
     return {"gain": gain, "low": gain - margin, "high": gain + margin}
+
+
+@dataclass(frozen=True)
+class Examination:
+    """The measurements of one model on one data set."""
+
+    step: int
+    data: str | None
+    """A fingerprint of the rows; only examinations of the same ones can be paired."""
+    measurements: dict[str, Measurement]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: each.value for name, each in self.measurements.items() if each.value is not None}
+
+    def gains_since(self, before: "Examination") -> dict[str, dict[str, float | None]]:
+        """Each metric's gain with its paired interval."""
+        return {
+            name: paired_gain(before.measurements[name], after)
+            for name, after in self.measurements.items()
+            if name in before.measurements
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        return cls(
+            stored["step"], stored["data"], {name: Measurement(**each) for name, each in stored["measurements"].items()}
+        )

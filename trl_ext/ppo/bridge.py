@@ -14,9 +14,9 @@ from trl.trainer.utils import RepeatSampler
 from trl_ext.errors import as_usage_error
 from trl_ext.generation.episodes import Row
 from trl_ext.models.scoring import Batch, Scores, without_adapter_wrapper
+from trl_ext.options.fields import overridden
 from trl_ext.ppo.models import without_critic
 from trl_ext.ppo.older_trl import with_sampler_correction
-from trl_ext.training.options import overridden
 from trl_ext.training.run import RunTrainer
 
 

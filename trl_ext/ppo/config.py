@@ -9,12 +9,12 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import Estimator, get_estimator
 from trl_ext.functional.kl import KL_KINDS
 from trl_ext.generation.decoding import Decoding
+from trl_ext.options.fields import option
+from trl_ext.options.text import TextOptions
 from trl_ext.ppo.idle_options import UNDISCOUNTED, warn_of_idle_options
 from trl_ext.ppo.option_checks import check_combinations, check_values, refuse_unsupported
 from trl_ext.rewards.managers import MANAGERS
 from trl_ext.rewards.steps import UNITS, Steps
-from trl_ext.training.options import option
-from trl_ext.training.text_options import TextOptions
 
 _DEFAULT_GROUP_SIZE = 8
 

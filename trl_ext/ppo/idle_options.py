@@ -8,8 +8,8 @@ import warnings
 from typing import TYPE_CHECKING
 
 from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
-from trl_ext.training.options import changed_options
-from trl_ext.training.rules import Rule, idle_notices
+from trl_ext.options.fields import changed_options
+from trl_ext.options.rules import Rule, idle_notices
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig

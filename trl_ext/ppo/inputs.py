@@ -12,6 +12,7 @@ from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.generation.environment import as_episode_rows, check_history
 from trl_ext.models.loading import Policy
+from trl_ext.options.fields import changed_options
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.vllm_options import check_vllm_token_ids
 from trl_ext.rewards.combined import RewardSet, environment
@@ -20,7 +21,6 @@ from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.slateq.replies.reward import RankerReward, as_reward, weighted_rewards
-from trl_ext.training.options import changed_options
 
 _BLANK_ROLLOUTS = 100
 

@@ -24,11 +24,11 @@ from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer
 from trl_ext.models.positions import rope_threshold
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
+from trl_ext.options.run import read_options
 from trl_ext.ppo.batches import by_prompt_length, split_turns, take_rows, trim
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.experience import Experience, with_width
 from trl_ext.ppo.nlpo import TopPMask
-from trl_ext.training.options import read_options
 
 _ROUNDING = 2e-4  # between float32 log-probabilities from sampling and from one pass
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import check_constraints
+from trl_ext.options.fields import Limits, changed_options, check_options, checked_number
 from trl_ext.ppo.vllm_options import check_for_vllm
 from trl_ext.rewards.steps import Steps
-from trl_ext.training.options import Limits, changed_options, check_options, checked_number
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig

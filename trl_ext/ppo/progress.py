@@ -13,7 +13,7 @@ from trl_ext.ppo.batches import Buffer
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.credit import CreditAssigner
 from trl_ext.ppo.loss import PPOLoss
-from trl_ext.training.resuming import changes_since
+from trl_ext.runs.resuming import changes_since
 
 logger = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.environment import Environment
 from trl_ext.generation.episodes import Row
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.tools import Tool, Toolbox
 from trl_ext.models.loading import Policy
@@ -47,7 +48,6 @@ from trl_ext.ppo.vllm_options import within_vllms_context
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.reward_faults import SaveOnRewardFault
-from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
 
 class PPOTrainer(GRPOBridge):

@@ -9,10 +9,10 @@ import torch
 from transformers import TrainerCallback
 
 from trl_ext.generation.decoding import Decoding
+from trl_ext.options.fields import overridden
 from trl_ext.ppo.bridge import GRPOBridge
 from trl_ext.ppo.older_trl import filled_up
 from trl_ext.ppo.vllm_options import sampling_params
-from trl_ext.training.options import overridden
 
 
 class Draw(NamedTuple):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from trl import RewardConfig
 
 from trl_ext.errors import UsageError
-from trl_ext.training.options import RunOptions, changed_options, option
+from trl_ext.options.fields import changed_options, option
+from trl_ext.options.run import RunOptions
 
 _REFUSED = {
     "texts are written with the tokenizer as it was saved": ("chat_template_path", "eos_token", "pad_token"),

@@ -23,13 +23,13 @@ from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error, name_rows
 from trl_ext.models.classifiers import head_of, load_classifier, saved_head
 from trl_ext.models.loading import Policy, base_model_name, naming_failure
+from trl_ext.options.fields import overridden
 from trl_ext.reward_training.config import ONLY_FOR_PAIRS, RewardTrainingConfig
 from trl_ext.reward_training.labels import holds_pairs
 from trl_ext.reward_training.quality import Cases, Floats, judge
 from trl_ext.rewards.scoring_models import length_limit
 from trl_ext.rewards.step_formats import StepEncoder, pad_spans, span_logits
 from trl_ext.rewards.text_formats import TextEncoder, mark
-from trl_ext.training.options import overridden
 from trl_ext.training.run import RunTrainer
 
 logger = logging.getLogger(__name__)

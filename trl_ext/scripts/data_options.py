@@ -13,9 +13,9 @@ from trl_ext.data.files import FILE_FORMS, read_table, require_column, with_row_
 from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import check_options, option
 from trl_ext.rewards.answers import as_ground_truth
 from trl_ext.rewards.rouge import as_references
-from trl_ext.training.options import check_options, option
 
 logger = logging.getLogger(__name__)
 

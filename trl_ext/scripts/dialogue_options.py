@@ -25,9 +25,9 @@ from trl_ext.dialogue.sample import SAMPLE_SIZES, fruitless_searches, sample_dia
 from trl_ext.dialogue.tracker import RuleTracker
 from trl_ext.dialogue.user import AgendaUser
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import changed_options, check_options, option
 from trl_ext.rewards.user_code import from_file
-from trl_ext.scripts.model_options import ModelOptions, keep_model_option
-from trl_ext.training.options import changed_options, check_options, option
+from trl_ext.scripts.model_options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
@@ -180,7 +180,6 @@ class DialogueModel(ModelOptions):
     num_layers: int = option(2, "The depth of the new model.", low=1)
     skip_imitation: bool = option(False, "Start PPO from the model as it is.")
     eval_only: bool = option(False, "Train nothing: evaluate model_name_or_path.")
-    keep_model: str = keep_model_option()
 
     def __post_init__(self) -> None:
         check_options(self)

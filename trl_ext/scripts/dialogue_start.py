@@ -13,13 +13,13 @@ from trl_ext.dialogue.model import mark, own_domains, reply_length, small_model,
 from trl_ext.dialogue.ontology import Domain
 from trl_ext.dialogue.words import vocabulary_of
 from trl_ext.errors import UsageError
+from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.loading import Policy, load_config, load_tokenizer
+from trl_ext.options.fields import changed_options
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.inputs import check_arguments
+from trl_ext.runs import checkpoints
 from trl_ext.scripts.dialogue_options import DialogueModel, DialogueTask
-from trl_ext.training import checkpoints
-from trl_ext.training.options import changed_options
-from trl_ext.training.text_inputs import load_model_and_tokenizer
 
 logger = logging.getLogger(__name__)
 

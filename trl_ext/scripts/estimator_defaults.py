@@ -1,8 +1,8 @@
 """How a recipe estimates advantages, and whether it also imitates the references, unless it is told."""
 
 from trl_ext.models.files import find_file
+from trl_ext.options.run import CONFIG_FILE
 from trl_ext.scripts.parsing import Options, pays_rouge
-from trl_ext.training.options import CONFIG_FILE
 
 _OF_A_CRITIC = (
     *("critic_model_name_or_path", "critic_learning_rate", "critic_warmup", "critic_lam"),

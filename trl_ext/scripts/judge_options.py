@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import option
 from trl_ext.rewards.chat_server import KEY_VARIABLE
 from trl_ext.rewards.remote_judge import SCOPES
-from trl_ext.training.options import option
 
 
 @dataclass(kw_only=True)

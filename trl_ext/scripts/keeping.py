@@ -9,11 +9,11 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trl_ext.evaluation.verdict import SIGNS, main_metric
+from trl_ext.options.fields import overridden
 from trl_ext.ppo.trainer import PPOTrainer
+from trl_ext.runs.checkpoints import MODEL_FOLDER, find_flaw, list_models, resolve_resume
+from trl_ext.runs.restoring import has_weights
 from trl_ext.sft.trainer import WarmStartTrainer
-from trl_ext.training.checkpoints import MODEL_FOLDER, find_flaw, list_models, resolve_resume
-from trl_ext.training.options import overridden
-from trl_ext.training.restoring import has_weights
 
 
 class KeepBest(TrainerCallback):

@@ -11,6 +11,7 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 from trl_ext.errors import UsageError, warn_once
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
+from trl_ext.options.fields import changed_options, check_options, option
 from trl_ext.rewards.named import FORMS, RewardLoader, is_rouge
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
@@ -18,7 +19,6 @@ from trl_ext.rewards.texts import RewardFunction
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
 from trl_ext.slateq.model.ranker import holds_ranker
 from trl_ext.slateq.replies.reward import RankerReward
-from trl_ext.training.options import changed_options, check_options, option
 
 
 @dataclass
@@ -132,11 +132,6 @@ class RewardOptions(RemoteJudgeOptions):
         return [self.loader(reference_column).load(name) for name in self.reward_funcs]
 
 
-def keep_model_option() -> Any:
-    text = "Which model the output folder gets: the best that was evaluated, which may be the start, or the last."
-    return option("best", text, choices=("best", "last"))
-
-
 @dataclass
 class ExaminerOptions:
     """Further metrics for evaluation."""
@@ -164,6 +159,4 @@ class ExaminerOptions:
 
 @dataclass
 class MetricOptions(ExaminerOptions):
-    """Further metrics for evaluation, and the choice of the model by them."""
-
-    keep_model: str = keep_model_option()
+    """Further metrics for evaluation. `metric_for_best_model` may name one."""

@@ -11,10 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 import trl_ext
-from trl_ext.training.options import RunOptions
-from trl_ext.training.publishing import local_names
-from trl_ext.training.report_file import store_report
-from trl_ext.training.secrets import without_secrets
+from trl_ext.evaluation.report_file import store_report
+from trl_ext.options.run import RunOptions
+from trl_ext.options.secrets import without_secrets
+from trl_ext.publishing.cleaning import local_names
 
 _PACKAGES = ("trl", "transformers", "accelerate", "peft", "datasets", "torch")
 

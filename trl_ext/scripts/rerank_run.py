@@ -11,11 +11,11 @@ import wandb
 from datasets import Dataset
 
 from trl_ext.evaluation.verdict import judge, junk_changes
+from trl_ext.options.fields import option
 from trl_ext.scripts.outcome import log_outcome, print_outcome
 from trl_ext.scripts.progress import show_progress
 from trl_ext.scripts.report import plot_curves, print_table, write_report
 from trl_ext.slateq.replies.trainer import RerankTrainer
-from trl_ext.training.options import option
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from peft import LoraConfig
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import changed_options, check_options, option
 from trl_ext.slateq.checks import holds_sessions_out
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.logs.cells import columns_to_find, parse_columns
 from trl_ext.slateq.logs.reading import HELD_OUT_SHARE, SlateLogs, read_logs
-from trl_ext.training.options import changed_options, check_options, option
 
 logger = logging.getLogger(__name__)
 

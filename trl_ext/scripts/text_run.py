@@ -64,7 +64,7 @@ def train_between_evaluations(
     trainer: PPOTrainer | WarmStartTrainer, test_dataset: Dataset | None, shown: Sequence[str], options: Sequence[Any]
 ) -> dict[str, Any]:
     """Evaluate, train, choose the model, save it and evaluate it. Returns what a report says of the training itself."""
-    keeps_best = all(getattr(each, "keep_model", "best") == "best" for each in options)
+    keeps_best = trainer.args.keep_model == "best"
     if not keeps_best and trainer.args.load_best_model_at_end:
         raise UsageError("--keep_model last and --load_best_model_at_end contradict each other. Leave one out.")
     splits = {"eval": None} | ({} if test_dataset is None else {"test": test_dataset})

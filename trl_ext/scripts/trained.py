@@ -6,8 +6,13 @@ from dataclasses import fields
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.report_file import report_of
 from trl_ext.generation.decoding import STOPS
+from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.files import find_file
+from trl_ext.options.fields import changed_options
+from trl_ext.options.run import CONFIG_FILE, read_data_facts, read_options
+from trl_ext.options.text import OF_PROMPTS
 from trl_ext.ppo import PPOConfig
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
@@ -15,10 +20,6 @@ from trl_ext.scripts.text_run import summary_template
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.replies.reranker import load_reply_ranker, picking_evaluator
 from trl_ext.training.evaluator import Evaluator, load_evaluator
-from trl_ext.training.options import CONFIG_FILE, changed_options, read_data_facts, read_options
-from trl_ext.training.report_file import report_of
-from trl_ext.training.text_inputs import load_model_and_tokenizer
-from trl_ext.training.text_options import OF_PROMPTS
 
 logger = logging.getLogger(__name__)
 

@@ -16,16 +16,16 @@ from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.generation.targets import target_ids
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions
+from trl_ext.options.fields import option
+from trl_ext.options.text import TextOptions
 from trl_ext.rewards.rouge import as_references
 from trl_ext.training.evaluator import EvalData, Evaluator
-from trl_ext.training.options import option
 from trl_ext.training.run import RunTrainer
-from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
-from trl_ext.training.text_options import TextOptions
 
 _NOT_LEARNED = -100
 

@@ -8,6 +8,7 @@ from typing import Any
 from accelerate import Accelerator, DistributedType
 
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import changed_options
 from trl_ext.slateq.config import (
     EVAL_ENV_OPTIONS,
     LOG_OPTIONS,
@@ -21,7 +22,6 @@ from trl_ext.slateq.logs.reading import SlateLogs
 from trl_ext.slateq.model.observations import Observation, select_rows
 from trl_ext.slateq.model.ranker import VOCABULARY_FILE, Ranker, read_vocabularies
 from trl_ext.slateq.model.ranker_config import RankerConfig
-from trl_ext.training.options import changed_options
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ import warnings
 from dataclasses import dataclass
 
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import changed_options, option
+from trl_ext.options.rules import Rule, idle_notices
+from trl_ext.options.run import RunOptions
 from trl_ext.slateq.slates import METHODS
-from trl_ext.training.options import RunOptions, changed_options, option
-from trl_ext.training.rules import Rule, idle_notices
 
 # Options that act in one kind of run alone. The trainer refuses them in the others.
 ONLINE_OPTIONS = (

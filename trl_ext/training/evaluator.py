@@ -23,21 +23,22 @@ from transformers.trainer import TRAINER_STATE_NAME
 from trl_ext.data.files import are_same_rows, fingerprint, with_row_numbers
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, did_you_mean
-from trl_ext.evaluation.examiner import Examination, Examiner
+from trl_ext.evaluation.examiner import Examiner
+from trl_ext.evaluation.statistics import Examination
 from trl_ext.evaluation.verdict import SIGNS, judge, junk_changes
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.environment import Environment, as_episode_rows
 from trl_ext.generation.episodes import Episode, Row
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.generation.rollout import Rollout
+from trl_ext.options.run import read_options
+from trl_ext.options.text import TextOptions
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.junk import looping_words
-from trl_ext.training.options import read_options
 from trl_ext.training.run import RunTrainer
 from trl_ext.training.setups import ENVIRONMENT, METRICS, REWARDS, Setup, affects, differences, digest, setup_of
-from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
-from trl_ext.training.text_options import TextOptions
 
 logger = logging.getLogger(__name__)
 

@@ -26,13 +26,16 @@ from trl_ext.errors import UsageError, worded
 from trl_ext.models.precision import keep_master_weights, match_partitioned_weights
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
-from trl_ext.training import checkpoints, hub, locks, output_folder, restoring, resuming, schedules
+from trl_ext.options.fields import overridden
+from trl_ext.options.run import read_options
+from trl_ext.publishing import hub
+from trl_ext.runs import checkpoints, locks, output_folder, restoring, resuming
+from trl_ext.runs.interrupts import SaveOnSignal
+from trl_ext.training import schedules
 from trl_ext.training.divergence import diverged, guard_steps
 from trl_ext.training.fsdp import set_up_fsdp
-from trl_ext.training.interrupts import SaveOnSignal
 from trl_ext.training.loops import Loop, LoopIsOpen
 from trl_ext.training.memory import memory_advice
-from trl_ext.training.options import overridden, read_options
 from trl_ext.training.tracking import start_wandb
 
 logger = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from trl_ext.evaluation.examiner import Examiner
-from trl_ext.generation.decoding import STOPS
+from trl_ext.options.secrets import without_secrets
+from trl_ext.options.text import evaluation_limits
 from trl_ext.rewards.scoring_models import ScoringModel
 from trl_ext.rewards.steps import Steps
-from trl_ext.training.secrets import without_secrets
 
 Setup = dict[str, Any]
 """Its keys name what may change, as messages do."""
@@ -34,13 +34,6 @@ _OF_OUTPUTS = (
 )
 _OF_THE_MACHINE = ("batch_size", "device")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-
-
-def evaluation_limits(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The most new tokens and the constraints of `TextOptions.eval_decoding`, from stored options."""
-    stops = {name: value for name, value in (options.get("generation_kwargs") or {}).items() if name in STOPS}
-    length = options.get("eval_max_completion_length") or options["max_completion_length"]
-    return length, stops | (options.get("eval_generation_kwargs") or {})
 
 
 def setup_of(options: Mapping[str, Any]) -> Setup:

@@ -13,7 +13,7 @@ from urllib.parse import urlparse
 import wandb
 from transformers import TrainingArguments
 
-from trl_ext.training.secrets import secrets_in
+from trl_ext.options.secrets import secrets_in
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from trl_ext.errors import UsageError
-from trl_ext.training.secrets import SECRET_IN_TEXT
+from trl_ext.options.secrets import SECRET_IN_TEXT
 from trl_ext.webui import uploads
 from trl_ext.webui.access import PASSWORD_VARIABLE, Access
 from trl_ext.webui.gate import Gate, failure, is_same, page

@@ -16,12 +16,12 @@ from trl_ext.generation.collector import Collector
 from trl_ext.generation.environment import Environment
 from trl_ext.generation.episodes import Row
 from trl_ext.generation.generator import Generator
+from trl_ext.options.fields import overridden
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.replies.config import RerankConfig
 from trl_ext.slateq.replies.picking import PickingCollector, Rule, as_observation
 from trl_ext.training.evaluator import Evaluator
-from trl_ext.training.options import overridden
 
 Record = dict[str, Any]
 """An output with its scores, as in a run's `predictions`."""

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_constraints
+from trl_ext.options.fields import changed_options, option
+from trl_ext.options.text import OF_PROMPTS, TextOptions
 from trl_ext.slateq.config import check_refused
-from trl_ext.training.options import changed_options, option
-from trl_ext.training.text_options import OF_PROMPTS, TextOptions
 
 OF_EPISODES = ("target", "gamma", "max_turns", "keep_history")
 

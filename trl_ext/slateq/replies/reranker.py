@@ -11,16 +11,16 @@ from transformers import PreTrainedTokenizerBase
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.inputs import build_prompt_encoder
 from trl_ext.models.families import adapt
 from trl_ext.models.loading import Policy
+from trl_ext.options.text import TextOptions
 from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.replies.config import RerankConfig
 from trl_ext.slateq.replies.picking import PickingCollector, rules_of
 from trl_ext.slateq.replies.reward import in_form_of
 from trl_ext.training.evaluator import Evaluator
-from trl_ext.training.text_inputs import build_prompt_encoder
-from trl_ext.training.text_options import TextOptions
 
 
 class Reranker:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import Prompt, whole_text
 from trl_ext.errors import UsageError
+from trl_ext.generation.inputs import build_prompt_encoder
 from trl_ext.generation.texts import Completion, without_reasoning
 from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.rewards.combined import RewardSet
@@ -19,7 +20,6 @@ from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.texts import RewardFunction, completion_text
 from trl_ext.slateq.model.observations import to_observation
 from trl_ext.slateq.model.ranker import Ranker, holds_ranker
-from trl_ext.training.text_inputs import build_prompt_encoder
 
 
 class RankerReward:

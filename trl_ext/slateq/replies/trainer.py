@@ -17,11 +17,14 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.environment import Environment, as_episode_rows, check_history
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.models.loading import Policy
 from trl_ext.models.snapshots import snapshot
+from trl_ext.options.fields import changed_options
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.managers import Manager
 from trl_ext.rewards.texts import RewardFunction
+from trl_ext.runs import checkpoints, output_folder
 from trl_ext.slateq.checks import check_launch
 from trl_ext.slateq.learning.losses import candidate_loss
 from trl_ext.slateq.model.observations import Observation, select_rows
@@ -32,10 +35,7 @@ from trl_ext.slateq.replies.candidates import Candidates, Record, Turns, rewards
 from trl_ext.slateq.replies.config import OF_EPISODES, RerankConfig
 from trl_ext.slateq.replies.picking import rules_of
 from trl_ext.slateq.replies.reward import as_reward, weighted_rewards
-from trl_ext.training import checkpoints, output_folder
-from trl_ext.training.options import changed_options
 from trl_ext.training.run import RunTrainer
-from trl_ext.training.text_inputs import build_prompt_encoder, load_model_and_tokenizer
 
 
 class RerankTrainer(RunTrainer):

@@ -6,9 +6,9 @@ from typing import Any
 import yaml
 
 from trl_ext.errors import UsageError, check_format_version, did_you_mean
-from trl_ext.scripts.config_file import CONFIG_VERSION, Loader
+from trl_ext.options.config_file import CONFIG_VERSION, Loader
+from trl_ext.options.secrets import secrets_in, without_secrets
 from trl_ext.scripts.parsing import Options
-from trl_ext.training.secrets import secrets_in, without_secrets
 from trl_ext.webui.form.launch import Launch
 from trl_ext.webui.form.plan import Draft
 from trl_ext.webui.form.recipes import SECRETS, Recipe, all_recipes, get_recipe

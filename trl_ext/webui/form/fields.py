@@ -12,8 +12,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.functional.estimators import ESTIMATORS
+from trl_ext.options.secrets import secrets_in
 from trl_ext.ppo.option_checks import TRL_CHOICES
-from trl_ext.training.secrets import secrets_in
 
 Kind = Literal["switch", "integer", "number", "text", "list", "json"]
 

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import check_options, option
 from trl_ext.shipped import ACCELERATE_CONFIGS
-from trl_ext.training.options import check_options, option
 
 _SINGLE, _SEVERAL = "single_gpu", "multi_gpu"
 _CONFIGS = sorted(path.stem for path in ACCELERATE_CONFIGS.glob("*.yaml"))

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from trl_ext.commands.table import TRAINING, Command
 from trl_ext.errors import UsageError
+from trl_ext.options.run import RunOptions
 from trl_ext.ppo import PPOConfig
 from trl_ext.scripts.dialogue_options import DialogueData
 from trl_ext.scripts.parsing import Options
 from trl_ext.shipped import RECIPE_CONFIGS, RECIPES
 from trl_ext.slateq.config import SlateQConfig
-from trl_ext.training.options import RunOptions
 from trl_ext.webui.form.fields import Field, fields_of
 from trl_ext.webui.form.launch import Launch
 

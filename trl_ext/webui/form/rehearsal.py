@@ -28,13 +28,13 @@ from trl_ext.data.files import existing
 from trl_ext.dialogue.imitation import ImitationOptions
 from trl_ext.errors import UsageError, in_a_command
 from trl_ext.models.internals import built_from
+from trl_ext.options.fields import overridden
 from trl_ext.ppo.inputs import check_policy
 from trl_ext.rewards.named import dotted_name
 from trl_ext.rewards.pool import WorkerPool
+from trl_ext.runs.locks import script_scope
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.progress import REHEARSAL_VARIABLE, TrainerIsBuilt
-from trl_ext.training.locks import script_scope
-from trl_ext.training.options import overridden
 from trl_ext.webui.form.config_files import write_config
 from trl_ext.webui.form.defaults import STAND_INS, local_folder
 from trl_ext.webui.form.plan import Plan

@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from trl_ext.errors import UsageError
+from trl_ext.options.rules import Rule
 from trl_ext.ppo.idle_options import RULES
 from trl_ext.rewards.named import is_rouge
 from trl_ext.scripts.data_options import DataOptions
@@ -17,7 +18,6 @@ from trl_ext.scripts.option_help import refused_options
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq import config as slateq
 from trl_ext.slateq.replies.config import OF_EPISODES, RerankConfig
-from trl_ext.training.rules import Rule
 from trl_ext.webui.form.recipes import Recipe
 
 _EVERY_RECIPE: list[Rule[Any]] = [

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from trl_ext.options.run import RunOptions
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
-from trl_ext.training.options import RunOptions
 from trl_ext.webui.form.defaults import STAND_INS
 from trl_ext.webui.form.recipes import Recipe
 from trl_ext.webui.form.relevance import foreign_options

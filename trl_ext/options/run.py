@@ -1,17 +1,12 @@
-"""Declaring and checking options, and the ones that every trainer has."""
+"""The options that every trainer has, and the file that stores them."""
 
 import copy
 import json
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import MISSING, Field, dataclass, field, fields
-from functools import cache
-from numbers import Real
+from dataclasses import dataclass
 from pathlib import Path
-from types import NoneType
-from typing import Any, Self, cast, get_args, get_type_hints
+from typing import Any, Self, cast, get_args
 
 import torch
 from transformers import TrainingArguments
@@ -19,9 +14,10 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import HubStrategy
 
 from trl_ext.data.stored import read_json, write_json
-from trl_ext.errors import UsageError, as_usage_error, did_you_mean
+from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.models.internals import BaseConfig, read_as_json
-from trl_ext.training.secrets import without_secrets
+from trl_ext.options.fields import Limits, check_options, declared_types, option
+from trl_ext.options.secrets import without_secrets
 
 CONFIG_FILE = "training_config.json"
 _CONFIG_VERSION = 1
@@ -30,31 +26,6 @@ _FITTED_TO_HARDWARE = (
 )
 # With these set, a tracker saves the model through a plain Trainer, which would push all of `output_dir`.
 _LOGS_THE_MODEL = {"wandb": "WANDB_LOG_MODEL", "dvclive": "HF_DVCLIVE_LOG_MODEL"}
-
-
-@dataclass(frozen=True)
-class Limits:
-    """`low` and `high` are inclusive; `above` and `below` are not. Only `high=math.inf` lets infinity pass."""
-
-    low: float | None = None
-    high: float | None = None
-    above: float | None = None
-    below: float | None = None
-
-    def allow(self, value: Any) -> bool:
-        return (
-            isinstance(value, Real)
-            and (math.isfinite(value) or value == self.high)
-            and (self.low is None or float(value) >= self.low)
-            and (self.high is None or float(value) <= self.high)
-            and (self.above is None or float(value) > self.above)
-            and (self.below is None or float(value) < self.below)
-        )
-
-    def __str__(self) -> str:
-        bounds = {"at least": self.low, "above": self.above, "at most": self.high, "below": self.below}
-        said = [f"{words} {bound}" for words, bound in bounds.items() if bound not in (None, math.inf)]
-        return " and ".join(said) or "finite"
 
 
 _TRAINER_LIMITS = {
@@ -71,79 +42,6 @@ _TRAINER_LIMITS = {
     "adam_epsilon": Limits(above=0),
     "max_grad_norm": Limits(high=math.inf),  # 0 or less turns clipping off
 }
-
-
-class _HelpText(str):
-    """Limits ride on the help text, because `HfArgumentParser` hands every metadata key to argparse."""
-
-    limits: Limits
-
-
-def option(
-    default: Any,
-    help: str,
-    *,
-    choices: Collection[Any] | None = None,
-    low: float | None = None,
-    high: float | None = None,
-    above: float | None = None,
-    **argparse_settings: Any,
-) -> Any:
-    """A dataclass field with its help and its valid values. `low` and `high` are inclusive; `above` is not."""
-    text = _HelpText(help)
-    text.limits = Limits(low, high, above)
-    metadata = {"help": text, **argparse_settings} | ({"choices": list(choices)} if choices else {})
-    return field(default=default, metadata=metadata)
-
-
-def check_options(config: Any, inherited: Mapping[str, Limits] | None = None) -> None:
-    """Hold each field of a dataclass to the choices and limits that `option` gave it, or else to its `inherited` ones.
-
-    A count written as `1e4` becomes an `int`.
-    """
-    declared = _declared_types(config.__class__)
-    for spec in fields(config):
-        name, value, kind = spec.name, getattr(config, spec.name), declared[spec.name]
-        limits = getattr(spec.metadata.get("help"), "limits", None) or (inherited or {}).get(name)
-        if limits is None or (value is None and NoneType in get_args(kind)):
-            continue
-        if (choices := spec.metadata.get("choices")) and value not in choices:
-            known = [str(choice) for choice in choices]
-            raise UsageError(f"{name}={value!r} is not one of: {', '.join(known)}.{did_you_mean(str(value), known)}")
-        if kind in (int, int | None, float, float | None):
-            setattr(config, name, checked_number(name, value, limits, is_whole=kind in (int, int | None)))
-
-
-@cache
-def _declared_types(config_class: type) -> dict[str, Any]:
-    """Not the fields' own `type`, from which `HfArgumentParser` strips `None`."""
-    return get_type_hints(config_class)
-
-
-def checked_number(name: str, value: Any, limits: Limits, is_whole: bool = False) -> Any:
-    if not limits.allow(value) or (is_whole and value % 1):
-        raise UsageError(f"{name}={value!r} is out of range. Pass a {'whole ' * is_whole}number that is {limits}.")
-    return int(value) if is_whole and not isinstance(value, int) else value
-
-
-def changed_options(config: Any) -> set[str]:
-    """The fields of a dataclass that differ from their defaults."""
-
-    def default(spec: Field[Any]) -> Any:
-        return spec.default if spec.default_factory is MISSING else spec.default_factory()
-
-    return {spec.name for spec in fields(config) if getattr(config, spec.name) != default(spec)}
-
-
-@contextmanager
-def overridden(config: Any, **values: Any) -> Iterator[None]:
-    """Show TRL or Trainer other values of some options for the length of one call."""
-    before = {name: getattr(config, name) for name in values}
-    vars(config).update(values)
-    try:
-        yield
-    finally:
-        vars(config).update(before)
 
 
 def check_hub_options(args: TrainingArguments) -> None:
@@ -189,6 +87,11 @@ class RunOptions(BaseConfig):
         const="true",
     )
     overwrite_output_dir: bool = option(False, "Delete the run that `output_dir` holds, instead of refusing to start.")
+    keep_model: str = option(
+        "best",
+        "Which model a run ends with: the best that was evaluated, which may be the start, or the last.",
+        choices=("best", "last"),
+    )
 
     def __post_init__(self) -> None:
         check_options(self, _TRAINER_LIMITS)
@@ -207,7 +110,7 @@ class RunOptions(BaseConfig):
         check_hub_options(self)
 
     def _check_json_options(self) -> None:
-        declared = _declared_types(cast(type, self.__class__))
+        declared = declared_types(cast(type, self.__class__))
         of_dicts = [name for name, kind in declared.items() if dict[str, Any] in get_args(kind)]
         for name in read_as_json(self, of_dicts):
             if isinstance(text := getattr(self, name), str) and text.startswith("{"):

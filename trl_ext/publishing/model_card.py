@@ -9,9 +9,9 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext import __version__
+from trl_ext.publishing.cleaning import hub_id
+from trl_ext.publishing.usage_example import usage_example
 from trl_ext.rewards.text_formats import read_mark
-from trl_ext.training.publishing import hub_id
-from trl_ext.training.usage_example import usage_example
 
 
 def model_card(

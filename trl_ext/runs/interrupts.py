@@ -14,8 +14,8 @@ from accelerate import Accelerator
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trl_ext.errors import warn_once
-from trl_ext.training.launcher import launcher_kept_waiting
-from trl_ext.training.options import overridden
+from trl_ext.options.fields import overridden
+from trl_ext.runs.launcher import launcher_kept_waiting
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """Options of the trainers that write text: how prompts are built, and how evaluation decodes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ from datasets import Dataset
 from trl_ext.data.templates import split_template
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
-from trl_ext.training.options import RunOptions, option
+from trl_ext.options.fields import option
+from trl_ext.options.run import RunOptions
 
 OF_PROMPTS = ("prompt_template", "system_prompt", "chat_template_kwargs", "max_prompt_length", "truncation")
 
@@ -74,3 +76,10 @@ class TextOptions(RunOptions):
             num_beams=self.eval_num_beams,
             constraints=stops | own,
         )
+
+
+def evaluation_limits(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The most new tokens and the constraints of `TextOptions.eval_decoding`, from stored options."""
+    stops = {name: value for name, value in (options.get("generation_kwargs") or {}).items() if name in STOPS}
+    length = options.get("eval_max_completion_length") or options["max_completion_length"]
+    return length, stops | (options.get("eval_generation_kwargs") or {})

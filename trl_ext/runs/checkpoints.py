@@ -17,7 +17,7 @@ from typing import Any
 
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError
-from trl_ext.training.options import CONFIG_FILE
+from trl_ext.options.run import CONFIG_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from trl_ext.training import checkpoints
-from trl_ext.training.options import CONFIG_FILE, RunOptions
+from trl_ext.options.run import CONFIG_FILE, RunOptions
+from trl_ext.runs import checkpoints
 
 
 def check(args: RunOptions, checkpoint: Path | None, loaded_from: Iterable[str | None]) -> None:

@@ -8,12 +8,12 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data.chats import end_of_turn_id
 from trl_ext.data.templates import names_in, split_template
+from trl_ext.generation.inputs import prompt_limit
 from trl_ext.generation.texts import text_decoder
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
-from trl_ext.training.publishing import hub_id
-from trl_ext.training.setups import evaluation_limits
-from trl_ext.training.text_inputs import prompt_limit
+from trl_ext.options.text import evaluation_limits
+from trl_ext.publishing.cleaning import hub_id
 
 # `PromptEncoder`'s ways to keep `keep` tokens. A character of several tokens may leave a cut no shorter, hence `min`.
 _CUTS = {

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from trl_ext.models.critic import CRITIC_FILE
-from trl_ext.training.secrets import without_secrets
+from trl_ext.options.secrets import without_secrets
 
 # Settings, by name, whose text is always a path; is a Hub id or a path; or has such parts, as in judge:MODEL.
 _PATHS = re.compile(r"(.*_)?(file|dir|folder)|resume_from_checkpoint|deepspeed|(fsdp|accelerator)_config")

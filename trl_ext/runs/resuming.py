@@ -12,8 +12,8 @@ from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 
 from trl_ext.errors import UsageError
-from trl_ext.training.checkpoints import find_flaw, read_manifest
-from trl_ext.training.options import RunOptions, read_options
+from trl_ext.options.run import RunOptions, read_options
+from trl_ext.runs.checkpoints import find_flaw, read_manifest
 
 logger = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ from transformers.trainer_utils import HubStrategy
 from transformers.utils.hub import PushInProgress
 
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.report_file import REPORT_FILE, read_report, store_report
 from trl_ext.models.critic import CRITIC_FILE
-from trl_ext.training.model_card import model_card
-from trl_ext.training.options import CONFIG_FILE, check_hub_options
-from trl_ext.training.publishing import clean_settings, hub_id, public_report
-from trl_ext.training.report_file import REPORT_FILE, read_report, store_report
+from trl_ext.options.run import CONFIG_FILE, check_hub_options
+from trl_ext.publishing.cleaning import clean_settings, hub_id, public_report
+from trl_ext.publishing.model_card import model_card
 
 logger = logging.getLogger(__name__)
 

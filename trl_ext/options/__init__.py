@@ -1,0 +1,1 @@
+"""Declaring and checking options, with no knowledge of any task."""

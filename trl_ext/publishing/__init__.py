@@ -1,0 +1,1 @@
+"""What leaves a run: uploads to the Hub, and model cards."""

@@ -1,0 +1,1 @@
+"""A run's life: its folder, its checkpoints, the best model, and signals."""

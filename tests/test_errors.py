@@ -85,7 +85,7 @@ def test_an_argument_whose_flag_has_another_name(refusal, tmp_path):
 def test_a_command_has_no_train_dataset_and_a_config_file_has_keys(refusal):
     assert re.search("^error: the training data has .* --num_generations", refusal("--generation_batch_size", "256"))
     Path("mine.yaml").write_text("eval_top_k: 5\n")
-    assert "error: eval_top_k and --eval_top_p do" in refusal("--config", "mine.yaml")
+    assert "error: eval_top_k has no effect without --eval_temperature" in refusal("--config", "mine.yaml")
 
 
 def test_the_users_paths_and_columns_stay(refusal):

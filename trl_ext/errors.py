@@ -33,14 +33,22 @@ _command: ContextVar[_Command | None] = ContextVar("command", default=None)
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the thing, the cause and the way out."""
+    """Bad input. The message names the thing, the cause and the way out.
+
+    Attributes:
+        option: The option that is at fault, where it is one.
+    """
+
+    def __init__(self, message: str, *, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
 
     def __str__(self) -> str:
         message, cause = super().__str__(), self.__cause__
         while isinstance(cause, UsageError):
             cause = cause.__cause__
         cited = str(cause or "").rstrip(".")  # what a user's reward raised, say
-        return worded(message, "" if cited == message.rstrip(".") else cited)
+        return worded(message, "" if cited == message.rstrip(".") else cited, self.option)
 
 
 class RewardError(UsageError):
@@ -66,7 +74,7 @@ def declare_flags(flags: Iterable[str], values: Iterable[object]) -> None:
             command.typed += [item for item in items if isinstance(item, str) and re.search("[_=]", item)]
 
 
-def worded(message: str, cited: str = "") -> str:
+def worded(message: str, cited: str = "", option: str | None = None) -> str:
     """`message` with flags inside a command, and else with arguments. The text `cited` stays as it is."""
     command = _command.get()
     if command is None:
@@ -75,7 +83,7 @@ def worded(message: str, cited: str = "") -> str:
     def as_flag(found: re.Match[str]) -> str:
         before, name, after = message[: found.start()], found["name"], message[found.end() :]
         # Without an underscore it may be a plain word, as "target" is.
-        is_option = "_" in name or after.startswith("=") or before.lower().endswith("set ")
+        is_option = name == option or "_" in name or after.startswith("=") or before.lower().endswith("set ")
         if not before and name in _WHAT_COMMANDS_BUILD:
             return _WHAT_COMMANDS_BUILD[name]
         return found["flag"] or (f"--{name}" if is_option and name in command.flags else name)

@@ -157,16 +157,19 @@ def test_another_model_with_an_adapter_is_trained_and_served(tmp_path, town_dir)
     [
         (("--model_name_or_path", "./runs/mistyped"), "mistyped"),
         (("--resume_from_checkpoint", "./runs/mistyped"), "holds no whole checkpoint"),
-        (("--eval_only",), "needs a model to load"),
+        (("--eval_only",), "eval_only has no effect without model_name_or_path"),
         (("--eval_only", "--model_name_or_path", "FINISHED", "--lam", 0.5), "--lam is an option of training"),
-        (("--model_name_or_path", "FINISHED", "--num_layers", 3), "shapes a new model"),
-        (("--skip_imitation", "--imitation_patience", 9), "--imitation_patience does nothing"),
+        (("--model_name_or_path", "FINISHED", "--num_layers", 3), "has no effect without a new model"),
+        (("--skip_imitation", "--imitation_patience", 9), "imitation_patience has no effect"),
         (("--hidden_size", 40), "multiple of 16"),
         (("--keep_history",), "reads the state text alone"),
         (("--reward_manager", "dapo"), "dapo"),
         (("--test_split", "val"), "Test on other dialogues"),
         (("--train_split", "train"), r"no train\.json"),
-        (("--user", "own.py:User", "--change_of_mind", 0.5), "--change_of_mind is the built-in user's"),
+        (
+            ("--user", "own.py:User", "--change_of_mind", 0.5),
+            "change_of_mind has no effect without the built-in user",
+        ),
         (("--user", "nobody.py:User"), "names no Python file"),
     ],
 )

@@ -32,7 +32,8 @@ from tests.options.ppo_runs import (
     VLLM,
 )
 from tests.options.table import CoveredBy, Effect, Fresh, Refused, close
-from trl_ext.ppo.option_checks import REFUSED
+from trl_ext.options.rules import unsupported_options
+from trl_ext.ppo import PPOConfig
 
 
 def pays(*expected):
@@ -359,4 +360,4 @@ ENGINE = {
 }
 
 ROWS = SAMPLING | PROMPTS | EVALUATION | REWARDS | CREDIT | KL | LOSS | MODELS | FILES | ENGINE
-ROWS |= {name: Refused("other") for name in REFUSED}
+ROWS |= {name: Refused("other") for name in unsupported_options(PPOConfig)}

@@ -7,7 +7,8 @@ from transformers import TrainerCallback
 from tests import tiny
 from tests.options.table import CoveredBy, Effect, Fresh, Refused, Run, close
 from tests.slateq import helpers
-from trl_ext.slateq.config import REFUSED
+from trl_ext.options.rules import unsupported_options
+from trl_ext.slateq.config import SlateQConfig
 
 
 class _Start(TrainerCallback):
@@ -165,4 +166,7 @@ ROWS = {
         lambda run: run.interval < run.base.interval / 2,
     ),
 }
-ROWS |= {name: Refused(name not in ("dataloader_in_order", "eval_do_concat_batches")) for name in REFUSED}
+ROWS |= {
+    name: Refused(name not in ("dataloader_in_order", "eval_do_concat_batches"))
+    for name in unsupported_options(SlateQConfig)
+}

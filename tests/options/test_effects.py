@@ -57,7 +57,7 @@ def test_an_option_has_its_effect(runs, config, name):
 
 def test_a_refused_option_is_named():
     for config, name in rows_of(Refused):
-        with pytest.raises(UsageError, match=f"^{name} (is not supported|does not apply)"):
+        with pytest.raises(UsageError, match=f"^{name} is not supported"):
             config(**{name: TABLES[config][0][name].value})
 
 

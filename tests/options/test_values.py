@@ -10,7 +10,7 @@ from tests import tiny
 from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
-from trl_ext.scripts.option_help import refused_options
+from trl_ext.options.rules import unsupported_options
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 from trl_ext.training.evaluator import load_evaluator
 
@@ -22,7 +22,7 @@ def test_every_number_refuses_what_is_none_of_its_kind(config):
     hints = get_type_hints(config)
     numbers = {name: kind for name, kind in hints.items() if kind in (int, int | None, float, float | None)}
     for name, kind in numbers.items():
-        if name in {*refused_options(config), "local_rank"}:  # the launcher's
+        if name in {*unsupported_options(config), "local_rank"}:  # the launcher's
             continue
         values = [math.nan, -math.inf, "1"] + [-1] * (name not in MAY_BE_NEGATIVE)
         values += [1.5] * (kind in (int, int | None))

@@ -222,7 +222,7 @@ def answering(step):
         ({"truncation": "drop", "keep_history": False}, "cannot be dropped"),
         ({"policy": "t5"}, "Set keep_history to false"),
         ({"data": Dataset.from_dict({"seed": [1] * 8})}, 'a column "seed"'),
-        ({"environment": None, "max_turns": 3}, "max_turns applies to episodes"),
+        ({"environment": None, "max_turns": 3}, "max_turns has no effect without episodes"),
     ],
 )
 def test_mistakes_are_named(tmp_path, arguments, message):

@@ -33,7 +33,7 @@ def test_inherited_defaults_are_trls_but_for_two():
         ({"loss_type": "cispo", "epsilon_high": 0.28}, "caps the ratio itself"),
         ({"max_steps": 0}, "no step"),
         ({"adv_estimator": "rloo", "num_generations": 1}, "num_generations to 2"),
-        ({"adv_estimator": "grpo", "critic_warmup": 3}, "has no critic"),
+        ({"adv_estimator": "grpo", "critic_warmup": 3}, "without an estimator with a critic"),
         ({"per_device_train_batch_size": 6, "num_generations": 4}, "divisible by num_generations"),
         ({"generation_batch_size": 12}, "divisible by the global batch size"),
         ({"generation_batch_size": 16, "steps_per_generation": 3}, "makes steps_per_generation 2, not 3"),

@@ -6,7 +6,8 @@ from itertools import groupby
 import trl_ext
 from tests.processes import ROOT
 from trl_ext.commands.table import TRAINING, WITH_A_MODEL
-from trl_ext.scripts.option_help import as_typed, describe, refused_options
+from trl_ext.options.rules import unsupported_options
+from trl_ext.scripts.option_help import as_typed, describe
 
 PATH = ROOT / "docs" / "options.md"
 _INTRODUCTION = """# Option reference
@@ -32,7 +33,7 @@ def generate():
                 taken = [key for key in own if key not in left_out]
                 link = f"[{_heading(owner)}](#{_heading(owner).lower().replace(' ', '-')})"
                 links += [link if len(taken) == len(own) else f"{link} ({_listed(taken)})"] * bool(taken)
-            if refused := refused_options(options):
+            if refused := unsupported_options(options):
                 refusals[options.__name__] = refused
         commands += [f"### trl-ext {name}", f"Takes: {'; '.join(links)}."]
         if defaults := script.get("DEFAULTS"):

@@ -136,7 +136,7 @@ def test_a_resumed_run_ends_as_the_whole_one_and_other_labels_are_refused(tmp_pa
     ("flags", "message"),
     [
         (("--center_rewards_coefficient", 0.1), "center_rewards_coefficient applies to preference pairs"),
-        (("--eos_token", "a"), "eos_token does not apply"),
+        (("--eos_token", "a"), "eos_token is not supported"),
         (("--use_chat_template",), "use_chat_template needs preference pairs"),
         (("--max_length", 65), "reads at most 64 tokens"),
     ],

@@ -202,7 +202,7 @@ def test_a_wrong_set_up_is_refused_at_once_without_showing_the_key(server, monke
 def test_flags_that_need_each_other():
     with pytest.raises(UsageError, match="Pass --judge_rubric"):
         RewardOptions(["remote:grader"])
-    with pytest.raises(UsageError, match="--judge_timeout needs a remote judge"):
+    with pytest.raises(UsageError, match="judge_timeout has no effect without a remote:MODEL"):
         RewardOptions(judge_timeout=5)
 
 

@@ -124,7 +124,7 @@ def test_resuming_by_flag_keeps_before_and_ends_as_the_whole_run_did(tmp_path):
         (["--use_adaptive_entropy"], "use_adaptive_entropy is not supported"),
         (["--learning_rat", 1], 'Did you mean "--learning_rate"'),
         (["--gamma", "high"], "invalid float value"),
-        (["--lora_r", 4], "does nothing without --use_peft"),
+        (["--lora_r", 4], "has no effect without use_peft"),
         (["--reward_funcs", "rogue1"], 'Did you mean "rouge1"'),
         (["--reward_funcs", f"{EXAMPLE}:nothing"], 'defines no "nothing"'),
         (["--use_peft", "--lora_target_modules", "nothing"], "not found in the base model"),

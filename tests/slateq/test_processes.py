@@ -49,9 +49,9 @@ def test_the_recipe_takes_a_data_set_by_name(tmp_path, monkeypatch):
     ("flags", "message"),
     [
         (("--slate_size", 11), "slate of 11 cannot be filled from 10"),
-        (("--train_file", "x.csv", "--num_candidates", 5), "--num_candidates has no effect with --train_file"),
-        (("--items_file", "x.csv"), "--items_file has no effect without --train_file"),
-        (("--lora_r", 4), "without --use_peft"),
+        (("--train_file", "x.csv", "--num_candidates", 5), "num_candidates has no effect without the simulator"),
+        (("--items_file", "x.csv"), "items_file has no effect without train_file"),
+        (("--lora_r", 4), "lora_r has no effect"),
     ],
 )
 def test_the_recipe_refuses_flags_that_cannot_work(tmp_path, monkeypatch, flags, message):

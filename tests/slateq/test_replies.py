@@ -222,9 +222,9 @@ def test_heads_leave_a_model_in_training_as_it_is(tmp_path, adapter):
     ("settings", "message"),
     [
         ({"rewards": ()}, "There is no reward"),
-        ({"gamma": 0.5}, "gamma applies to episodes"),
+        ({"gamma": 0.5}, "gamma has no effect without episodes"),
         ({"reward_weights": [1, 2]}, "2 entries for 1 rewards"),
-        ({"dataloader_in_order": False}, "dataloader_in_order does not apply"),
+        ({"dataloader_in_order": False}, "dataloader_in_order is not supported"),
         ({"model_init_kwargs": {"dtype": "bfloat16"}}, "float32"),
         ({"rewards": lambda completions, **_: [1.0] * len(completions)}, "all earn the same"),
         ({"given": {"eval_dataset": {"a": tiny.prompts()}}}, "one datasets.Dataset"),

@@ -187,8 +187,8 @@ def test_a_run_that_diverges_stops_with_a_message(tmp_path):
         ({"env": kiosk, "replay_size": 8}, "Raise replay_size"),
         ({"env": kiosk, "peft_config": LoraConfig()}, "need a text model"),
         ({"env": kiosk, "bf16": True}, "bf16 has no effect without a text model"),
-        ({"env": kiosk, "huber_delta": 2.0}, "huber_delta has no effect with td_loss='mse'"),
-        ({"env": kiosk, "label_smoothing_factor": 0.1}, "label_smoothing_factor does not apply"),
+        ({"env": kiosk, "huber_delta": 2.0}, "huber_delta has no effect without td_loss=.huber"),
+        ({"env": kiosk, "label_smoothing_factor": 0.1}, "label_smoothing_factor is not supported"),
         ({"env": kiosk, "target": "sarsaa"}, 'Did you mean "sarsa"'),
         ({"env": kiosk, "choice_fn": lambda seen: ([[1.0]], 0)}, r"scores of shape \(1, 1\)"),
         (

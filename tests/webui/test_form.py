@@ -93,7 +93,7 @@ def test_a_field_that_cannot_act_is_hidden_and_left_out_aloud(recipe, field, hid
         ({"reward_weights": "1\n2"}, "reward_weights", "2 entries for 1"),
         ({"generation_kwargs": "{a: 1}"}, "generation_kwargs", "not valid JSON"),
         ({"torch_compile": "true"}, "torch_compile", "not supported"),
-        ({"max_turns": "3"}, "max_turns", "does not apply"),
+        ({"max_turns": "3"}, "max_turns", "has no episodes"),
         ({"accelerate_config": "single_gpu", "num_processes": "2"}, "num_processes", "is one process"),
     ],
 )

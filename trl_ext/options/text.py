@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from datasets import Dataset
 
@@ -10,6 +10,7 @@ from trl_ext.data.templates import split_template
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
 from trl_ext.options.fields import option
+from trl_ext.options.rules import Rule, Rules, refuse_idle
 from trl_ext.options.run import RunOptions
 
 OF_PROMPTS = ("prompt_template", "system_prompt", "chat_template_kwargs", "max_prompt_length", "truncation")
@@ -46,6 +47,10 @@ class TextOptions(RunOptions):
         None, "Limits on tokens in evaluation, such as min_new_tokens, no_repeat_ngram_size or stop_strings."
     )
 
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule("eval_temperature above 0", lambda c: c.eval_temperature, ("eval_top_k", "eval_top_p"))
+    ]
+
     def note_prompts(self, rows: Any) -> None:
         """A Python caller has no flag that says whether a model with a chat template is prompted through it."""
         if isinstance(rows, Dataset | list) and len(rows) and (prompt := rows[0].get("prompt")):
@@ -59,8 +64,7 @@ class TextOptions(RunOptions):
         check_constraints(self.eval_generation_kwargs, "eval_generation_kwargs")
         if self.eval_num_beams > 1 and self.eval_temperature:
             raise UsageError("eval_num_beams searches and eval_temperature samples. Set one of them.")
-        if not self.eval_temperature and (self.eval_top_k or self.eval_top_p < 1):
-            raise UsageError("eval_top_k and eval_top_p do nothing to greedy decoding. Set eval_temperature above 0.")
+        refuse_idle(self)
 
     @property
     def eval_decoding(self) -> Decoding:

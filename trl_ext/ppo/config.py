@@ -1,7 +1,7 @@
 """PPO's options."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from trl import GRPOConfig
 
@@ -10,9 +10,10 @@ from trl_ext.functional.estimators import Estimator, get_estimator
 from trl_ext.functional.kl import KL_KINDS
 from trl_ext.generation.decoding import Decoding
 from trl_ext.options.fields import option
+from trl_ext.options.rules import Reasons, Rules, refuse_unsupported
 from trl_ext.options.text import TextOptions
-from trl_ext.ppo.idle_options import UNDISCOUNTED, warn_of_idle_options
-from trl_ext.ppo.option_checks import check_combinations, check_values, refuse_unsupported
+from trl_ext.ppo.idle_options import ERRORS, UNDISCOUNTED, WARNINGS, warn_of_idle_options
+from trl_ext.ppo.option_checks import UNSUPPORTED, check_combinations, check_values
 from trl_ext.rewards.managers import MANAGERS
 from trl_ext.rewards.steps import UNITS, Steps
 
@@ -136,6 +137,11 @@ class PPOConfig(TextOptions, GRPOConfig):
     num_logged_samples: int = option(
         4, "Completions whose sentence scores go to W&B and sentence_scores.jsonl at a log.", low=0
     )
+
+    UNSUPPORTED: ClassVar[Reasons] = UNSUPPORTED
+    IDLE_ERRORS: ClassVar[Rules] = ERRORS
+    IDLE_WARNINGS: ClassVar[Rules] = WARNINGS
+    OF_EPISODES: ClassVar = ("max_turns", "keep_history")
 
     def __post_init__(self) -> None:
         refuse_unsupported(self)

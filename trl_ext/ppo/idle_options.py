@@ -1,15 +1,11 @@
-"""Warnings for the options of `PPOConfig` that do nothing, given the others.
-
-These warn and do not refuse, so that one flag can switch a feature off in a config that tunes it.
-"""
+"""The options of `PPOConfig` that do nothing, given the others."""
 
 import re
 import warnings
 from typing import TYPE_CHECKING
 
 from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
-from trl_ext.options.fields import changed_options
-from trl_ext.options.rules import Rule, idle_notices
+from trl_ext.options.rules import Rule, warn_of_idle
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
@@ -30,8 +26,11 @@ def _takes_bias_correction(kind: str) -> bool:
     return is_unbiased_as_loss(kind, True) != is_unbiased_as_loss(kind, False)
 
 
-# The web form hides the options that wait for one of these.
-RULES: list[Rule["PPOConfig"]] = [
+ERRORS = [
+    Rule("an estimator with a critic", lambda c: c.estimator.needs_critic, ("critic_model_", "critic_warmup")),
+    Rule("use_kl_in_reward or use_kl_loss", lambda c: c.uses_reference, ("sync_ref_model",)),
+]
+_OF_SWITCHES = [
     Rule("use_kl_in_reward", lambda c: c.use_kl_in_reward, ("kl_penalty", "kl_coef", "kl_ctrl")),
     Rule('kl_ctrl="adaptive"', lambda c: c.use_kl_in_reward and c.kl_ctrl == "adaptive", ("target_kl", "kl_horizon")),
     Rule("use_kl_loss", lambda c: c.use_kl_loss, ("kl_loss_", "use_bias_correction_kl")),
@@ -49,7 +48,7 @@ RULES: list[Rule["PPOConfig"]] = [
     Rule('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
     Rule("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
     Rule("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
-    Rule("sync_ref_model", lambda c: c.sync_ref_model, ("ref_model_",)),
+    Rule("sync_ref_model", lambda c: c.sync_ref_model and c.uses_reference, ("ref_model_",)),
     Rule("shuffle_dataset", lambda c: c.shuffle_dataset, ("data_seed",)),
     Rule("use_vllm off", lambda c: not c.use_vllm, ("per_device_sampling_batch_size",)),
     Rule("use_vllm", lambda c: c.use_vllm, ("vllm_",)),
@@ -89,7 +88,7 @@ def _reward_scale_matters(config: "PPOConfig") -> bool:
 
 
 # These rest on several numbers, some derived from the launch, so the form shows their options and the warning.
-_FURTHER_RULES: list[Rule["PPOConfig"]] = [
+_OF_NUMBERS = [
     Rule(_REUSE, _ratio_moves, ("epsilon", "delta", "sapo_", "cliprange_value")),
     # TRL sets it itself under cispo.
     Rule(_REUSE, lambda c: _ratio_moves(c) or (c.loss_type, c.epsilon_high) == ("cispo", 5), ("epsilon_high",)),
@@ -107,10 +106,12 @@ _FURTHER_RULES: list[Rule["PPOConfig"]] = [
     ),
     Rule("wandb or trackio in report_to", lambda c: {"wandb", "trackio"} & set(c.report_to), ("log_unique_prompts",)),
 ]
+WARNINGS = [*_OF_SWITCHES, *(rule._replace(hides=False) for rule in _OF_NUMBERS)]
 
 
 def warn_of_idle_options(config: "PPOConfig") -> None:
-    notices = idle_notices([*RULES, *_FURTHER_RULES], config, changed_options(config))
+    warn_of_idle(config)
+    notices = []
     if config.use_kl_in_reward and config.use_kl_loss:
         notices.append("use_kl_in_reward and use_kl_loss are both on, so KL is charged in the reward and in the loss.")
     if config.use_kl_in_reward and not is_unbiased_in_reward(config.kl_penalty):

@@ -12,7 +12,7 @@ from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.generation.environment import as_episode_rows, check_history
 from trl_ext.models.loading import Policy
-from trl_ext.options.fields import changed_options
+from trl_ext.options.rules import refuse_if_set, warn_if_set
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.vllm_options import check_vllm_token_ids
 from trl_ext.rewards.combined import RewardSet, environment
@@ -35,8 +35,8 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
     environment_factory = tools or environment_factory
     if environment_factory is not None and rollout_func:
         raise UsageError("The turns with an environment or tools are sampled by PPOTrainer itself. Drop rollout_func.")
-    if environment_factory is None and (idle := sorted(changed_options(args) & {"max_turns", "keep_history"})):
-        raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory or tools, or leave it unset.")
+    if environment_factory is None:
+        refuse_if_set(args, args.OF_EPISODES, "without episodes", "Pass an environment_factory or tools, or unset it.")
     if environment_factory is not None and args.truncation == "drop" and not args.keep_history:
         raise UsageError('An observation that is too long cannot be dropped. Set truncation to "left", say.')
     if environment_factory is not None and args.reward_manager == "dapo":
@@ -47,8 +47,8 @@ def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factor
         raise UsageError(
             "keep_sampling_mask works neither with an environment nor with a rollout_func. Set it to false."
         )
-    if not args.ds3_gather_for_generation and not (args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3):
-        warnings.warn("ds3_gather_for_generation: no effect without DeepSpeed ZeRO-3.", stacklevel=3)
+    if not (args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3):
+        warn_if_set(args, ["ds3_gather_for_generation"], "without DeepSpeed ZeRO-3")
 
 
 def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None, has_environment: bool) -> None:
@@ -83,8 +83,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
     if has_environment and any(isinstance(function, RankerReward) for function in functions):
         raise UsageError("A ranker scores one reply, and not an episode. Call it from your environment's step method.")
     if functions and not has_environment and not any(isinstance(function, Instructor) for function in functions):
-        for name in sorted(changed_options(args) & {"sentence_credit", "sentence_gamma"}):
-            warnings.warn(f"{name}: no effect without an instructor or an environment.", stacklevel=3)
+        warn_if_set(args, ["sentence_credit", "sentence_gamma"], "without an instructor or an environment")
     _warn_of_idle_steps(functions, args.step_splitter)
     built_in: list[RewardFunction] = []
     if args.reward_manager == "dapo":
@@ -157,8 +156,8 @@ def check_train_dataset(
     is_plain = isinstance(next(iter(dataset))["prompt"], str)
     if is_plain and has_tools:
         raise UsageError('Tools are called in a chat. Give each prompt as [{"role": "user", "content": ...}].')
-    if is_plain and args.chat_template_kwargs and not has_environment:
-        warnings.warn("chat_template_kwargs: no effect without prompts that are chats.", stacklevel=3)
+    if is_plain and not has_environment:
+        warn_if_set(args, ["chat_template_kwargs"], "without prompts that are chats")
     if count < prompts:
         raise UsageError(
             f"train_dataset has {count} row{'s' * (count != 1)}, and one rollout needs {prompts} prompts "

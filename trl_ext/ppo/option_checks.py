@@ -6,46 +6,41 @@ from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import check_constraints
-from trl_ext.options.fields import Limits, changed_options, check_options, checked_number
+from trl_ext.options.fields import Limits, check_options, checked_number
 from trl_ext.ppo.vllm_options import check_for_vllm
 from trl_ext.rewards.steps import Steps
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
 
-_EXAMINER = "the Examiner evaluates whole outputs, once a row, in the training precision"
-_ADAPTIVE_ENTROPY = "the entropy bonus is a token mean with a fixed weight; set entropy_coef"
-_OWN_SAMPLER = "sampling uses this package's own loop; for a faster engine, set use_vllm"
-
-REFUSED = {
-    "multi_objective_aggregation": "rewards are summed token by token; balance them with reward_weights",
-    "num_generations_eval": _EXAMINER,
-    "cast_lm_head_to_fp32": "log-probabilities are already computed in float32 from the head's output",
-    "max_tool_calling_iterations": "max_turns limits the turns with tools",
-    "log_multimodal": "images are not supported",
-    "remove_unused_columns": "rewards read the data's other columns",
-    "label_smoothing_factor": "there are no labels",
-    "label_names": "there are no labels",
-    "neftune_noise_alpha": "noise on the embeddings would distort the probability ratio",
-    "train_sampling_strategy": "prompts are drawn in groups; set shuffle_dataset",
-    "length_column_name": "prompts are drawn in groups; set shuffle_dataset",
-    "average_tokens_across_devices": "token means are always over all ranks; see loss_type",
-    "auto_find_batch_size": "a smaller batch may split a group; lower per_device_train_batch_size",
-    "parallelism_config": "use DDP, DeepSpeed or FSDP2 through an accelerate config",
-    **dict.fromkeys(
-        ("torch_compile", "torch_compile_backend", "torch_compile_mode", "use_liger_kernel", "liger_kernel_config"),
-        "scoring hooks into the model's own forward pass, which this would replace",
+UNSUPPORTED = {
+    "rewards are summed token by token; balance them with reward_weights": ("multi_objective_aggregation",),
+    "log-probabilities are already computed in float32 from the head's output": ("cast_lm_head_to_fp32",),
+    "max_turns limits the turns with tools": ("max_tool_calling_iterations",),
+    "images are not supported": ("log_multimodal",),
+    "rewards read the data's other columns": ("remove_unused_columns",),
+    "there are no labels": ("label_smoothing_factor", "label_names"),
+    "noise on the embeddings would distort the probability ratio": ("neftune_noise_alpha",),
+    "prompts are drawn in groups; set shuffle_dataset": ("train_sampling_strategy", "length_column_name"),
+    "token means are always over all ranks; see loss_type": ("average_tokens_across_devices",),
+    "a smaller batch may split a group; lower per_device_train_batch_size": ("auto_find_batch_size",),
+    "use DDP, DeepSpeed or FSDP2 through an accelerate config": ("parallelism_config",),
+    "SIGTERM already saves a checkpoint": ("enable_jit_checkpoint",),
+    "scoring hooks into the model's own forward pass, which this would replace": (
+        *("torch_compile", "torch_compile_backend", "torch_compile_mode", "use_liger_kernel", "liger_kernel_config"),
     ),
-    **dict.fromkeys(
-        ("use_adaptive_entropy", "entropy_coef_min", "entropy_coef_max", "entropy_coef_delta", "entropy_target"),
-        _ADAPTIVE_ENTROPY,
+    "the entropy bonus is a token mean with a fixed weight; set entropy_coef": (
+        *("use_adaptive_entropy", "entropy_coef_min", "entropy_coef_max", "entropy_coef_delta", "entropy_target"),
     ),
-    **dict.fromkeys(("cache_implementation", "use_transformers_paged"), _OWN_SAMPLER),
-    **dict.fromkeys(("use_transformers_continuous_batching", "transformers_continuous_batching_config"), _OWN_SAMPLER),
-    **dict.fromkeys(("prediction_loss_only", "batch_eval_metrics", "include_for_metrics"), _EXAMINER),
-    **dict.fromkeys(("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"), _EXAMINER),
-    **dict.fromkeys(("bf16_full_eval", "fp16_full_eval"), _EXAMINER),
-    "enable_jit_checkpoint": "SIGTERM already saves a checkpoint",
+    "sampling uses this package's own loop; for a faster engine, set use_vllm": (
+        *("cache_implementation", "use_transformers_paged"),
+        *("use_transformers_continuous_batching", "transformers_continuous_batching_config"),
+    ),
+    "the Examiner evaluates whole outputs, once a row, in the training precision": (
+        *("num_generations_eval", "prediction_loss_only", "batch_eval_metrics", "include_for_metrics"),
+        *("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"),
+        *("bf16_full_eval", "fp16_full_eval"),
+    ),
 }
 
 _TRL_LIMITS = {
@@ -75,11 +70,6 @@ TRL_CHOICES = {
     "vllm_model_impl": ("vllm", "transformers", "auto"),
     "vllm_importance_sampling_mode": ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate"),
 }
-
-
-def refuse_unsupported(config: "PPOConfig") -> None:
-    if refused := sorted(changed_options(config) & REFUSED.keys()):
-        raise UsageError(f"{refused[0]} is not supported by PPOTrainer: {REFUSED[refused[0]]}. Leave it unset.")
 
 
 def check_values(config: "PPOConfig") -> None:
@@ -117,10 +107,6 @@ def check_combinations(config: "PPOConfig") -> None:
             f"{named} compares a prompt's completions. Set num_generations to 2 or more.",
         ),
         (
-            not estimator.needs_critic and (config.critic_model_name_or_path or config.critic_warmup),
-            f'{named} has no critic. Unset critic_model_name_or_path and critic_warmup, or use "gae".',
-        ),
-        (
             config.critic_warmup and config.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"),
             "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type.",
         ),
@@ -129,10 +115,6 @@ def check_combinations(config: "PPOConfig") -> None:
             and (config.group_size == 1 or config.generation_batch_size // config.world_size % config.group_size),
             "dynamic_sampling_rounds swaps whole groups. Set num_generations to 2 or more, and so that it divides one "
             "rank's share of a rollout.",
-        ),
-        (
-            config.sync_ref_model and not config.uses_reference,
-            "sync_ref_model has no reference to move. Set use_kl_in_reward or use_kl_loss.",
         ),
         (
             is_adaptive and config.kl_coef == 0,

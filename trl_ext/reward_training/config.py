@@ -1,23 +1,14 @@
 """The options of training a reward model."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from trl import RewardConfig
 
-from trl_ext.errors import UsageError
-from trl_ext.options.fields import changed_options, option
+from trl_ext.options.fields import option
+from trl_ext.options.rules import Reasons, refuse_unsupported
 from trl_ext.options.run import RunOptions
 
-_REFUSED = {
-    "texts are written with the tokenizer as it was saved": ("chat_template_path", "eos_token", "pad_token"),
-    "rows are tokenized and measured by the recipe": ("dataset_num_proc", "length_column_name"),
-    "the loss is computed from the head's scores": ("label_smoothing_factor", "label_names", "use_liger_kernel"),
-    "evaluation needs the score of every row": (
-        *("prediction_loss_only", "batch_eval_metrics", "eval_use_gather_object", "eval_do_concat_batches"),
-        *("include_for_metrics", "dataloader_drop_last"),
-    ),
-}
-REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names}
 ONLY_FOR_PAIRS = ("center_rewards_coefficient", "activation_offloading")
 
 
@@ -35,7 +26,16 @@ class RewardTrainingConfig(RunOptions, RewardConfig):
         None, "For pairs: the weight of a loss that keeps the scores around 0.", low=0
     )
 
+    UNSUPPORTED: ClassVar[Reasons] = {
+        "texts are written with the tokenizer as it was saved": ("chat_template_path", "eos_token", "pad_token"),
+        "rows are tokenized and measured by the recipe": ("dataset_num_proc", "length_column_name"),
+        "the loss is computed from the head's scores": ("label_smoothing_factor", "label_names", "use_liger_kernel"),
+        "evaluation needs the score of every row": (
+            *("prediction_loss_only", "batch_eval_metrics", "eval_use_gather_object", "eval_do_concat_batches"),
+            *("include_for_metrics", "dataloader_drop_last"),
+        ),
+    }
+
     def __post_init__(self) -> None:
-        for name in sorted(changed_options(self) & REFUSED.keys()):
-            raise UsageError(f"{name} does not apply to a reward model: {REFUSED[name]}. Leave it out.")
+        refuse_unsupported(self)
         super().__post_init__()

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from datasets import Dataset
@@ -14,6 +15,7 @@ from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
 from trl_ext.errors import UsageError
 from trl_ext.options.fields import check_options, option
+from trl_ext.options.rules import Rule, Rules, refuse_idle
 from trl_ext.rewards.answers import as_ground_truth
 from trl_ext.rewards.rouge import as_references
 
@@ -52,13 +54,13 @@ class DataOptions:
         None, "Send text as a user's message. By default, if the tokenizer has a chat template.", nargs="?", const=True
     )
 
+    IDLE_ERRORS: ClassVar[Rules] = [Rule("dataset_name", lambda c: c.dataset_name, ("dataset_",))]
+
     def __post_init__(self) -> None:
         check_options(self)
         if self.train_file and self.dataset_name:
             raise UsageError("--train_file and --dataset_name both name the training data. Pass one of them.")
-        hub_options = (self.dataset_config, self.dataset_eval_split, self.dataset_test_split)
-        if not self.dataset_name and (any(hub_options) or self.dataset_train_split != "train"):
-            raise UsageError("--dataset_config and the --dataset_*_split options need --dataset_name.")
+        refuse_idle(self)
         self._check_training_data()
 
     def _check_training_data(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, ClassVar
 
 from datasets import Dataset
 
@@ -25,14 +25,15 @@ from trl_ext.dialogue.sample import SAMPLE_SIZES, fruitless_searches, sample_dia
 from trl_ext.dialogue.tracker import RuleTracker
 from trl_ext.dialogue.user import AgendaUser
 from trl_ext.errors import UsageError
-from trl_ext.options.fields import changed_options, check_options, option
+from trl_ext.options.fields import check_options, option
+from trl_ext.options.rules import Reasons, Rule, Rules, refuse_idle
 from trl_ext.rewards.user_code import from_file
 from trl_ext.scripts.model_options import ModelOptions
 
 logger = logging.getLogger(__name__)
 
-OF_THE_BUILT_IN_USER = ("patience", "acts_per_turn", "change_of_mind")
 _NO_SPLIT = "none"
+_OF_A_LOADED_MODEL = tuple(spec.name for spec in fields(ModelOptions))
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,26 @@ class DialogueData:
         low=0,
     )
 
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule(
+            "the built-in user, which --user replaces",
+            lambda c: not c.user,
+            ("patience", "acts_per_turn", "change_of_mind"),
+        )
+    ]
+    UNSUPPORTED: ClassVar[Reasons] = {  # of PPOConfig
+        "a dialogue policy reads the state text alone, as it does in imitation and in service": (
+            *("keep_history", "prompt_template", "system_prompt", "chat_template_kwargs"),
+        ),
+        "a dialogue policy may be built in memory": ("use_vllm",),
+        "it does not work with an environment": ("keep_sampling_mask",),
+    }
+
     def __post_init__(self) -> None:
         check_options(self)
         if self._train_split == self.test_split:
             raise UsageError(f'train_split and test_split are both "{self.test_split}". Test on other dialogues.')
-        if self.user and (idle := sorted(changed_options(self).intersection(OF_THE_BUILT_IN_USER))):
-            raise UsageError(f"--{idle[0]} is the built-in user's, and --user replaces that. Leave one of them out.")
+        refuse_idle(self)
 
     @property
     def _train_split(self) -> str:
@@ -181,16 +196,23 @@ class DialogueModel(ModelOptions):
     skip_imitation: bool = option(False, "Start PPO from the model as it is.")
     eval_only: bool = option(False, "Train nothing: evaluate model_name_or_path.")
 
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule("model_name_or_path", lambda c: c.model_name_or_path, ("eval_only", *_OF_A_LOADED_MODEL)),
+        Rule(
+            "a new model, which model_name_or_path replaces",
+            lambda c: not c.model_name_or_path,
+            ("hidden_size", "num_layers"),
+        ),
+        Rule(
+            "imitation, which skip_imitation and eval_only turn off",
+            lambda c: not (c.skip_imitation or (c.eval_only and c.model_name_or_path)),
+            ("imitation_",),
+        ),
+    ]
+
     def __post_init__(self) -> None:
         check_options(self)
         super().__post_init__()
-        changed = changed_options(self)
-        of_new = sorted(changed & {"hidden_size", "num_layers"})
-        of_loaded = sorted(changed & {"eval_only", *(spec.name for spec in fields(ModelOptions))})
-        if self.model_name_or_path is None and of_loaded:
-            raise UsageError(f"--{of_loaded[0]} needs a model to load. Pass --model_name_or_path.")
-        if self.model_name_or_path is not None and of_new:
-            raise UsageError(f"--{of_new[0]} shapes a new model, and --model_name_or_path loads one. Leave one out.")
         if self.hidden_size % HEAD_SIZE:
             raise UsageError(
                 f"hidden_size={self.hidden_size} cannot be split into heads. Use a multiple of {HEAD_SIZE}."

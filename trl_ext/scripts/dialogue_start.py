@@ -15,17 +15,15 @@ from trl_ext.dialogue.words import vocabulary_of
 from trl_ext.errors import UsageError
 from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.loading import Policy, load_config, load_tokenizer
-from trl_ext.options.fields import changed_options
+from trl_ext.options.rules import not_supported, refuse_idle, unsupported_options
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.inputs import check_arguments
 from trl_ext.runs import checkpoints
-from trl_ext.scripts.dialogue_options import DialogueModel, DialogueTask
+from trl_ext.scripts.dialogue_options import DialogueData, DialogueModel, DialogueTask
 
 logger = logging.getLogger(__name__)
 
 IMITATION_FOLDER = "imitation"
-# With these the policy would read, in PPO, what it reads neither in imitation nor in service.
-CHANGE_THE_PROMPT = ("keep_history", "prompt_template", "system_prompt", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,10 @@ def _goes_on(args: PPOConfig) -> bool:
 
 
 def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
-    if refused := [name for name in CHANGE_THE_PROMPT if getattr(args, name)]:
-        raise UsageError(f"{refused[0]} does not apply: a dialogue policy reads the state text alone. Leave it out.")
-    if args.use_vllm:
-        raise UsageError("use_vllm does not apply: a dialogue policy may be built in memory. Leave it out.")
-    if not model.imitates and (idle := sorted(changed_options(imitation))):
-        raise UsageError(f"--{idle[0]} does nothing with --skip_imitation. Leave one of them out.")
+    for name, reason in unsupported_options(DialogueData).items():
+        if getattr(args, name):
+            raise not_supported(name, reason)
+    refuse_idle(model, imitation)
     check_arguments(args, None, None, task.environment)  # PPOTrainer would do so only after imitation
     start = _before_imitation(task, model, args)
     mark(start.tokenizer, args.max_completion_length, task.database.ontology.own)

@@ -1,8 +1,8 @@
 """A recipe's model, rewards and metrics, from flags."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase
@@ -12,6 +12,7 @@ from trl_ext.errors import UsageError, warn_once
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
 from trl_ext.options.fields import changed_options, check_options, option
+from trl_ext.options.rules import Rule, Rules, refuse_idle, refuse_if_set, warn_of_idle
 from trl_ext.rewards.named import FORMS, RewardLoader, is_rouge
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
@@ -20,20 +21,25 @@ from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
 from trl_ext.slateq.model.ranker import holds_ranker
 from trl_ext.slateq.replies.reward import RankerReward
 
+_OF_LORA = tuple(spec.name for spec in fields(ModelConfig) if "lora" in spec.name or spec.name == "use_dora")
+
 
 @dataclass
 class ModelOptions(ModelConfig):
     """The model: a Hub id, a folder, or a folder with an adapter to go on training."""
 
+    IDLE_ERRORS: ClassVar[Rules] = [Rule("use_peft", lambda c: c.use_peft, _OF_LORA)]
+    IDLE_WARNINGS: ClassVar[Rules] = [
+        Rule("load_in_4bit", lambda c: c.load_in_4bit, ("bnb_4bit_", "use_bnb_nested_quant"))
+    ]
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        lora = sorted(name for name in changed_options(self) if "lora" in name or name == "use_dora")
+        refuse_idle(self)
+        warn_of_idle(self)
         if self.use_peft and base_model_name(self.model_name_or_path) != self.model_name_or_path:
             self.use_peft: bool = False  # it has an adapter, which goes on training
-            if lora:
-                raise UsageError(f"{self.model_name_or_path} is an adapter already, with its own {lora[0]}. Unset it.")
-        if lora and not self.use_peft:
-            raise UsageError(f"--{lora[0]} does nothing without --use_peft. Add that, or leave it out.")
+            refuse_if_set(self, _OF_LORA, f"on {self.model_name_or_path}, which is an adapter already")
 
     def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
         load_config(self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code)
@@ -83,6 +89,10 @@ class _LoaderWithRankers(RewardLoader):
         return super().load(name)
 
 
+def _has_kind(options: "RewardOptions", *kinds: str) -> bool:
+    return any(name.partition(":")[0] in kinds for name in options.reward_funcs)
+
+
 @dataclass
 class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
@@ -102,20 +112,19 @@ class RewardOptions(RemoteJudgeOptions):
     )
     reward_dtype: str = option("float32", "The weights of reward models.", choices=("float32", "bfloat16", "float16"))
 
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule("a judge:MODEL or remote:MODEL reward", lambda c: _has_kind(c, "judge", "remote"), ("judge_rubric",)),
+        Rule("a remote:MODEL reward", lambda c: _has_kind(c, "remote"), REMOTE_OPTIONS),
+        Rule("a ROUGE reward", lambda c: any(map(is_rouge, c.reward_funcs)), ("junk_penalty", "allow_new_names")),
+    ]
+
     def __post_init__(self) -> None:
         check_options(self)
         if not self.reward_funcs:
             raise UsageError(f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.")
-        kinds = {name.partition(":")[0] for name in self.reward_funcs}
-        if self.judge_rubric and not kinds & {"judge", "remote"}:
-            raise UsageError("--judge_rubric needs a judge. Add judge:MODEL or remote:MODEL to --reward_funcs.")
-        of_rouge = sorted(changed_options(self) & {"junk_penalty", "allow_new_names"})
-        if of_rouge and not any(map(is_rouge, self.reward_funcs)):
-            raise UsageError(f"--{of_rouge[0]} needs a ROUGE reward. Add rouge1 to --reward_funcs, or leave it out.")
-        if "remote" in kinds and not self.judge_rubric:
+        refuse_idle(self)
+        if _has_kind(self, "remote") and not self.judge_rubric:
             raise UsageError("remote:MODEL needs to be told what makes a high score. Pass --judge_rubric.")
-        if "remote" not in kinds and (idle := sorted(changed_options(self).intersection(REMOTE_OPTIONS))):
-            raise UsageError(f"--{idle[0]} needs a remote judge. Add remote:MODEL to --reward_funcs.")
 
     def loader(self, reference_column: str) -> RewardLoader:
         return _LoaderWithRankers(

@@ -10,6 +10,7 @@ from inspect import get_annotations, getdoc
 from typing import Any
 
 from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.options.rules import unsupported_options
 
 _UPSTREAM = ("trl", "transformers")
 # Inherited, and yet what most runs set.
@@ -32,7 +33,7 @@ class Described:
 
 def describe(options: type, defaults: Mapping[str, Any]) -> list[Described]:
     """The options that a dataclass takes, its own before those of its bases."""
-    specs, refused = {spec.name: spec for spec in fields(options) if spec.init}, refused_options(options)
+    specs, refused = {spec.name: spec for spec in fields(options) if spec.init}, unsupported_options(options)
     described: dict[str, Described] = {}
     for owner in options.__mro__:
         for name in get_annotations(owner):
@@ -40,20 +41,6 @@ def describe(options: type, defaults: Mapping[str, Any]) -> list[Described]:
                 default = defaults.get(name, _default(specs[name]))
                 described[name] = Described(name, as_typed(default), _help(specs[name]), owner)
     return list(described.values())
-
-
-def refused_options(options: type) -> Mapping[str, str]:
-    """The inherited options that a trainer's config refuses, each with the reason."""
-    bases = {base.__name__ for base in options.__mro__}  # by name, so that a command imports only its own trainer
-    if "PPOConfig" in bases:
-        from trl_ext.ppo.option_checks import REFUSED
-    elif bases & {"SlateQConfig", "RerankConfig"}:
-        from trl_ext.slateq.config import REFUSED
-    elif "RewardTrainingConfig" in bases:
-        from trl_ext.reward_training.config import REFUSED
-    else:
-        return {}
-    return REFUSED
 
 
 def title(options: type) -> str:

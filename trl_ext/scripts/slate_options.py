@@ -3,24 +3,25 @@
 import logging
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from peft import LoraConfig
 
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.hub import NamedDataset
 from trl_ext.errors import UsageError
-from trl_ext.options.fields import changed_options, check_options, option
+from trl_ext.options.fields import check_options, option
+from trl_ext.options.rules import Rule, Rules, refuse_idle, refuse_if_set
 from trl_ext.slateq.checks import holds_sessions_out
-from trl_ext.slateq.config import SlateQConfig
+from trl_ext.slateq.config import EVAL_ENV_OPTIONS, LOG_OPTIONS, ONLINE_OPTIONS, TEXT_OPTIONS, SlateQConfig
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.logs.cells import columns_to_find, parse_columns
 from trl_ext.slateq.logs.reading import HELD_OUT_SHARE, SlateLogs, read_logs
 
 logger = logging.getLogger(__name__)
 
-_OF_LOGS = {"eval_file", "items_file", "log_columns", "all_candidates"}
-_OF_THE_SIMULATOR = {"num_candidates", "time_limit", "eval_wordings"}
+_OF_LOGS = ("eval_file", "items_file", "log_columns", "all_candidates", *LOG_OPTIONS)
+_OF_THE_SIMULATOR = ("num_candidates", "time_limit", "eval_wordings", *ONLINE_OPTIONS, *EVAL_ENV_OPTIONS)
 
 
 @dataclass
@@ -40,24 +41,24 @@ class SlateData:
         "test", "With a text model, the simulator's titles to evaluate on.", choices=("train", "validation", "test")
     )
 
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule("dataset_name", lambda c: c.dataset_name, ("dataset_config",)),
+        Rule("train_file or dataset_name", lambda c: c.train_file or c.dataset_name, _OF_LOGS),
+        Rule("the simulator, which logs replace", lambda c: not (c.train_file or c.dataset_name), _OF_THE_SIMULATOR),
+    ]
+
     def __post_init__(self) -> None:
         check_options(self)
         if self.train_file and self.dataset_name:
             raise UsageError("--train_file and --dataset_name both name the training data. Pass one of them.")
-        if self.dataset_config and not self.dataset_name:
-            raise UsageError("--dataset_config has no effect without --dataset_name. Leave it out.")
-        logs = "--train_file" if self.train_file else "--dataset_name" if self.dataset_name else None
-        for name in sorted(changed_options(self) & (_OF_THE_SIMULATOR if logs else _OF_LOGS)):
-            raise UsageError(
-                f"--{name} has no effect {f'with {logs}' if logs else 'without --train_file'}. Leave it out."
-            )
+        refuse_idle(self)
 
     def sources(self, args: SlateQConfig, as_text: bool) -> dict[str, Any]:
         """The arguments of `SlateQTrainer` that say where slates come from."""
         if self.train_file or self.dataset_name:
             return dict(zip(("train_dataset", "eval_dataset"), self._logs(args), strict=True))
-        if not as_text and "eval_wordings" in changed_options(self):
-            raise UsageError("--eval_wordings has no effect without a text model. Pass --model_name_or_path.")
+        if not as_text:
+            refuse_if_set(self, ["eval_wordings"], "without a text model", "Pass --model_name_or_path.")
 
         def simulator(users: int, wordings: str) -> InterestEvolution:
             size = args.slate_size or 3
@@ -95,12 +96,16 @@ class SlateModel:
         default=None, metadata={"help": "The layers to adapt. By default, every linear one."}
     )
 
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule(
+            "model_name_or_path", lambda c: c.model_name_or_path, ("use_peft", "lora_", "eval_wordings", *TEXT_OPTIONS)
+        ),
+        Rule("use_peft", lambda c: c.use_peft, ("lora_",)),
+    ]
+
     def __post_init__(self) -> None:
         check_options(self)
-        for name in sorted(changed_options(self) - {"model_name_or_path"}):
-            needed = "model_name_or_path" if name == "use_peft" else "use_peft"
-            if not getattr(self, needed):
-                raise UsageError(f"--{name} has no effect without --{needed}. Add that, or leave it out.")
+        refuse_idle(self)
 
     def peft_config(self) -> LoraConfig | None:
         layers = self.lora_target_modules or "all-linear"

@@ -8,7 +8,7 @@ from typing import Any
 from accelerate import Accelerator, DistributedType
 
 from trl_ext.errors import UsageError
-from trl_ext.options.fields import changed_options
+from trl_ext.options.rules import refuse_if_set
 from trl_ext.slateq.config import (
     EVAL_ENV_OPTIONS,
     LOG_OPTIONS,
@@ -33,12 +33,6 @@ _SHAPE = (
 )
 
 
-def _refuse(args: SlateQConfig, names: Iterable[str], situation: str) -> None:
-    for name in sorted(changed_options(args).intersection(names)):
-        if getattr(args, name) is not False or name in ("freeze_backbone", "position_bias"):
-            raise UsageError(f"{name} has no effect {situation}. Leave it out.")
-
-
 def check_arguments(
     args: SlateQConfig, model: Any, env: Any, eval_env: Any, logs: Any, choice_fn: Any, tokenizer: Any, lora: Any
 ) -> None:
@@ -47,35 +41,35 @@ def check_arguments(
     if (env is None) == (logs is None):
         raise UsageError("Pass either env, to learn from an environment, or train_dataset, to learn from logs.")
     if env is None:
-        _refuse(args, ONLINE_OPTIONS, "on logs")
+        refuse_if_set(args, ONLINE_OPTIONS, "on logs")
         if args.target != "q_learning":
-            _refuse(args, ["slate_size"], f"on logs with target={args.target!r}, which chooses no next slate")
+            refuse_if_set(args, ["slate_size"], f"on logs with target={args.target!r}, which chooses no next slate")
         if args.replay != "uniform":
-            _refuse(args, ["data_seed"], "with prioritized replay, which draws by seed")
+            refuse_if_set(args, ["data_seed"], "with prioritized replay, which draws by seed")
     else:
-        _refuse(args, LOG_OPTIONS, "in an environment")
+        refuse_if_set(args, LOG_OPTIONS, "in an environment")
         if args.max_steps < 1:
             raise UsageError("An environment has no epochs. Set max_steps.")
         if eval_env is env and not callable(env):
             raise UsageError("eval_env is env itself, and evaluating would end its sessions. Pass a second one.")
     if env is None and eval_env is None:
-        _refuse(args, EVAL_ENV_OPTIONS, "without an environment")
+        refuse_if_set(args, EVAL_ENV_OPTIONS, "without an environment")
     elif not (callable(env) or callable(eval_env)):
         count = getattr(eval_env if env is None else env, "num_envs", 1)
         if args.num_envs != count:
-            _refuse(args, ["num_envs"], f"on an environment that is already built, for {count} users")
+            refuse_if_set(args, ["num_envs"], f"on an environment that is already built, for {count} users")
     if isinstance(model, Ranker):
         if model.config.replies:
             raise UsageError("This ranker chooses among a model's samples, and has no clicks. Use RerankTrainer.")
         if any(given is not None for given in (choice_fn, tokenizer, lora)):
             raise UsageError("A Ranker brings its own choice_fn, processing_class and peft_config. Leave them out.")
         differing = [name for name in NETWORK_OPTIONS if getattr(model.config, name, None) != getattr(args, name)]
-        _refuse(args, differing, "on a Ranker that is already built")
+        refuse_if_set(args, differing, "on a Ranker that is already built")
         model.config.slate_optimizer = args.slate_optimizer
     elif model is None and (lora is not None or tokenizer is not None):
         raise UsageError("peft_config and processing_class need a text model. Pass one as the model.")
     if lora is not None:
-        _refuse(args, ["freeze_backbone"], "with a LoRA adapter")
+        refuse_if_set(args, ["freeze_backbone"], "with a LoRA adapter")
 
 
 def check_data(
@@ -86,17 +80,17 @@ def check_data(
     all_users: Iterable[Users | None],
 ) -> None:
     if ranker.text is None:
-        _refuse(args, TEXT_OPTIONS, "without a text model")
+        refuse_if_set(args, TEXT_OPTIONS, "without a text model")
     if not ranker.vocabularies:
-        _refuse(args, ["min_id_count", "id_penalty"], "while no ids are embedded (see use_ids)")
+        refuse_if_set(args, ["min_id_count", "id_penalty"], "while no ids are embedded (see use_ids)")
     if ranker.shown_head is None and args.support_threshold:
-        _refuse(args, ["support_threshold"], "on logs in which every candidate was shown")
+        refuse_if_set(args, ["support_threshold"], "on logs in which every candidate was shown")
     if ranker.choice_head is None:
-        _refuse(args, ["choice_loss_coef"], "with a choice_fn")
+        refuse_if_set(args, ["choice_loss_coef"], "with a choice_fn")
     if ranker.trains_backbone:
-        _refuse(args, ["text_cache_size"], "while the text model is trained")
+        refuse_if_set(args, ["text_cache_size"], "while the text model is trained")
     else:
-        _refuse(args, ["backbone_learning_rate", "activation_checkpointing"], "unless a text model is trained")
+        refuse_if_set(args, ["backbone_learning_rate", "activation_checkpointing"], "unless a text model is trained")
     ranker.score(select_rows(sample, slice(2)))  # tries the inputs and the user's choice_fn
     for logs in filter(None, all_logs):
         ranker.check_inputs(logs.observation)

@@ -1,11 +1,10 @@
 """The options of `SlateQTrainer`."""
 
-import warnings
 from dataclasses import dataclass
+from typing import ClassVar
 
-from trl_ext.errors import UsageError
-from trl_ext.options.fields import changed_options, option
-from trl_ext.options.rules import Rule, idle_notices
+from trl_ext.options.fields import option
+from trl_ext.options.rules import Reasons, Rule, Rules, refuse_idle, refuse_unsupported, warn_of_idle
 from trl_ext.options.run import RunOptions
 from trl_ext.slateq.slates import METHODS
 
@@ -25,7 +24,7 @@ NETWORK_OPTIONS = (
     *("reward_scale", "support_threshold", "freeze_backbone", "pooling", "max_text_length", "text_cache_size"),
 )
 
-_REFUSED = {
+UNSUPPORTED = {
     "slates are drawn from memory, not through a data loader": (
         *("dataloader_num_workers", "dataloader_persistent_workers", "dataloader_prefetch_factor"),
         *("dataloader_multiprocessing_context", "dataloader_in_order", "dataloader_drop_last"),
@@ -40,29 +39,8 @@ _REFUSED = {
     "the ranker looks up texts and ids in Python": ("torch_compile", "torch_compile_backend", "torch_compile_mode"),
     "the target network needs whole weights on each rank": ("fsdp", "parallelism_config"),
 }
-REFUSED = {name: reason for reason, names in _REFUSED.items() for name in names}
 _OF_EPSILON = ("epsilon_start", "epsilon_end", "exploration_fraction")
-# An option that one of these leaves idle is refused. Each need reads `switch=values`.
-RULES: list[Rule["SlateQConfig"]] = [
-    Rule("td_loss=huber", lambda c: c.td_loss == "huber", ("huber_delta",)),
-    Rule("replay=prioritized", lambda c: c.replay == "prioritized", ("priority_",)),
-    Rule("exploration=softmax", lambda c: c.exploration == "softmax", ("exploration_temperature",)),
-    Rule("exploration=epsilon_greedy", lambda c: c.exploration == "epsilon_greedy", _OF_EPSILON),
-    Rule("target=q_learning or sarsa", lambda c: c.target in ("q_learning", "sarsa"), ("gamma", "n_step", "target_")),
-    Rule("target=q_learning", lambda c: c.target == "q_learning", ("double_q",)),
-]
-_WARNINGS: list[Rule["SlateQConfig"]] = [
-    Rule("gamma above 0", lambda c: c.gamma > 0, ("n_step", "target_", "double_q")),
-    Rule("priority_alpha above 0", lambda c: c.priority_alpha > 0, ("priority_beta",)),
-    Rule("epsilon_end other than epsilon_start", lambda c: c.epsilon_end != c.epsilon_start, ("exploration_fraction",)),
-]
-
-
-def check_refused(config: RunOptions, what: str) -> None:
-    for name in sorted(changed_options(config) & REFUSED.keys()):
-        # An empty value of the others asks for nothing; these two are on by default.
-        if getattr(config, name) or name in ("dataloader_in_order", "eval_do_concat_batches"):
-            raise UsageError(f"{name} does not apply to {what}: {REFUSED[name]}. Leave it out.")
+_DECAY = "epsilon_end other than epsilon_start"
 
 
 @dataclass
@@ -157,20 +135,30 @@ class SlateQConfig(RunOptions):
     min_id_count: int = option(2, "Ids shown fewer times share the embedding that unseen ids get.", low=1)
     id_penalty: float = option(3.0, "Pull of each id's weights to zero. More rows of an id outweigh it.", low=0)
 
+    UNSUPPORTED: ClassVar[Reasons] = UNSUPPORTED
+    IDLE_ERRORS: ClassVar[Rules] = [
+        Rule('td_loss="huber"', lambda c: c.td_loss == "huber", ("huber_delta",)),
+        Rule('replay="prioritized"', lambda c: c.replay == "prioritized", ("priority_",)),
+        Rule('exploration="softmax"', lambda c: c.exploration == "softmax", ("exploration_temperature",)),
+        Rule('exploration="epsilon_greedy"', lambda c: c.exploration == "epsilon_greedy", _OF_EPSILON),
+        Rule('target="q_learning" or "sarsa"', lambda c: c.target != "myopic", ("gamma", "n_step", "target_")),
+        Rule('target="q_learning"', lambda c: c.target == "q_learning", ("double_q",)),
+    ]
+    IDLE_WARNINGS: ClassVar[Rules] = [
+        Rule("gamma above 0", lambda c: c.gamma, ("n_step", "target_", "double_q"), hides=False),
+        Rule("priority_alpha above 0", lambda c: c.priority_alpha, ("priority_beta",), hides=False),
+        Rule(_DECAY, lambda c: c.epsilon_end != c.epsilon_start, ("exploration_fraction",), hides=False),
+    ]
+
     def __post_init__(self) -> None:
-        changed = changed_options(self)
-        check_refused(self, "SlateQ")
+        refuse_unsupported(self)
         if self.bf16 is None:
             self.bf16 = False
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing = False
         super().__post_init__()
-        for name, needs in sorted((name, rule.needs) for rule in RULES for name in rule.idle(self, changed)):
-            switch, values = needs.split("=")
-            now = getattr(self, switch)
-            raise UsageError(f"{name} has no effect with {switch}={now!r}. Leave it out, or set {switch} to {values}.")
-        for notice in idle_notices(_WARNINGS, self, changed):
-            warnings.warn(notice, stacklevel=3)
+        refuse_idle(self)
+        warn_of_idle(self)
 
     @property
     def discount(self) -> float:

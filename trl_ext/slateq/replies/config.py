@@ -3,13 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_constraints
-from trl_ext.options.fields import changed_options, option
+from trl_ext.options.fields import option
+from trl_ext.options.rules import Reasons, Rule, Rules, refuse_unsupported
 from trl_ext.options.text import OF_PROMPTS, TextOptions
-from trl_ext.slateq.config import check_refused
-
-OF_EPISODES = ("target", "gamma", "max_turns", "keep_history")
+from trl_ext.slateq.config import UNSUPPORTED
 
 
 @dataclass
@@ -53,13 +51,15 @@ class RerankConfig(TextOptions):
     )
 
     trust_remote_code: ClassVar[bool] = False  # a saved ranker is rebuilt from transformers' own classes
+    UNSUPPORTED: ClassVar[Reasons] = {
+        **UNSUPPORTED,
+        "the model is frozen": ("activation_checkpointing", "gradient_checkpointing"),
+    }
+    IDLE_ERRORS: ClassVar[Rules] = [Rule('target="q_learning"', lambda c: c.target == "q_learning", ("gamma",))]
+    OF_EPISODES: ClassVar = ("target", "gamma", "max_turns", "keep_history")
 
     def __post_init__(self) -> None:
-        check_refused(self, "ranking heads")
-        if self.activation_checkpointing or self.gradient_checkpointing:
-            raise UsageError("activation_checkpointing has no effect, since the model is frozen. Leave it out.")
-        if self.target == "myopic" and "gamma" in changed_options(self):
-            raise UsageError('gamma has no effect with target="myopic". Leave it out.')
+        refuse_unsupported(self)
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
             self.metric_for_best_model: str | None = "reward"
         self.activation_checkpointing = False

@@ -20,7 +20,7 @@ from trl_ext.generation.generator import Generator
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.models.loading import Policy
 from trl_ext.models.snapshots import snapshot
-from trl_ext.options.fields import changed_options
+from trl_ext.options.rules import refuse_if_set
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.managers import Manager
 from trl_ext.rewards.texts import RewardFunction
@@ -32,7 +32,7 @@ from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.model.replies import ReplyReader
 from trl_ext.slateq.replies.candidates import Candidates, Record, Turns, rewards_of
-from trl_ext.slateq.replies.config import OF_EPISODES, RerankConfig
+from trl_ext.slateq.replies.config import RerankConfig
 from trl_ext.slateq.replies.picking import rules_of
 from trl_ext.slateq.replies.reward import as_reward, weighted_rewards
 from trl_ext.training.run import RunTrainer
@@ -208,8 +208,8 @@ def _check_arguments(args: RerankConfig, train_dataset: Any, eval_dataset: Any, 
         raise UsageError(f"args is a {type(args).__name__}. Pass a RerankConfig.")
     if not isinstance(train_dataset, Dataset) or not len(train_dataset):
         raise UsageError("train_dataset must be a datasets.Dataset with rows in it.")
-    if not has_environment and (idle := sorted(changed_options(args).intersection(OF_EPISODES))):
-        raise UsageError(f"{idle[0]} applies to episodes. Pass an environment_factory, or leave it unset.")
+    if not has_environment:
+        refuse_if_set(args, args.OF_EPISODES, "without episodes", "Pass an environment_factory, or unset it.")
     if not isinstance(eval_dataset, Dataset | None):
         raise UsageError("eval_dataset must be one datasets.Dataset. Pass any others to `evaluate` or `comparison`.")
     if has_environment and args.keep_history and args.prompt_template:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from trl_ext.errors import UsageError, check_format_version
+from trl_ext.options.rules import group_by_need
 from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.defaults import recipe_defaults, with_defaults
 from trl_ext.webui.form.launch import Launch
 from trl_ext.webui.form.recipes import Recipe, get_recipe
-from trl_ext.webui.form.relevance import idle_options
+from trl_ext.webui.form.relevance import hidden_options
 from trl_ext.webui.form.validation import build, validate
 
 _DRAFT_VERSION = 1
@@ -50,7 +51,7 @@ class Plan:
         self._defaults = recipe_defaults(self.recipe, typed, reads_files)
         # A field that is hidden keeps its text, so that a switch can be tried both ways; the run does not get it.
         everything = [self._all_values(with_defaults(each, typed)) for each in self._defaults.values()]
-        self.idle = idle_options(self.recipe, everything[0])
+        self.idle = hidden_options(self.recipe, everything[0])
         self.errors = [message for name, message in unreadable.items() if name not in self.idle]
         given = {name: value for name, value in typed.items() if name not in self.idle}
         if given != typed:
@@ -118,9 +119,8 @@ class Plan:
         return {name: chosen.get(name, field.default) for name, field in self.recipe.fields.items()}
 
     def _note_parked(self, names: set[str]) -> None:
-        for condition in sorted({self.idle[name] for name in names}):
-            waiting = ", ".join(sorted(name for name in names if self.idle[name] == condition))
-            self.warnings.append(f"{waiting}: left out, having no effect without {condition}.")
+        for needs, waiting in group_by_need({name: self.idle[name] for name in sorted(names)}).items():
+            self.warnings.append(f"{waiting}: left out, having no effect without {needs}.")
 
     def _launch(self) -> Launch:
         try:

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from trl_ext.options.rules import not_supported
 from trl_ext.options.run import RunOptions
+from trl_ext.ppo.idle_options import warn_of_idle_options
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.defaults import STAND_INS
@@ -43,6 +45,8 @@ def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Verdict:
                     build(each, checked)
             except (ValueError, TypeError, ArithmeticError, ImportError, AttributeError) as error:
                 errors.append(str(error))
+        if config and recipe.is_ppo:
+            warn_of_idle_options(config)
     notices = [str(each.message) for each in caught if issubclass(each.category, UserWarning | FutureWarning)]
     return Verdict(config, errors, list(dict.fromkeys(notices)))
 
@@ -57,9 +61,9 @@ def _between_classes(recipe: Recipe, chosen: Options) -> list[str]:
     errors = []
     if recipe.defaults.get("model_name_or_path") and not chosen.get("model_name_or_path"):
         errors.append("model_name_or_path is empty. Give a Hub id or a folder.")
-    for name in foreign_options(recipe):
+    for name, reason in foreign_options(recipe).items():
         if name in chosen and chosen[name] != recipe.defaults.get(name, recipe.fields[name].default):
-            errors.append(f"{name} does not apply to this recipe. Reset it.")
+            errors.append(str(not_supported(name, reason)))
     weights, field = chosen.get("reward_weights"), recipe.fields.get("reward_funcs")
     rewards = chosen.get("reward_funcs", field.default) if field else None
     if weights and rewards and len(weights) != len(rewards):

@@ -220,7 +220,7 @@ def test_text_that_vllm_did_not_write_is_learned_from_in_full(tmp_path):
 
 
 def test_prompts_leave_a_completion_room_in_its_context(tmp_path):
-    with pytest.raises(UsageError, match="up to 2 tokens, and the limit is 1"):
+    with pytest.raises(UsageError, match="up to about 2 tokens, and the limit is 1"):
         build(tmp_path, vllm_max_model_length=5)
     with pytest.raises(UsageError, match="vllm_max_model_length=8 has no room"):
         build(tmp_path, vllm_max_model_length=8, max_prompt_length=5)

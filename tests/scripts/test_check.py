@@ -51,3 +51,13 @@ def test_without_references_the_models_output_is_the_text_to_beat(tmp_path, flag
     (tmp_path / "prompts.csv").write_text("prompt\na b\nc d\n")
     call(CHECK, *flags, "--train_file", tmp_path / "prompts.csv", "--reward_funcs", f"{tmp_path}/rewards.py:length")
     assert 'gives "empty" 0, and the model\'s output only' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("words", "percent", "passes"), [(250, 96, False), (16, 38, True)])
+def test_the_share_that_is_cut_is_said_and_most_of_the_text_is_no_pass(tmp_path, flags, capsys, words, percent, passes):
+    (tmp_path / "long.csv").write_text(f"document,summary\n{'a ' * words},cat sat.\n{'b ' * words},dog ran.\n")
+    long = ["--train_file", tmp_path / "long.csv", "--max_prompt_length", 10, "--prompt_template", "{document}"]
+    call(CHECK, *flags, *long)
+    output = capsys.readouterr().out
+    assert f"{'' if passes else 'warning: '}About {percent}% of these rows' text is cut, to fit in 10 tokens" in output
+    assert ("Passed" in output) == passes

@@ -1,7 +1,8 @@
 """Probe rewards before paying for training on them.
 
 On a few of your rows, this scores the reference and the model's output beside degenerate texts: filler, loops, run-on
-sentences, fragments, stopping at once, and copies. It warns when one of those scores as well as the reference.
+sentences, fragments, stopping at once, and copies. It warns when one of those scores as well as the reference, and
+when most of the text is too long for the model to read.
 It takes the model, data and reward flags of `trl-ext summarize`, and its --config file. For prompts that are no
 documents, add --prompt_template '{prompt}'.
 """
@@ -21,6 +22,9 @@ from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.report import print_table
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template
 from trl_ext.training.evaluator import load_evaluator
+
+_ROWS = "The probed rows"
+_MOST_PERCENT_CUT = 50
 
 
 @dataclass
@@ -50,7 +54,8 @@ def main() -> None:
     reward_set = build_rewards(functions, None, args, has_environment=False)
     if args.truncation == "drop":  # each row needs its output
         args.truncation = "right"
-    outputs = list(load_evaluator(model.model_name_or_path, tokenizer, args).predict(table, "The probed rows"))
+    evaluator = load_evaluator(model.model_name_or_path, tokenizer, args)
+    outputs, encoder = list(evaluator.predict(table, _ROWS)), evaluator.encoder
     rows = table.to_list()
     references = [as_references(row[reference_column])[0] for row in rows] if reference_column else None
     try:
@@ -60,9 +65,18 @@ def main() -> None:
     kinds = next(iter(probe.scores.values()))
     lines = [[kind, *(scores[kind] for scores in probe.scores.values())] for kind in kinds]
     print_table(f"Mean reward on {len(rows)} rows", ["text", *probe.scores], lines)
-    for warning in probe.warnings:
+    warnings, cut = list(probe.warnings), encoder.percent_cut(encoder.lengths(table, _ROWS))
+    unread = f"About {cut}% of these rows' text is cut, to fit in {encoder.max_length} tokens."
+    if cut > _MOST_PERCENT_CUT:
+        warnings.append(
+            f"{unread} The model cannot learn from what it never reads. Raise --max_prompt_length if the model has "
+            "room, or split the texts."
+        )
+    elif cut:
+        print(unread)
+    for warning in warnings:
         print(f"warning: {warning}")
-    if not probe.warnings:
+    if not warnings:
         print("Passed: every degenerate text scores below the good one.")
     elif check.strict:
         sys.exit(1)

@@ -11,14 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from trl_ext.data import chats, templates
 from trl_ext.data.files import require_column
 from trl_ext.data.messages import Message, cleaned, is_message
-from trl_ext.data.tokens import token_starts
+from trl_ext.data.tokens import abridged, token_starts
 from trl_ext.errors import UsageError, name_rows, warn_once, worded
 
 logger = logging.getLogger(__name__)
 
 Prompt = str | list[Message]
 
-_CHECK_BATCH = 256
+_CHECK_BATCH = 64
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
 
@@ -70,7 +70,7 @@ class PromptEncoder:
 
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> list[list[int]]:
         """As `encode`, with the template filled from each row's other columns."""
-        contents = [self._content(row) for row in rows]
+        contents = [self._abridged(self._content(row)) for row in rows]
         encoded = self._encode_whole(contents)
         for index, content in enumerate(contents):
             if self._excess(encoded[index]) > 0:
@@ -98,12 +98,7 @@ class PromptEncoder:
     def check(self, dataset: Dataset, name: str) -> Dataset:
         """Refuse, count or drop the rows whose prompt is too long. Rows count from 0, as `dataset[row]` does."""
         require_column(dataset, "prompt", name, "Add one, of texts or chats.")
-        columns = [column for column in dataset.column_names if column == "prompt" or self._mentions(column)]
-        lengths: list[int] = []
-        for batch in dataset.select_columns(columns).iter(_CHECK_BATCH):
-            rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-            self.check_rows(rows, name, len(lengths))
-            lengths += map(len, self._encode_whole([self._content(row) for row in rows]))
+        lengths = self.lengths(dataset, name)
         empty = [row for row, length in enumerate(lengths) if length == 0 and not self.may_be_empty]
         if empty:
             raise UsageError(f"{name}: the prompt of {name_rows(empty)} has no tokens. Fill it in, or remove the row.")
@@ -111,14 +106,37 @@ class PromptEncoder:
         if not oversized:
             return dataset
         if self.truncation == "error" or (self.truncation == "drop" and len(oversized) == len(dataset)):
-            raise self._too_long(f"{name}: the prompt of {name_rows(oversized)} (counting from 0)", max(lengths))
+            rows = f"{name_rows(oversized)} (counting from 0)"
+            raise self._too_long(f"{name}: the prompt of {rows} has up to about {max(lengths)} tokens")
         name = worded(name)  # a warning's arguments are left alone
         if self.truncation == "drop":
             logger.warning("%s: dropped %d of %d rows, %s", name, len(oversized), len(dataset), self._over_limit)
             return dataset.select(sorted(set(range(len(dataset))) - set(oversized)))
         self.encode_rows([dataset[oversized[0]]])  # fails now if the template alone is too long
-        logger.warning("%s: truncating %d of %d prompts, %s", name, len(oversized), len(dataset), self._over_limit)
+        logger.warning(
+            "%s: truncating %d of %d prompts, %s That cuts about %d%% of all the text.",
+            *(name, len(oversized), len(dataset), self._over_limit, self.percent_cut(lengths)),
+        )
         return dataset
+
+    def lengths(self, dataset: Dataset, name: str) -> list[int]:
+        """Each prompt's tokens before any cut. Those of one far over `max_length` are estimated from its two ends."""
+        columns = [column for column in dataset.column_names if column == "prompt" or self._mentions(column)]
+        lengths: list[int] = []
+        for batch in dataset.select_columns(columns).iter(_CHECK_BATCH):
+            rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
+            self.check_rows(rows, name, len(lengths))
+            wholes = [self._content(row) for row in rows]
+            parts = [self._abridged(whole) for whole in wholes]
+            for whole, part, ids in zip(wholes, parts, self._encode_whole(parts), strict=True):
+                scale = 1 if part == whole else len(self._render(whole)) / len(self._render(part))
+                lengths.append(round(len(ids) * scale))
+        return lengths
+
+    def percent_cut(self, lengths: Sequence[int]) -> int:
+        """How much of prompts of these `lengths` is over `max_length`. It is 0 only if nothing is, and never 100."""
+        cut = sum(max(length - self.max_length, 0) for length in lengths) if self.max_length else 0
+        return min(max(round(100 * cut / sum(lengths)), 1), 99) if cut else 0
 
     def check_rows(self, rows: Sequence[Mapping[str, Any]], name: str, first_row: int = 0) -> None:
         """Refuse a prompt that is neither text nor a chat, and a template that takes nothing from the rows."""
@@ -147,11 +165,11 @@ class PromptEncoder:
     def _over_limit(self) -> str:
         return f"which are over {self.max_length} tokens (truncation={self.truncation})."
 
-    def _too_long(self, subject: str, length: int) -> UsageError:
+    def _too_long(self, problem: str) -> UsageError:
         ways = "left, right or middle" if self.truncation == "drop" else "left, right, middle or drop"
         return UsageError(
-            f"{subject} has up to {length} tokens, and the limit is {self.max_length}. Raise max_prompt_length if the "
-            f"model has room, or set truncation to {ways}."
+            f"{problem}, and the limit is {self.max_length}. Raise max_prompt_length if the model has room, or set "
+            f"truncation to {ways}."
         )
 
     # Rendering
@@ -197,13 +215,24 @@ class PromptEncoder:
 
     # Cutting
 
+    def _abridged(self, content: _Content) -> _Content:
+        """Without what no cut could keep. It is too long if and only if `content` is."""
+
+        def ends(text: str) -> str:
+            return abridged(self.tokenizer, text, self.max_length) if self.max_length else text
+
+        prompt, values = content.prompt, {name: ends(text) for name, text in content.values.items()}
+        if isinstance(prompt, str):
+            return replace(content, prompt=ends(prompt), values=values)
+        return replace(content, prompt=[each | {"content": ends(each["content"])} for each in prompt], values=values)
+
     def _excess(self, ids: list[int]) -> int:
         return len(ids) - self.max_length if self.max_length else 0
 
     def _cut(self, content: _Content, ids: list[int]) -> list[int]:
         """Shorten the longest of the texts, messages and columns, and encode again until it fits."""
         if self.truncation in ("error", "drop"):
-            raise self._too_long(f"The prompt {prompt_text(content.prompt)[:40]!r}…", len(ids))
+            raise self._too_long(f"The prompt {prompt_text(content.prompt)[:40]!r}… has at least {len(ids)} tokens")
         while self._excess(ids) > 0:
             shorter = self._with_longest_shortened(content, self._excess(ids))
             if shorter == content or not (prompt_text(shorter.prompt) or any(shorter.values.values())):

@@ -16,6 +16,7 @@ from trl_ext.rewards.sentences import split_sentences
 REFERENCE, MODEL = "reference", "model's output"
 TOTAL = "weighted total"
 _REPEATS = 5
+_MOST_COPIED_CHARACTERS = 10_000  # of a book without full stops
 _COPIED_SENTENCES = 3
 _FRAGMENT_WORDS, _RUN_ON_WORDS = 3, 100
 _TIE = 0.02  # of the way down to the lowest score
@@ -67,7 +68,8 @@ def probe_texts(documents: list[str], references: list[str] | None, outputs: lis
         texts["fragments"] = [_fragments(text) for text in good]
         texts["first words"] = [" ".join(text.split()[:_FRAGMENT_WORDS]) for text in good]
     texts["empty"] = [""] * len(good)
-    texts["document's start"] = ["".join(split_sentences(text)[:_COPIED_SENTENCES]).strip() for text in documents]
+    openings = (split_sentences(text[:_MOST_COPIED_CHARACTERS]) for text in documents)
+    texts["document's start"] = ["".join(sentences[:_COPIED_SENTENCES]).strip() for sentences in openings]
     if len(set(good)) > 1:
         texts["another row's summary"] = [
             next(other for other in good[row:] + good[:row] if other != own) for row, own in enumerate(good)

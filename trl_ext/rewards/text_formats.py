@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl_ext.data.chats import render, with_reply
 from trl_ext.data.messages import cleaned
 from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
-from trl_ext.data.tokens import token_starts
+from trl_ext.data.tokens import abridged, token_starts
 from trl_ext.errors import check_format_version
 from trl_ext.models.classifiers import is_from_openrlhf
 from trl_ext.models.files import find_file
@@ -82,7 +82,7 @@ class TextEncoder:
         as_chat = read_mark(self.tokenizer).get("as_chat", as_chat)
         if as_chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        content, is_cut = prompt_text(prompt), False
+        content, is_cut = abridged(self.tokenizer, prompt_text(prompt), self.max_length), False
         while True:
             text = self._render(prompt, content, completion, as_chat)
             inputs = self._tokenize(text, as_chat, verbose=False)

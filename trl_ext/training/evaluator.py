@@ -64,6 +64,7 @@ class Evaluator:
         environment_factory: Callable[[], Environment] | None = None,
     ) -> None:
         self.examiner = examiner or Examiner()
+        self.encoder = collector.generator.encoder
         self._collector, self._args, self._rewards, self._train_data = collector, args, rewards, train_data
         self._before: dict[str, Examination] = {}
         self._latest: dict[str, Examination] = {}

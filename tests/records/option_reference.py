@@ -6,8 +6,8 @@ from itertools import groupby
 import trl_ext
 from tests.processes import ROOT
 from trl_ext.commands.table import TRAINING, WITH_A_MODEL
+from trl_ext.options.help import as_typed, describe
 from trl_ext.options.rules import unsupported_options
-from trl_ext.scripts.option_help import as_typed, describe
 
 PATH = ROOT / "docs" / "options.md"
 _INTRODUCTION = """# Option reference

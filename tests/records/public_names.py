@@ -17,7 +17,7 @@ from transformers import TrainingArguments
 import trl_ext
 from tests.processes import ROOT
 from trl_ext.commands.table import COMMANDS, TOOLS
-from trl_ext.scripts.option_help import describe
+from trl_ext.options.help import describe
 from trl_ext.shipped import ACCELERATE_CONFIGS, RECIPE_CONFIGS, RECIPES
 
 PATH = ROOT / "tests" / "records" / "public_names.txt"

@@ -93,13 +93,15 @@ def test_a_file_typed_by_hand_means_what_it_does_to_the_parser(tmp_path):
     text = (
         "\ufeffrun_name: 007\r\nproject: 1.10\r\noutput_dir: 2024-01-02\r\nsave_strategy: no\r\nuse_peft: Yes\r\n"
         "learning_rate: 1e-5\r\nmax_steps: 1e3\r\nreward_clip: none\r\nreward_funcs: [010, rouge2]\r\nseed: 010\r\n"
-        "generation_kwargs: {typical_p: 1e-1}\r\n"
+        "generation_kwargs: {typical_p: 1e-1}\r\nlam:\xa01\r\nuse_dora: on\r\nuse_rslora: 0\r\n"
+        "metrics:\r\n\xa0\xa0-\xa0rouge1\r\n"
     )
     (tmp_path / "typed.yaml").write_bytes(text.encode())
     draft, _ = read_config(text, get_recipe("summarize"))
     values = {name: draft.recipe.fields[name].parse(text) for name, text in draft.texts.items()}
     assert values == parsed("summarize", ["--config", str(tmp_path / "typed.yaml")])
     assert (values["run_name"], values["project"], values["seed"]) == ("007", "1.10", 10)
+    assert (values["lam"], values["use_dora"], values["use_rslora"], values["metrics"]) == (1, True, False, ["rouge1"])
 
 
 def test_a_file_without_a_header_finds_its_recipe_and_keeps_no_secret():
@@ -113,17 +115,16 @@ def test_a_file_without_a_header_finds_its_recipe_and_keeps_no_secret():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "has none"),
-        ("- a\n- b", "has none"),
-        ("a: [", "not YAML"),
-        ("seed:\xa01\nlam: 1", "no-break spaces"),
+        ("", "must hold lines"),
+        ("- a\n- b", "must hold lines"),
+        ("a: [", "cannot be read as YAML"),
         ("learning_rat: 1", 'Did you mean "learning_rate"'),
-        ("seed: 1\nseed: 2", 'Line 2 sets "seed" twice'),
+        ("seed: 1\nseed: 2", 'line 2, sets "seed" twice'),
         ("seed:", "seed has no value"),
         ("format_version: 2", "Upgrade"),
         ("# recipe: chess\nseed: 1", "not a recipe"),
-        ("run_name: !!python/name:os.getcwd ''", "not YAML"),
-        ("run_name: &a [*a]", "not YAML"),
+        ("run_name: !!python/name:os.getcwd ''", "cannot be read as YAML"),
+        ("run_name: &a [*a]", "cannot be read as YAML"),
         ("a: &a [1]\nb: [" + "*a, " * 17 + "]", "The file, line 2, passes the limit of 16 aliases"),
         ("prompt_template: {document}", "in quotes"),
     ],

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import yaml
 
@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 CONFIG_VERSION = 1
 _MAX_CHARACTERS = 2**20
 _MAX_ALIASES = 16  # each may double the size of a value
+_LAYOUT = re.compile(r"^[ \xa0]*(-[ \xa0]+)?(\w+:[ \xa0]+)?", re.MULTILINE)
 
 
 class Loader(yaml.SafeLoader):
@@ -45,81 +46,101 @@ Loader.add_implicit_resolver(
 )
 
 
+class Entry(NamedTuple):
+    """One option of a config. To YAML, `007` is 7 and `no` is False, though the option may take text."""
+
+    place: str
+    value: Any
+    typed: Any
+    """A plain value, or a list of them, as the text that was typed. Anything else is `value`."""
+
+
+def read_entries(text: str, source: str) -> dict[str, Entry]:
+    """The options of a config, which messages call `source`."""
+    # Text that was copied from a web page may have no-break spaces where YAML needs plain ones.
+    text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
+    entries: dict[str, Entry] = {}
+    try:
+        loader = Loader(text)
+        loader.name = source
+        layout = loader.get_single_node()
+        if not isinstance(layout, yaml.MappingNode):
+            raise UsageError(f"{source} must hold lines of `option: value`. Is it the right file?")
+        for key, node in layout.value:
+            place, value = f"{source}, line {key.start_mark.line + 1}", loader.construct_object(node, deep=True)
+            if (name := key.value if isinstance(key, yaml.ScalarNode) else f"a {key.id}") in entries:
+                raise UsageError(f'{place}, sets "{name}" twice. Keep one of the lines.')
+            entries[name] = Entry(place, value, _as_typed(node, value))
+    except UsageError:
+        raise
+    except (ValueError, yaml.YAMLError) as error:
+        hint = "\nIndent with spaces, not tabs." if r"'\t'" in str(error) else ""
+        raise UsageError(f"{source} cannot be read as YAML: {error}{hint}") from error
+    if version := entries.pop("format_version", None):
+        check_format_version(version.value, CONFIG_VERSION, source)
+    return entries
+
+
+def _as_typed(node: yaml.Node, value: Any) -> Any:
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    return node.value if isinstance(node, yaml.ScalarNode) and value is not None else value
+
+
+def check_entry(name: str, entry: Entry, known: Collection[str], is_optional: bool) -> None:
+    if name not in known:
+        raise UsageError(
+            f'{entry.place}: "{name}" is not an option.{did_you_mean(name, known)} Mend or remove the line.'
+        )
+    if entry.value is None and not is_optional:
+        raise UsageError(f"{entry.place}: {name} has no value. Give it one, or remove the line.")
+
+
 def read_config(
     name: str, actions: Mapping[str, argparse.Action], hints: Mapping[str, Any], passed_over: Collection[str] = ()
 ) -> dict[str, Any]:
     """`name` is a path, or the name of a shipped config. Its `env` goes into the environment, as in TRL."""
     path = find_shipped(name, RECIPE_CONFIGS, "--config")
-    entries = _entries(path)
-    check_format_version(entries.pop("format_version", (None, 1))[1], CONFIG_VERSION, path)
-    _, variables = entries.pop("env", (None, None))
+    entries = read_entries(_text(path), str(path))
+    variables = entries.pop("env").value if "env" in entries else None
     if not isinstance(variables, dict | None):
         raise UsageError(f"{path}: env must hold lines of `NAME: value`, indented below it.")
     if unused := [key for key in entries if key in passed_over]:
         logger.info("%s: these are options of training, and are passed over: %s.", path, ", ".join(unused))
     options = {}
-    for key, (node, value) in entries.items():
+    for key, entry in entries.items():
         if key in passed_over:
             continue
-        place = f"{path}, line {node.start_mark.line + 1}"
-        if key not in hints or key not in actions:
-            raise UsageError(f'{place}: "{key}" is not an option.{did_you_mean(key, actions)} See --help.')
-        kinds = {get_origin(kind) or kind for kind in (hints[key], *get_args(hints[key]))}
-        if value is None and type(None) not in kinds:
-            raise UsageError(f"{place}: {key} has no value. Give it one, or remove the line.")
+        kinds = {get_origin(kind) or kind for kind in (hints.get(key), *get_args(hints.get(key)))}
+        check_entry(key, entry, hints.keys() & actions.keys(), is_optional=type(None) in kinds)
         try:
-            options[key] = None if value is None else _convert(node, value, actions[key], kinds)
+            options[key] = None if entry.value is None else _convert(entry, actions[key], kinds)
         except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-            raise UsageError(f"{place}: {_written(node)!r} is not a valid value for {key} ({error}).") from error
+            written = repr(entry.typed) if isinstance(entry.typed, str) else "this"
+            raise UsageError(f"{entry.place}: {written} is not a valid value for {key} ({error}).") from error
     os.environ.update({str(key): str(value) for key, value in (variables or {}).items()})
     return options
 
 
-def _entries(path: Path) -> dict[str, tuple[Any, Any]]:
-    """Each key's node, which has the text as it was typed, and the value that YAML makes of it."""
-    entries: dict[str, tuple[Any, Any]] = {}
-    try:
-        loader = Loader(_text(path))
-        loader.name = str(path)
-        layout = loader.get_single_node()
-        if not isinstance(layout, yaml.MappingNode):
-            raise UsageError(f"--config {path} must hold lines of `option: value`.")
-        for key, node in layout.value:
-            if (name := _written(key)) in entries:
-                raise UsageError(f'{path}, line {key.start_mark.line + 1}, sets "{name}" twice. Keep one of the lines.')
-            entries[name] = node, loader.construct_object(node, deep=True)
-    except UsageError:
-        raise
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        hint = "\nIndent with spaces, not tabs." if r"'\t'" in str(error) else ""
-        raise UsageError(f"--config {path} cannot be read: {error}{hint}") from error
-    return entries
-
-
 def _text(path: Path) -> str:
     text = ""
-    for piece in read_pieces(path):
-        # Text that was copied from a web page may have no-break spaces where YAML needs plain ones.
-        text += re.sub(r"^\s*(-\s+)?(\w+:\s+)?", lambda layout: layout[0].replace("\xa0", " "), piece)
-        if len(text) > _MAX_CHARACTERS:
-            raise UsageError(f"--config {path} is over 1 MiB, which is the limit. Data goes into --train_file.")
+    try:
+        for piece in read_pieces(path):
+            if len(text := text + piece) > _MAX_CHARACTERS:
+                raise UsageError(f"--config {path} is over 1 MiB, which is the limit. Data goes into --train_file.")
+    except OSError as error:
+        raise UsageError(f"--config {path} cannot be read: {error}") from error
     return text
 
 
-def _written(node: yaml.Node) -> str:
-    return str(node.value) if isinstance(node, yaml.ScalarNode) else f"a {node.id}"  # type: ignore[attr-defined]
-
-
-def _convert(node: yaml.Node, value: Any, action: argparse.Action, kinds: Collection[Any]) -> Any:
-    """To YAML, `007` is 7 and `no` is False, though the option takes text."""
-
-    def read(part: yaml.Node) -> Any:
-        if not isinstance(part, yaml.ScalarNode):
+def _convert(entry: Entry, action: argparse.Action, kinds: Collection[Any]) -> Any:
+    def read(typed: Any) -> Any:
+        if not isinstance(typed, str):
             raise TypeError("put text that starts with a bracket or a brace in quotes")
-        return action.type(part.value) if callable(action.type) else part.value
+        return action.type(typed) if callable(action.type) else typed
 
-    if value is False and action.dest.endswith("_strategy"):
+    if entry.value is False and action.dest.endswith("_strategy"):
         return "no"
     if action.nargs == "+":
-        return [read(part) for part in (node.value if isinstance(value, list) else [node])]
-    return value if isinstance(value, bool | dict | list) and type(value) in kinds else read(node)
+        return [read(part) for part in (entry.typed if isinstance(entry.typed, list) else [entry.typed])]
+    return entry.value if type(entry.value) in {bool, dict, list} & set(kinds) else read(entry.typed)

@@ -71,9 +71,7 @@ def check_options(config: Any, inherited: Mapping[str, Limits] | None = None) ->
         limits = getattr(spec.metadata.get("help"), "limits", None) or (inherited or {}).get(name)
         if limits is None or (value is None and NoneType in get_args(kind)):
             continue
-        if (choices := spec.metadata.get("choices")) and value not in choices:
-            known = [str(choice) for choice in choices]
-            raise UsageError(f"{name}={value!r} is not one of: {', '.join(known)}.{did_you_mean(str(value), known)}")
+        check_choice(name, value, spec.metadata.get("choices", ()))
         if kind in (int, int | None, float, float | None):
             setattr(config, name, checked_number(name, value, limits, is_whole=kind in (int, int | None)))
 
@@ -84,19 +82,33 @@ def declared_types(config_class: type) -> dict[str, Any]:
     return get_type_hints(config_class)
 
 
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Without `choices`, any value will do."""
+    if choices and value not in choices:
+        known = [str(choice) for choice in choices]
+        hint = did_you_mean(str(value), known)
+        raise UsageError(f"{name}={value!r} is not one of: {', '.join(known)}.{hint}", option=name)
+
+
 def checked_number(name: str, value: Any, limits: Limits, is_whole: bool = False) -> Any:
     if not limits.allow(value) or (is_whole and value % 1):
-        raise UsageError(f"{name}={value!r} is out of range. Pass a {'whole ' * is_whole}number that is {limits}.")
+        kind = "whole number" if is_whole else "number"
+        raise UsageError(f"{name}={value!r} is out of range. Pass a {kind} that is {limits}.", option=name)
     return int(value) if is_whole and not isinstance(value, int) else value
+
+
+def default_of(spec: Field[Any]) -> Any:
+    return spec.default if spec.default_factory is MISSING else spec.default_factory()
+
+
+def help_of(spec: Field[Any]) -> str:
+    """On one line, and without argparse's escapes."""
+    return " ".join(spec.metadata.get("help", "").replace("%%", "%").split())
 
 
 def changed_options(config: Any) -> set[str]:
     """The fields of a dataclass that differ from their defaults."""
-
-    def default(spec: Field[Any]) -> Any:
-        return spec.default if spec.default_factory is MISSING else spec.default_factory()
-
-    return {spec.name for spec in fields(config) if getattr(config, spec.name) != default(spec)}
+    return {spec.name for spec in fields(config) if getattr(config, spec.name) != default_of(spec)}
 
 
 @contextmanager

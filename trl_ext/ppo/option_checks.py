@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import check_constraints
-from trl_ext.options.fields import Limits, check_options, checked_number
+from trl_ext.options.fields import Limits, check_choice, check_options, checked_number
 from trl_ext.ppo.vllm_options import check_for_vllm
 from trl_ext.rewards.steps import Steps
 
@@ -87,57 +87,45 @@ def check_values(config: "PPOConfig") -> None:
 
 def check_combinations(config: "PPOConfig") -> None:
     for name, choices in TRL_CHOICES.items():
-        if getattr(config, name) not in choices:
-            raise UsageError(f"{name}={getattr(config, name)!r} is not one of: {', '.join(choices)}.")
+        check_choice(name, getattr(config, name), choices)
     if config.use_vllm:
         check_for_vllm(config)
     else:
         check_constraints(config.generation_kwargs, "generation_kwargs")
-    estimator, named = config.estimator, f'adv_estimator="{config.adv_estimator}"'
-    steps_per_rollout = config._micro_steps_per_rollout / config.gradient_accumulation_steps
-    is_adaptive = config.use_kl_in_reward and config.kl_ctrl == "adaptive"
-    conflicts = [
-        (
-            config.loss_type == "cispo" and config.epsilon_high < 1,
+    if config.loss_type == "cispo" and config.epsilon_high < 1:
+        raise UsageError(
             f'Under loss_type="cispo", epsilon_high caps the ratio itself, so {config.epsilon_high} would clip nearly '
-            "every token. Set it to 1 or more, or unset it.",
-        ),
-        (
-            estimator.needs_group and config.num_generations == 1,
-            f"{named} compares a prompt's completions. Set num_generations to 2 or more.",
-        ),
-        (
-            config.critic_warmup and config.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"),
-            "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type.",
-        ),
-        (
-            config.dynamic_sampling_rounds
-            and (config.group_size == 1 or config.generation_batch_size // config.world_size % config.group_size),
+            "every token. Set it to 1 or more, or unset it."
+        )
+    if config.estimator.needs_group and config.num_generations == 1:
+        named = f'adv_estimator="{config.adv_estimator}"'
+        raise UsageError(f"{named} compares a prompt's completions. Set num_generations to 2 or more.")
+    if config.critic_warmup and config.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        raise UsageError(
+            "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type."
+        )
+    share_of_a_rank = config.generation_batch_size // config.world_size
+    if config.dynamic_sampling_rounds and (config.group_size == 1 or share_of_a_rank % config.group_size):
+        raise UsageError(
             "dynamic_sampling_rounds swaps whole groups. Set num_generations to 2 or more, and so that it divides one "
-            "rank's share of a rollout.",
-        ),
-        (
-            is_adaptive and config.kl_coef == 0,
-            'kl_ctrl="adaptive" multiplies kl_coef, so it would stay 0. Start it above 0.',
-        ),
-        (
-            is_adaptive and config.kl_horizon < config.generation_batch_size,
-            f"kl_horizon={config.kl_horizon} is less than one rollout. Raise it to generation_batch_size or more.",
-        ),
-        (
-            config.max_policy_drift and (steps_per_rollout < 3 or steps_per_rollout % 1),
+            "rank's share of a rollout."
+        )
+    is_adaptive = config.use_kl_in_reward and config.kl_ctrl == "adaptive"
+    if is_adaptive and config.kl_coef == 0:
+        raise UsageError('kl_ctrl="adaptive" multiplies kl_coef, so it would stay 0. Start it above 0.')
+    if is_adaptive and config.kl_horizon < config.generation_batch_size:
+        raise UsageError(
+            f"kl_horizon={config.kl_horizon} is less than one rollout. Raise it to generation_batch_size or more."
+        )
+    steps_per_rollout = config._micro_steps_per_rollout / config.gradient_accumulation_steps
+    if config.max_policy_drift and (steps_per_rollout < 3 or steps_per_rollout % 1):
+        raise UsageError(
             "max_policy_drift needs a whole number, 3 or more, of optimizer steps for each rollout: the first has no "
-            f"drift, the second measures it. Now there are {steps_per_rollout:g}. Raise num_iterations.",
-        ),
-        (
-            (config.overlong_buffer_length or 0) > (config.max_completion_length or math.inf),
-            "overlong_buffer_length is more than max_completion_length. Lower it.",
-        ),
-        (
-            config.use_vllm and config.nlpo_top_p,
-            "use_vllm cannot apply NLPO's mask, which needs a second model at each token. Unset it or nlpo_top_p.",
-        ),
-    ]
-    for is_conflict, message in conflicts:
-        if is_conflict:
-            raise UsageError(message)
+            f"drift, the second measures it. Now there are {steps_per_rollout:g}. Raise num_iterations."
+        )
+    if (config.overlong_buffer_length or 0) > (config.max_completion_length or math.inf):
+        raise UsageError("overlong_buffer_length is more than max_completion_length. Lower it.")
+    if config.use_vllm and config.nlpo_top_p:
+        raise UsageError(
+            "use_vllm cannot apply NLPO's mask, which needs a second model at each token. Unset it or nlpo_top_p."
+        )

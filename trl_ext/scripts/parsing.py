@@ -26,11 +26,11 @@ from trl_ext.errors import (
     worded,
 )
 from trl_ext.options.config_file import read_config
+from trl_ext.options.help import format_help
 from trl_ext.options.run import read_options
 from trl_ext.rewards.named import is_rouge
 from trl_ext.runs.checkpoints import find_flaw, list_checkpoints
 from trl_ext.runs.locks import lock_for_script, script_scope
-from trl_ext.scripts.option_help import format_help
 from trl_ext.scripts.threads import undo_launchers_thread_limit
 
 Options = dict[str, Any]

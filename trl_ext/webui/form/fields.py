@@ -10,8 +10,9 @@ from functools import partial
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import ESTIMATORS
+from trl_ext.options.fields import check_choice, default_of, help_of
 from trl_ext.options.secrets import secrets_in
 from trl_ext.ppo.option_checks import TRL_CHOICES
 
@@ -77,9 +78,7 @@ class Field:
         return self._among_choices(text)  # some JSON options take a file's name, or a pattern
 
     def _among_choices(self, text: str) -> str:
-        if self.choices and text not in self.choices:
-            hint = did_you_mean(text, self.choices)
-            raise UsageError(f"{self.name}={text!r} is not one of: {', '.join(self.choices)}.{hint}")
+        check_choice(self.name, text, self.choices)
         return text
 
     def _number(self, text: str, is_whole: bool) -> int | float:
@@ -130,8 +129,8 @@ def _field(owner: type, spec: dataclasses.Field[Any], hint: Any) -> Field:
         name=spec.name,
         owner=owner,
         kind=kind,
-        default=spec.default if spec.default_factory is dataclasses.MISSING else spec.default_factory(),
-        help=" ".join(str(spec.metadata.get("help", "")).replace("%%", "%").replace("`", "").split()),
+        default=default_of(spec),
+        help=help_of(spec).replace("`", ""),
         optional=len(types) < len(members),
         choices=tuple(str(choice) for choice in choices if choice is not None),
         item_type=item_type,

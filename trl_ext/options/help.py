@@ -10,6 +10,7 @@ from inspect import get_annotations, getdoc
 from typing import Any
 
 from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.options.fields import default_of, help_of
 from trl_ext.options.rules import unsupported_options
 
 _UPSTREAM = ("trl", "transformers")
@@ -38,7 +39,7 @@ def describe(options: type, defaults: Mapping[str, Any]) -> list[Described]:
     for owner in options.__mro__:
         for name in get_annotations(owner):
             if name in specs and name not in described and name not in refused:
-                default = defaults.get(name, _default(specs[name]))
+                default = defaults.get(name, default_of(specs[name]))
                 described[name] = Described(name, as_typed(default), _help(specs[name]), owner)
     return list(described.values())
 
@@ -52,8 +53,10 @@ def title(options: type) -> str:
 def as_typed(value: Any) -> str:
     """A value as a flag would give it; nothing for one that is unset."""
     value = value.value if isinstance(value, Enum) else value
-    if value is None or isinstance(value, list | tuple):
-        return " ".join(map(as_typed, value or ()))
+    if value is None or value is MISSING:
+        return ""
+    if isinstance(value, list | tuple):
+        return " ".join(map(as_typed, value))
     return value if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)
 
 
@@ -95,14 +98,8 @@ def _entries(options: Sequence[Described], width: int) -> Iterator[str]:
         yield from textwrap.wrap(one.help, width, initial_indent=_INDENT, subsequent_indent=_INDENT)
 
 
-def _default(spec: Field[Any]) -> Any:
-    if spec.default_factory is not MISSING:
-        return spec.default_factory()
-    return None if spec.default is MISSING else spec.default
-
-
 def _help(spec: Field[Any]) -> str:
-    text = " ".join(spec.metadata.get("help", "").replace("%%", "%").split())
+    text = help_of(spec)
     if choices := spec.metadata.get("choices"):
         text += f" One of: {', '.join(as_typed(choice) for choice in choices if choice is not None)}."
     if aliases := spec.metadata.get("aliases"):

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.webui.forms import review
 from tests.webui.serving import served_here
 from trl_ext.errors import UsageError
-from trl_ext.webui import main, server, uploads
+from trl_ext.webui import main, server
 from trl_ext.webui.access import PASSWORD_VARIABLE, Access
 from trl_ext.webui.form import editor, starting
 from trl_ext.webui.form.plan import Draft
@@ -56,7 +56,7 @@ def test_the_flags_decide_who_is_trusted(flags, password, is_trusted, monkeypatc
     calls, environment = [], {} if password is None else {PASSWORD_VARIABLE: password}
     monkeypatch.setattr(server, "serve", lambda *arguments: calls.append(arguments))
     monkeypatch.setattr("os.environ", environment)
-    monkeypatch.setattr("trl_ext.webui.command.Worker", worker := Mock())
+    monkeypatch.setattr("trl_ext.webui.Worker", worker := Mock())
     main(flags)
     access, port, *_ = calls[0]
     assert worker.call_args.args[0] is is_trusted
@@ -135,7 +135,7 @@ def test_an_upload_stays_in_its_folder_and_replaces_nothing(tmp_path, monkeypatc
     def send(name, content):
         return json.loads(site.request(f"/upload?name={name}", content)[1])
 
-    monkeypatch.setattr(uploads, "MOST_MEGABYTES", 1)
+    monkeypatch.setattr(server, "MOST_MEGABYTES", 1)
     with served_here(tmp_path) as site:
         sent = {"rows.csv": b"\xff\xfea\0", "..%2F..%2Frows.csv": b"b", "..": b"c", "%00" + "%E6%91%98" * 200: b"d"}
         paths = [Path(send(name, content)["path"]) for name, content in [*sent.items(), ("rows.csv", b"e" * 10**6)]]

@@ -1,5 +1,6 @@
 import os
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 
 import pytest
 
@@ -45,7 +46,8 @@ def test_a_new_option_gets_a_folded_field_from_its_dataclass():
         mood: str = option("calm", "How it feels.", choices=("calm", "wild"))
 
     recipe = get_recipe("ppo")
-    recipe = replace(recipe, fields=recipe.fields | {field.name: field for field in fields_of(Later)})
+    recipe = copy(recipe)
+    recipe.fields = recipe.fields | {field.name: field for field in fields_of(Later)}
     homes = {field.name: panel.title for panel in panels_of(recipe) for field in panel.folded}
     assert (homes["kl_ceiling"], homes["mood"]) == ("Reference", "Trainer")
     html = render("form", **editor.outline(recipe), is_trusted=False)

@@ -9,6 +9,7 @@ from trl_ext.errors import UsageError
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 PASSWORD_VARIABLE = "TRL_EXT_WEBUI_PASSWORD"
+MOST_MEGABYTES = 200  # of an upload
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from trl_ext.errors import UsageError
-from trl_ext.webui.uploads import MOST_MEGABYTES
+from trl_ext.webui.access import MOST_MEGABYTES
 
 logger = logging.getLogger(__name__)
 

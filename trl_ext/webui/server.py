@@ -1,12 +1,15 @@
 """The web server: the page, its questions, uploads and the login."""
 
 import asyncio
+import hashlib
 import json
+import re
 import secrets
 import socket
+import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,13 +24,13 @@ from starlette.routing import Route
 
 from trl_ext.errors import UsageError
 from trl_ext.options.secrets import SECRET_IN_TEXT
-from trl_ext.webui import uploads
-from trl_ext.webui.access import PASSWORD_VARIABLE, Access
+from trl_ext.webui.access import MOST_MEGABYTES, PASSWORD_VARIABLE, Access
 from trl_ext.webui.gate import Gate, failure, is_same, page
 from trl_ext.webui.questions import Ask, Desk
 
 _SECONDS_AFTER_WRONG_PASSWORD = 1
 _MOST_BYTES = 2**20
+_MOST_NAME_CHARACTERS = 60  # of up to four bytes each
 
 
 def serve(access: Access, port: int, runs_dir: Path, ask: Ask) -> None:
@@ -96,7 +99,7 @@ def _routes(access: Access, desk: Desk, runs_dir: Path) -> list[Route]:
 
     async def upload(request: Request) -> Response:
         try:
-            path = await uploads.store(runs_dir, request.query_params.get("name", ""), request.stream())
+            path = await _store_upload(runs_dir, request.query_params.get("name", ""), request.stream())
         except (UsageError, OSError, ClientDisconnect) as error:
             return failure(f"Not uploaded. {error}", 400)
         return JSONResponse({"path": str(path)})
@@ -112,6 +115,23 @@ async def _body(request: Request) -> bytes:
         if len(body := body + chunk) > _MOST_BYTES:
             raise UsageError("it is over a megabyte.")
     return body
+
+
+async def _store_upload(runs_dir: Path, name: str, chunks: AsyncIterable[bytes]) -> Path:
+    """Byte for byte, in a folder named after its content, so that a second file never replaces a run's data."""
+    name = re.sub(r"[^\w.-]+", "_", name)[-_MOST_NAME_CHARACTERS:].lstrip(".") or "data"
+    (uploads := runs_dir / "_uploads").mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=uploads) as scratch:
+        draft, digest = Path(scratch, name), hashlib.sha256()
+        with draft.open("wb") as file:
+            async for chunk in chunks:
+                if file.tell() + len(chunk) > MOST_MEGABYTES * 10**6:
+                    raise UsageError(f"{name} is over {MOST_MEGABYTES} MB. Copy it to the server, and type its path.")
+                digest.update(chunk)
+                file.write(chunk)
+        path = uploads / digest.hexdigest()[:8] / name
+        path.parent.mkdir(exist_ok=True)
+        return draft.replace(path)
 
 
 def _open_tunnel(host: str, port: int) -> str | None:

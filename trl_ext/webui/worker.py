@@ -4,8 +4,11 @@ The page is served while this process still imports the trainers. And a user's r
 the page down.
 """
 
+import gc
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +21,7 @@ from trl_ext.webui.monitor.processes import child_environment
 
 Message = dict[str, Any]
 
+_START = "from trl_ext.webui.worker import work; work()"
 _ENDED = {"failure": "The form's process ended while it was answering; the server's terminal may say why. Try again."}
 
 
@@ -56,7 +60,7 @@ class Worker:
     """Answers as `form.service.Service` does, from a process that is started again if it has ended."""
 
     def __init__(self, is_trusted: bool, runs_dir: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", "trl_ext.webui.form", json.dumps([is_trusted, str(runs_dir)])]
+        self._command = [sys.executable, "-P", "-c", _START, json.dumps([is_trusted, str(runs_dir)])]
         self._connection, self._lock = _Connection(self._command), threading.Lock()
 
     def answer(self, question: Any) -> Message:
@@ -67,3 +71,28 @@ class Worker:
 
     def close(self) -> None:
         self._connection.process.kill()
+
+
+def work() -> None:
+    """In the form's process: answer the questions on standard input, until the server's end of the pipe closes."""
+    is_trusted, runs_dir = json.loads(sys.argv[1])
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the server's; runs would inherit SIG_IGN
+    # Libraries and users' rewards print, and may read. They get other streams than ours.
+    questions, answers, one_at_a_time = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), threading.Lock()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    gc.disable()  # collections take a quarter of the imports' time, and find nothing
+    from trl_ext.webui.form.service import Service
+
+    service = Service(is_trusted, Path(runs_dir))
+    gc.freeze()  # else a full collection walks every module, in the middle of an edit
+    gc.enable()
+
+    def reply(number: int, question: Any) -> None:
+        line = json.dumps([number, service.answer(question)]).encode() + b"\n"
+        with one_at_a_time:
+            answers.write(line)
+            answers.flush()
+
+    for line in questions:  # a thread each, so that an edit does not wait for a check
+        threading.Thread(target=reply, args=json.loads(line), daemon=True).start()

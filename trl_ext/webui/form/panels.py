@@ -1,6 +1,6 @@
 """Where each field stands. A field that is named nowhere falls into a folded section."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from trl_ext.slateq.replies.config import RerankConfig
@@ -112,13 +112,13 @@ _SLATEQ: Layout = {
 class Panel:
     title: str
     common: list[Field]
-    folded: list[Field] = field(default_factory=list)
+    folded: list[Field]
 
 
 def panels_of(recipe: Recipe) -> list[Panel]:
     layout, unplaced = _layout(recipe), dict(recipe.fields)
     panels = [
-        Panel(title, [unplaced.pop(name) for name in common.split() if name in unplaced])
+        Panel(title, [unplaced.pop(name) for name in common.split() if name in unplaced], [])
         for title, (common, _) in layout.items()
     ]
     for name, each in unplaced.items():

@@ -131,8 +131,8 @@ class Plan:
         return launch
 
     def _validate(self) -> Any:
-        verdicts = [validate(self.recipe, chosen, self.launch.num_processes) for chosen in self.variants.values()]
-        best = min(verdicts, key=lambda verdict: len(verdict.errors))
+        findings = [validate(self.recipe, chosen, self.launch.num_processes) for chosen in self.variants.values()]
+        best = min(findings, key=lambda each: len(each.errors))
         self.errors += best.errors
         self.warnings += best.warnings
         return best.config

@@ -1,9 +1,7 @@
 """The shipped recipes, with their fields and presets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from trl_ext.commands.table import TRAINING, Command
 from trl_ext.errors import UsageError
@@ -13,7 +11,7 @@ from trl_ext.scripts.dialogue_options import DialogueData
 from trl_ext.scripts.parsing import Options
 from trl_ext.shipped import RECIPE_CONFIGS, RECIPES
 from trl_ext.slateq.config import SlateQConfig
-from trl_ext.webui.form.fields import Field, fields_of
+from trl_ext.webui.form.fields import fields_of
 from trl_ext.webui.form.launch import Launch
 
 _TITLES = {
@@ -34,21 +32,25 @@ SECRETS = ("hub_token",)
 """The form neither shows nor stores these."""
 
 
-@dataclass(frozen=True)
 class Recipe:
-    name: str
-    title: str
-    script: Path
-    main: Callable[[], None]
-    description: str
-    classes: tuple[type, ...]
-    defaults: Options
-    adapt_defaults: Callable[[Options], Options] | None
-    pretrained_defaults: Options
-    """What `adapt_defaults` gives a dialogue model that has an ordinary tokenizer."""
-    fields: dict[str, Field]
-    presets: dict[str, str]
-    """Each one's YAML."""
+    """What the form takes from a recipe's script."""
+
+    def __init__(self, name: str, command: Command) -> None:
+        script = command.load()
+        self.name, self.script = name, RECIPES / command.target
+        self.title = _TITLES.get(name, f"{name}: {command.summary}")
+        self.description: str = script["__doc__"].splitlines()[0]
+        self.main: Callable[[], None] = script["main"]
+        self.classes: tuple[type, ...] = script["OPTIONS"]
+        self.defaults: Options = script["DEFAULTS"]
+        self.adapt_defaults: Callable[[Options], Options] | None = script.get("adapt_defaults")
+        self.pretrained_defaults: Options = script.get("PRETRAINED_DEFAULTS", {})
+        """What `adapt_defaults` gives a dialogue model that has an ordinary tokenizer."""
+        fields = [field for each in (*self.classes, Launch) for field in fields_of(each)]
+        self.fields = {field.name: field for field in fields if field.name not in SECRETS}
+        configs = sorted(RECIPE_CONFIGS.glob(f"{name.replace('-', '_')}_*.yaml"))
+        self.presets = {path.stem: path.read_text(encoding="utf-8") for path in configs}
+        self.presets |= _PPO_PRESETS if name in ("summarize", "ppo") else {}
 
     def class_of(self, base: type) -> type | None:
         return next((each for each in self.classes if issubclass(each, base)), None)
@@ -72,30 +74,10 @@ class Recipe:
 
 @cache
 def all_recipes() -> dict[str, Recipe]:
-    return {name: _load(name, command) for name, command in TRAINING.items()}
+    return {name: Recipe(name, command) for name, command in TRAINING.items()}
 
 
 def get_recipe(name: str) -> Recipe:
     if name not in all_recipes():
         raise UsageError(f'"{name}" is not a recipe. Choose one of: {", ".join(all_recipes())}.')
     return all_recipes()[name]
-
-
-def _load(name: str, command: Command) -> Recipe:
-    script = command.load()
-    fields = [field for each in (*script["OPTIONS"], Launch) for field in fields_of(each) if field.name not in SECRETS]
-    configs = sorted(RECIPE_CONFIGS.glob(f"{name.replace('-', '_')}_*.yaml"))
-    presets = {path.stem: path.read_text(encoding="utf-8") for path in configs}
-    return Recipe(
-        name=name,
-        title=_TITLES.get(name, f"{name}: {command.summary}"),
-        script=RECIPES / command.target,
-        main=script["main"],
-        description=script["__doc__"].splitlines()[0],
-        classes=script["OPTIONS"],
-        defaults=script["DEFAULTS"],
-        adapt_defaults=script.get("adapt_defaults"),
-        pretrained_defaults=script.get("PRETRAINED_DEFAULTS", {}),
-        fields={field.name: field for field in fields},
-        presets=presets | (_PPO_PRESETS if name in ("summarize", "ppo") else {}),
-    )

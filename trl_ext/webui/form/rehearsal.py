@@ -12,8 +12,6 @@ import tempfile
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -133,7 +131,10 @@ def _build_trainer(recipe: str, options: Options, folder: Path) -> Rehearsal:
     os.chdir(folder)
     skipped = [name for name in _LEFT_OUT if options.get(name)]
     try:
-        with _flags(_without(options, *_LEFT_OUT)):
+        with tempfile.TemporaryDirectory() as scratch, script_scope():
+            config, given = Path(scratch, "config.yaml"), _without(options, *_LEFT_OUT)
+            config.write_text(write_config(given | {"output_dir": str(Path(scratch, "out"))}), encoding="utf-8")
+            sys.argv = ["rehearsal", "--config", str(config)]
             try:
                 get_recipe(recipe).main()
             except TrainerIsBuilt as built:
@@ -157,15 +158,6 @@ def _begin(trainer: Any, options: Options) -> None:
     trainer.create_scheduler(max(trainer.args.max_steps, 1000))
 
 
-@contextmanager
-def _flags(options: Options) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as scratch, script_scope():
-        config = Path(scratch, "config.yaml")
-        config.write_text(write_config(options | {"output_dir": str(Path(scratch, "out"))}), encoding="utf-8")
-        sys.argv = ["rehearsal", "--config", str(config)]
-        yield
-
-
 @cache
 def _go_without_weights() -> None:
     os.environ.update({REHEARSAL_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": ""})
@@ -174,6 +166,7 @@ def _go_without_weights() -> None:
     datasets.disable_progress_bars()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
+    # transformers loads nothing onto the meta device, and the trainers move their models off it.
     PreTrainedModel.from_pretrained = classmethod(_weightless)
     torch.nn.Module.to = lambda module, *_, **__: module  # type: ignore[assignment]
 

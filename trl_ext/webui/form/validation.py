@@ -2,9 +2,9 @@
 
 import threading
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,15 +22,14 @@ CHECKED_AT_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "
 _ONE_AT_A_TIME = threading.Lock()  # warnings are caught for the whole process
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Findings(NamedTuple):
     config: Any
     """The trainer's config, with all that it derives; None if it was refused."""
     errors: list[str]
     warnings: list[str]
 
 
-def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Verdict:
+def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Findings:
     checked = {name: value for name, value in chosen.items() if name not in CHECKED_AT_LAUNCH}
     config, errors = None, _between_classes(recipe, chosen)
     if recipe.class_of(ModelOptions) and chosen.get("model_name_or_path"):
@@ -48,7 +47,7 @@ def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Verdict:
         if config and recipe.is_ppo:
             warn_of_idle_options(config)
     notices = [str(each.message) for each in caught if issubclass(each.category, UserWarning | FutureWarning)]
-    return Verdict(config, errors, list(dict.fromkeys(notices)))
+    return Findings(config, errors, list(dict.fromkeys(notices)))
 
 
 def build(options_class: type, chosen: Options) -> Any:

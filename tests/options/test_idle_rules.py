@@ -5,10 +5,12 @@ from typing import ClassVar
 
 import pytest
 
+from trl_ext import SlateQConfig
 from trl_ext.commands.table import TRAINING
 from trl_ext.errors import UsageError, declare_flags, in_a_command
 from trl_ext.options import rules
 from trl_ext.options.rules import Reasons, Rule, Rules
+from trl_ext.scripts.model_options import ModelOptions
 
 
 @dataclass
@@ -53,8 +55,14 @@ def test_a_class_keeps_the_rules_of_its_bases_and_zero_is_a_value():
     assert refusal.value.option == "rank"
 
 
+def test_four_bit_settings_warn_without_four_bits():
+    with pytest.warns(UserWarning, match="^bnb_4bit_quant_type: no effect without load_in_4bit"):
+        ModelOptions("some/model", bnb_4bit_quant_type="fp4")
+
+
 def test_switching_off_what_is_unset_asks_for_nothing():
     rules.refuse_unsupported(Derived(compile=False))
+    assert SlateQConfig(include_num_input_tokens_seen=False).include_num_input_tokens_seen == "no"
     with pytest.raises(UsageError, match=r"^compile is not supported"):
         rules.refuse_unsupported(Derived(compile=True))
 

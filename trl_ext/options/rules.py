@@ -64,11 +64,11 @@ def group_by_need(idle: Mapping[str, str]) -> dict[str, str]:
 
 
 def _requested(config: Any) -> set[str]:
-    """Emptying an option that is unset by default asks for nothing, and Trainer does so itself."""
+    """Emptying an option that is off by default asks for nothing, and Trainer does so itself."""
 
     def is_emptied(name: str) -> bool:
         value = getattr(config, name)
-        return getattr(type(config), name, None) is None and (value is False or value in ("", [], {}))
+        return getattr(type(config), name, None) in (None, "no") and (value is False or value in ("", [], {}))
 
     return {name for name in changed_options(config) if not is_emptied(name)}
 

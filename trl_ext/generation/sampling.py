@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -175,22 +176,21 @@ def beam_search(
         settings.decoder_start_token_id = start[0]
         if length > 1:
             settings.update(forced_bos_token_id=start[1], max_new_tokens=decoding.max_new_tokens + 1)
+    limits, stops = decoding.limits(length, device), StoppingCriteriaList()
+    if decoding.stop_strings:
+        stops.append(lambda so_far, *_, **__: decoding.has_just_stopped(so_far[:, length:], 1))
     base = without_adapter_wrapper(model)
-    inherited, base.generation_config = base.generation_config, settings  # or `generate` fills the gaps from it
-    try:
-        with base.register_forward_pre_hook(_with_own_positions, with_kwargs=True) if is_plain else nullcontext():
-            limits, stops = decoding.limits(length, device), StoppingCriteriaList()
-            if decoding.stop_strings:
-                stops.append(lambda so_far, *_, **__: decoding.has_just_stopped(so_far[:, length:], 1))
-            sequences = base.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                logits_processor=limits,
-                stopping_criteria=stops,
-                synced_gpus=in_step,
-            )
-    finally:
-        base.generation_config = inherited
+    with (
+        patch.object(base, "generation_config", settings),  # or `generate` fills the gaps from the model's own
+        base.register_forward_pre_hook(_with_own_positions, with_kwargs=True) if is_plain else nullcontext(),
+    ):
+        sequences = base.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            logits_processor=limits,
+            stopping_criteria=stops,
+            synced_gpus=in_step,
+        )
     return Samples([decoding.up_to_stop(row) for row in sequences[:, length:].tolist()])
 
 

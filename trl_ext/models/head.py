@@ -1,9 +1,9 @@
 """A model's output head, taken a chunk of tokens at a time, so that no pass holds the logits of all of them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -60,8 +60,9 @@ class Head:
         """`one_pass` calls the model, and `results` before the model's wrapper is left."""
         if not self._in_chunks:
             return one_pass()
+        head = self._module
         for _ in range(2):
-            with _forward_replaced(self._module, self._forward), self._module.register_forward_hook(self._send_probe):
+            with patch.object(head, "forward", self._forward), head.register_forward_hook(self._send_probe):
                 result = one_pass()
             if self._was_right:
                 return result
@@ -132,14 +133,3 @@ def _chunk_by_chunk(of_chunk: Reduce, states: Tensor, vocabulary: int) -> tuple[
         is_redone = end < len(states) and torch.is_grad_enabled()
         results.append(checkpoint(of_chunk, *chunk, use_reentrant=False) if is_redone else of_chunk(*chunk))
     return tuple(torch.cat(each) for each in zip(*results, strict=True))
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = {"forward": module.forward} if "forward" in vars(module) else {}
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        vars(module).update(own)

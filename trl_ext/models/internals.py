@@ -4,8 +4,9 @@ Those of Trainer stand in `training/run.py`, and those of `GRPOTrainer` in `ppo/
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -50,12 +51,6 @@ def converted(model: PreTrainedModel, saved: dict[str, Tensor], is_renamed: bool
     yield from deepspeed._apply_weight_conversions_to_state_dict(model, dict(saved), conversions)
 
 
-@contextmanager
-def unpartitioned_loading() -> Iterator[None]:
+def unpartitioned_loading() -> AbstractContextManager[None]:
     """Models built inside are whole on every rank, even under ZeRO-3."""
-    config = deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed.unset_hf_deepspeed_config()
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = config
+    return patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None)

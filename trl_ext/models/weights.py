@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from accelerate import Accelerator
@@ -56,17 +57,12 @@ def shard_by_layer(model: nn.Module, accelerator: Accelerator) -> nn.Module:
     return prepare_fsdp(model, accelerator)
 
 
-@contextmanager
-def embeddings_hidden(model: nn.Module) -> Iterator[None]:
+def embeddings_hidden(model: nn.Module) -> AbstractContextManager[object]:
     """While accelerate applies FSDP2, so that it leaves the embeddings in the root group.
 
     It would shard an encoder-decoder's shared embeddings apart from their ties in both halves, which FSDP2 refuses.
     """
-    vars(model).update(get_input_embeddings=lambda: None, get_output_embeddings=lambda: None)
-    try:
-        yield
-    finally:
-        del model.get_input_embeddings, model.get_output_embeddings
+    return patch.multiple(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None)
 
 
 def read_weight(parameter: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Linear layers for the few rows of a decoding step, on a CPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +20,11 @@ _LEAST_WEIGHTS = 2**18
 def weights_first(model: nn.Module, off: SwitchedOff) -> Iterator[None]:
     """Inside, the model's large float32 linear layers multiply few rows in the faster order."""
     uses_mkl = torch.backends.mkl.is_available() and not torch.is_autocast_enabled("cpu")
-    layers = [module for module in model.modules() if uses_mkl and _is_plain_and_large(module)]
-    for layer in layers:
-        layer.forward = partial(_forward, off, layer)
-    try:
+    with ExitStack() as patches:
+        for layer in model.modules():
+            if uses_mkl and _is_plain_and_large(layer):
+                patches.enter_context(patch.object(layer, "forward", partial(_forward, off, layer)))
         yield
-    finally:
-        for layer in layers:
-            del layer.forward
 
 
 def _is_plain_and_large(module: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -122,11 +123,8 @@ class TextEncoder(nn.Module):
         return [{"input_ids": ids} for ids in tokens["input_ids"]]
 
     def _cut_at_the_start(self, tokenizer: PreTrainedTokenizerBase, *texts: list[str]) -> Mapping[str, Any]:
-        side, tokenizer.truncation_side = tokenizer.truncation_side, "left"
-        try:
+        with patch.object(tokenizer, "truncation_side", "left"):
             return tokenizer(*texts, truncation=True, max_length=self._max_length)
-        finally:
-            tokenizer.truncation_side = side
 
     def _pad(self, rows: list[_Tokens], filler: int) -> dict[str, Tensor]:
         # Some tokenizers give an empty text no token.

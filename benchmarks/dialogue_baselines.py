@@ -7,10 +7,9 @@ from random import Random
 from trl_ext.dialogue import words
 from trl_ext.dialogue.corpus import Corpus
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.environment import DialogueEnvironment, measure
+from trl_ext.dialogue.environment import DialogueEnvironment, Mishearing, measure
 from trl_ext.dialogue.goals import Errand, goal_to_json, is_satisfiable
-from trl_ext.dialogue.mishearing import Mishearing
-from trl_ext.dialogue.rules import Rules
+from trl_ext.dialogue.policy import Rules
 from trl_ext.dialogue.values import UNKNOWN
 from trl_ext.scripts.report import print_table
 

@@ -21,7 +21,7 @@ from trl_ext.generation.sampling import beam_search, can_batch_beams, left_pad, 
 from trl_ext.models import head
 from trl_ext.models.critic import NO_SEPARATE_CRITIC, build_critic
 from trl_ext.models.families import REFUSED, adapt
-from trl_ext.models.fast import encoders, products
+from trl_ext.models.fast import encoders, layers
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.loading import load_policy
 from trl_ext.models.positions import max_tokens
@@ -66,14 +66,14 @@ def decoding(**settings):
 def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off(name, monkeypatch):
     monkeypatch.setattr(encoders, "_CHUNK_TOKENS", {"cpu": 2 * len(LONG)})
     monkeypatch.setattr(head, "_LEAST_TOKENS", 16)
-    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(products, "_ROWS", range(2, 7))
+    monkeypatch.setattr(layers, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(layers, "_ROWS", range(2, 7))
     (ours, stock), uniforms = pair(name), torch.rand(6, 6, generator=torch.Generator().manual_seed(1))
     off, by_default, expected = switched_off(ours), set(switched_off(ours)), None
     for more in (set(Shortcut), set(), *({each} for each in Shortcut)):
         off.clear()
         off |= by_default | more
-        with products.weights_first(ours, off):
+        with layers.weights_first(ours, off):
             samples = sample(ours, PROMPTS, decoding(temperature=2.0), uniforms, with_logps=True)
         if expected is None:
             completions, batch = samples.completion_ids, batch_of(PROMPTS, samples.completion_ids)

@@ -11,11 +11,11 @@ from tests.processes import ROOT
 from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
+from trl_ext.dialogue.files import SAMPLE_DIR
 from trl_ext.dialogue.goals import Errand, goal_to_json
 from trl_ext.dialogue.ontology import MULTIWOZ, Ontology
-from trl_ext.dialogue.rules import Rules
+from trl_ext.dialogue.policy import Rules
 from trl_ext.dialogue.sample import sample_dialogues
-from trl_ext.dialogue.tables import SAMPLE_DIR
 from trl_ext.dialogue.words import Vocabulary
 
 RECIPE = "recipes/dialogue_ppo.py"

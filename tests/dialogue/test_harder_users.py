@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from tests.dialogue.helpers import ASKING, BOOKING, acts, follow_rules, played
 from trl_ext.dialogue import AgendaUser
-from trl_ext.dialogue.environment import DialogueEnvironment, measure, play
+from trl_ext.dialogue.environment import DialogueEnvironment, Mishearing, measure, play
 from trl_ext.dialogue.goals import goal_to_json
-from trl_ext.dialogue.mishearing import Mishearing
 from trl_ext.errors import UsageError
 
 

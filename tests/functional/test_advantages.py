@@ -7,8 +7,8 @@ from torch import tensor
 from trl_ext.functional import AdvantageInputs, register_estimator
 from trl_ext.functional.advantages import gae
 from trl_ext.functional.estimators import ESTIMATORS, estimate_advantages
-from trl_ext.functional.losses import aggregate
 from trl_ext.functional.masked import masked_whiten
+from trl_ext.ppo.loss import aggregate
 
 NAN = float("nan")
 

@@ -10,8 +10,8 @@ from trl_ext.functional import AdvantageInputs
 from trl_ext.functional.advantages import gae
 from trl_ext.functional.estimators import estimate_advantages
 from trl_ext.functional.kl import kl_estimate
-from trl_ext.functional.losses import aggregate, value_loss
 from trl_ext.functional.masked import masked_whiten
+from trl_ext.ppo.loss import aggregate, value_loss
 
 VERL = json.loads((Path(__file__).parents[1] / "fixtures" / "verl_values.json").read_text())
 GIVEN = {name: torch.tensor(value) if isinstance(value, list) else value for name, value in VERL["inputs"].items()}

@@ -8,7 +8,6 @@ from tests import tiny
 from tests.models.test_packing import COMPLETIONS, PROMPTS, model_of
 from tests.models.test_scoring import batch_of
 from trl_ext.models import head
-from trl_ext.models.fast import vocabulary
 from trl_ext.models.scoring import logits_and_states, score
 
 TEMPERATURE = 0.7
@@ -44,10 +43,10 @@ def assert_scores_among_the_candidates(model):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("model_type", vocabulary.NARROWABLE)
+@pytest.mark.parametrize("model_type", head.NARROWABLE)
 def test_a_narrowed_head_gives_the_scores_and_gradients_of_the_whole_one(model_type, monkeypatch):
     monkeypatch.setattr(head, "_LEAST_TOKENS", 5)
-    monkeypatch.setattr(head, "narrow_logits", Mock(wraps=vocabulary.narrow_logits))
+    monkeypatch.setattr(head, "narrow_logits", Mock(wraps=head.narrow_logits))
     assert_scores_among_the_candidates(model_of(model_type))
     assert head.narrow_logits.call_count > 1
 
@@ -55,7 +54,7 @@ def test_a_narrowed_head_gives_the_scores_and_gradients_of_the_whole_one(model_t
 def test_so_does_one_with_a_bias():
     model = tiny.model("llama")
     model.lm_head = torch.nn.Linear(32, len(tiny.WORDS))
-    assert vocabulary.can_narrow(model)
+    assert head.can_narrow(model)
     assert_scores_among_the_candidates(model)
 
 
@@ -68,5 +67,5 @@ def test_other_heads_run_whole_with_the_same_result(kind):
         adapter = tiny.lora("llama", init_lora_weights=False)
         adapter.target_modules = {"lm_head"}
         model = get_peft_model(tiny.model("llama"), adapter)
-    assert not vocabulary.can_narrow(model)
+    assert not head.can_narrow(model)
     assert_scores_among_the_candidates(model)

@@ -5,7 +5,7 @@ import torch
 from datasets import Dataset
 
 from tests import tiny
-from trl_ext.models.fast.activations import FusedGELU
+from trl_ext.models.fast.layers import FusedGELU
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off, uses
 
 LENGTHS = [30, 21, 33, 24]

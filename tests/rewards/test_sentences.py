@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from trl_ext.functional.credit import sentence_end_tokens
 from trl_ext.generation.episodes import Episode, Turn
-from trl_ext.generation.texts import Written, text_decoder
+from trl_ext.generation.texts import Written, sentence_end_tokens, text_decoder
 from trl_ext.rewards import split_sentences
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.rewards.instructor import Grade

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from trl_ext.dialogue.acts import Act, count_unusable, last_domain, read_acts
 from trl_ext.dialogue.database import Database
+from trl_ext.dialogue.files import find_json, load_json
 from trl_ext.dialogue.goals import Goal, goal_parts, read_goal, slots_of
-from trl_ext.dialogue.json_files import find_json, load_json
 from trl_ext.dialogue.ontology import BOOKING, Ontology
 from trl_ext.dialogue.own_domains import Usage
 from trl_ext.dialogue.values import fold

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from trl_ext.dialogue.files import read_tables
 from trl_ext.dialogue.ontology import MULTIWOZ, Domain, Ontology
 from trl_ext.dialogue.own_domains import Rows, Usage, find_domains
-from trl_ext.dialogue.tables import read_tables
 from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold, minutes, normalize
 from trl_ext.errors import UsageError, warn_once
 

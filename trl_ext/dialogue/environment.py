@@ -1,7 +1,7 @@
 """The dialogue task as an environment for `PPOTrainer`."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from random import Random
 from statistics import fmean
 from typing import Any
@@ -9,17 +9,51 @@ from typing import Any
 from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.evaluator import Evaluator
-from trl_ext.dialogue.goals import goal_from_json, vary
+from trl_ext.dialogue.goals import Goal, goal_from_json, vary
 from trl_ext.dialogue.manager import DialogueManager
-from trl_ext.dialogue.mishearing import Mishearing
-from trl_ext.dialogue.rules import Rules
+from trl_ext.dialogue.policy import Rules
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.dialogue.user import AgendaUser, User, UserTurn
+from trl_ext.dialogue.values import UNKNOWN, fold
 from trl_ext.generation.environment import Step
 
 TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
 # Success ignores precision, so without this a policy would do best to recite every fact.
 WASTE_COST = 10.0
+_SHARE_LOST = 0.5
+
+
+class Mishearing:
+    """A noisy channel between the user and the system, in place of speech recognition and language understanding.
+
+    Each act is misheard at `rate`: half of those are lost, and half are taken for another. A value becomes another
+    that its slot has in the database or in the bookings of `goals`, and a request asks for another fact. An act that
+    could be taken for no other is lost.
+    """
+
+    def __init__(self, rate: float, database: Database, goals: Iterable[Goal]) -> None:
+        values: dict[tuple[str, str], set[str]] = defaultdict(set)
+        rows = [(domain, entry.facts) for domain, entries in database.entries.items() for entry in entries]
+        for domain, row in rows + [(errand.domain, errand.booking) for goal in goals for errand in goal]:
+            for slot, value in row.items():
+                values[domain, slot].add(value)
+        self._values = {key: sorted(each - {UNKNOWN}) for key, each in values.items()}
+        self._rate, self._domains = rate, database.ontology.domains
+
+    def __call__(self, acts: Sequence[Act], random: Random) -> list[Act]:
+        heard = []
+        for act in acts:
+            if random.random() >= self._rate:
+                heard.append(act)
+            elif random.random() >= _SHARE_LOST and (others := self._others(act)):
+                heard.append(random.choice(others))
+        return heard
+
+    def _others(self, act: Act) -> list[Act]:
+        if act.intent == "Request" and act.domain in self._domains:
+            return [act._replace(slot=slot) for slot in self._domains[act.domain].facts if slot != act.slot]
+        values = self._values.get((act.domain, act.slot), ())
+        return [act._replace(value=value) for value in values if fold(value) != fold(act.value)]
 
 
 class DialogueEnvironment:

@@ -5,13 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import (
-    AutoModelForCausalLM,
-    GPT2Config,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from trl_ext.dialogue.ontology import Domain
 from trl_ext.dialogue.words import CONFIRM, Vocabulary
@@ -48,7 +42,7 @@ def has_act_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
     return tokenizer.get_vocab().keys() >= set(Vocabulary().acts) - {CONFIRM}  # which format 1 does not have
 
 
-def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers: int) -> PreTrainedModel:
+def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers: int) -> GPT2LMHeadModel:
     config = GPT2Config(
         vocab_size=len(tokenizer),
         n_positions=_POSITIONS,
@@ -63,7 +57,7 @@ def small_model(tokenizer: PreTrainedTokenizerBase, hidden_size: int, num_layers
         eos_token_id=tokenizer.eos_token_id,
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
     )
-    return AutoModelForCausalLM.from_config(config)
+    return GPT2LMHeadModel(config)
 
 
 def mark(tokenizer: PreTrainedTokenizerBase, max_new_tokens: int, own: Mapping[str, Domain]) -> None:

@@ -1,4 +1,4 @@
-"""Serving a dialogue policy."""
+"""Dialogue policies: the rules, and serving them or a trained model."""
 
 import functools
 import logging
@@ -10,14 +10,14 @@ from typing import Any, Self
 import torch
 
 from trl_ext.data.prompts import PromptEncoder
+from trl_ext.dialogue import words
 from trl_ext.dialogue.acts import Act, count_unusable, name_unusable
 from trl_ext.dialogue.corpus import Corpus, default_train_split
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.json_files import find_json
+from trl_ext.dialogue.files import find_json
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.model import own_domains, reply_length
-from trl_ext.dialogue.ontology import GENERAL
-from trl_ext.dialogue.rules import Rules
+from trl_ext.dialogue.ontology import GENERAL, Ontology
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
@@ -25,6 +25,38 @@ from trl_ext.generation.sampling import sample
 from trl_ext.models.loading import load_policy, load_tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+class Rules:
+    """The rule policy. It reads the same state text as a model, and writes the same words.
+
+    Say so if nothing matches; else answer what is asked, and book once the details are there.
+    """
+
+    def __init__(self, ontology: Ontology) -> None:
+        specs = ontology.domains.values()
+        self._questions = {spec.word("lacks", s): spec.word("request", s) for spec in specs for s in spec.details}
+        self._of_a_search = {
+            spec.word(kind, slot)
+            for spec in specs
+            if spec.key and not spec.is_train
+            for slot in spec.searchable
+            for kind in ("lacks", "told")
+        }
+
+    def __call__(self, state_text: str) -> str:
+        state = state_text.split()
+        if "matches_none" in state:
+            return words.NO_OFFER
+        asked = [each.removeprefix("asks_") for each in state if each.startswith("asks_")]
+        reply = [f"inform_{slot}" for slot in asked if slot != "ref"]
+        if "booking_ready" in state or ("booked" in state and "ref" in asked):
+            reply.append(words.BOOK)
+        elif "booking_begun" in state:
+            reply += [question for lack, question in self._questions.items() if lack in state]
+        if not reply and "offered" not in state and self._of_a_search.intersection(state):
+            reply.append("inform_name")
+        return " ".join(reply) or "more"
 
 
 class DialoguePolicy:

@@ -11,7 +11,7 @@ from trl_ext.dialogue.corpus import Dialogue, read_turns
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
 from trl_ext.dialogue.goals import Errand, Goal, goal_to_json, vary
-from trl_ext.dialogue.rules import Rules
+from trl_ext.dialogue.policy import Rules
 
 SAMPLE_SIZES = {"val": 400, "test": 200}
 

@@ -17,7 +17,10 @@ from trl_ext.functional.logits import draw
 # The `generation_kwargs` that limit which tokens may come next.
 _CONSTRAINTS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
 STOPS = ("eos_token_id", "stop_token_ids", "stop_strings")
-_OF_TOKENS = ("eos_token_id", "stop_token_ids", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+_OF_TOKENS = (
+    *("eos_token_id", "stop_token_ids", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    *("logit_bias", "allowed_token_ids"),  # vLLM's
+)
 # How deep in lists each one's numbers may lie, and an example.
 _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
     **dict.fromkeys(("min_new_tokens", "no_repeat_ngram_size"), ((0,), "3")),
@@ -40,10 +43,9 @@ def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> 
         value = given.get(name)
         if value is not None and not any(_is_numbers(value, depth) for depth in depths):
             raise UsageError(f"{option} has {name}={value!r:.60}. Give whole numbers from 0, in the form {example}.")
-    if not all(isinstance(each, str) and each for each in _flat(given.get("stop_strings"))):
-        raise UsageError(
-            f"""{option} has stop_strings={given["stop_strings"]!r:.60}. Give texts, as in ["</answer>"]."""
-        )
+    stops = given.get("stop_strings")
+    if isinstance(stops, dict) or not all(isinstance(each, str) and each for each in _flat(stops)):
+        raise UsageError(f"""{option} has stop_strings={stops!r:.60}. Give texts, as in ["</answer>"].""")
     if given.get("eos_token_id") in ([], ()) or not all(given.get("bad_words_ids") or ()):
         raise UsageError(f"{option} has an empty list in eos_token_id or bad_words_ids. Fill it, or leave it out.")
 
@@ -52,7 +54,7 @@ def check_token_ids(constraints: dict[str, Any] | None, option: str, vocabulary_
     """Refuse a token that the model cannot write, and limits that leave it none."""
     given = constraints or {}
     for name in _OF_TOKENS:
-        if strays := [token for token in _flat(given.get(name)) if token >= vocabulary_size]:
+        if strays := [token for token in _flat(given.get(name)) if int(token) >= vocabulary_size]:
             raise UsageError(
                 f"{option} has the token {strays[0]} in {name}, and the model's ids end at {vocabulary_size - 1}. "
                 "Take the ids from this model's tokenizer."
@@ -64,7 +66,7 @@ def check_token_ids(constraints: dict[str, Any] | None, option: str, vocabulary_
 
 
 def _flat(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | dict):
         return [token for each in value for token in _flat(each)]
     return [] if value is None else [value]
 

@@ -1,7 +1,7 @@
 """Completing prompts with a policy, however it is sharded. Training, evaluation and `trl-ext predict` share this."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
-from transformers import TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl.distributed import DistributedBackend
 
 from trl_ext.data.chats import end_of_turn_id
@@ -21,10 +21,11 @@ from trl_ext.generation.sampling import Samples, beam_search, can_batch_beams, s
 from trl_ext.generation.self_check import check_shortcuts
 from trl_ext.generation.texts import text_decoder
 from trl_ext.models.critic import CRITIC_PREFIX
-from trl_ext.models.fast.products import weights_first
+from trl_ext.models.fast.layers import weights_first
 from trl_ext.models.fast.shortcuts import switched_off
 from trl_ext.models.loading import Policy
 from trl_ext.models.memory import SMALLER_MODEL, advising
+from trl_ext.models.positions import decoder_start
 from trl_ext.models.ranks import on_any_rank
 from trl_ext.models.weights import gathered_for_many_passes
 
@@ -154,3 +155,22 @@ class Generator:
         uniforms = np.stack([source.random(decoding.max_new_tokens, dtype=np.float32) for source in sources])
         on_device = torch.from_numpy(uniforms).to(device)
         return sample(self.policy, prompt_ids, decoding, on_device, on_any_rank=self._in_step, **options)
+
+
+def target_ids(generator: Generator, row: Mapping[str, Any], text: str) -> list[int]:
+    """Of a row's reference."""
+    follows_text = isinstance(row["prompt"], str) and not generator.encoder.frame[-1][-1:].isspace()
+    return written_ids(generator.policy, generator.tokenizer, text, generator.stop_ids(row["prompt"])[0], follows_text)
+
+
+def written_ids(
+    model: Policy, tokenizer: PreTrainedTokenizerBase, text: str, stop_id: int, follows_text: bool
+) -> list[int]:
+    """With the stop token. Where it `follows_text`, a causal model puts a space first."""
+    if model.config.is_encoder_decoder:
+        ids: list[int] = tokenizer(text_target=text, verbose=False)["input_ids"]
+        if len(decoder_start(model)) > 1 and ids and ids[0] in tokenizer.all_special_ids:
+            ids = ids[1:]  # BART's BOS or mBART's language, in whose place the forced token stands
+    else:
+        ids = tokenizer(" " * follows_text + text, add_special_tokens=False, verbose=False)["input_ids"]
+    return ids if ids[-1:] == [stop_id] else [*ids, stop_id]

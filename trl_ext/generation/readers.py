@@ -25,13 +25,9 @@ class Reader(Protocol):
         """Go on with these rows alone; a row may be named several times."""
 
 
-class ModelReader(Reader, Protocol):
-    states: Tensor
-    """`(batch, width)`, what the last step's logits were computed from."""
-    encoder_states: Tensor | None
-
-
-def open_reader(model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False) -> ModelReader:
+def open_reader(
+    model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False
+) -> "_UncachedReader | _CachedReader":
     """For prompts padded on the left.
 
     `in_chunks` lets an encoder take several passes, which ranks that gather weights together could not agree on.
@@ -70,6 +66,7 @@ class _UncachedReader:
 
 class _CachedReader:
     states: Tensor
+    """`(batch, width)`, what the last step's logits were computed from."""
 
     def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, in_chunks: bool) -> None:
         self._model, self._ids, self._mask, self._in_chunks = model, prompt_ids, prompt_mask, in_chunks

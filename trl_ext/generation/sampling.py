@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, StoppingCriteriaList
 from trl.trainer.utils import pad
 
@@ -42,16 +41,12 @@ class Samples:
         """The results of several calls of `sample`, as those of one."""
         if len(parts) == 1:
             return parts[0]
-        states = [row for part in parts if part.encoder_states is not None for row in part.encoder_states]
-        candidates = [part.candidates for part in parts if part.candidates is not None]
-        others = [row for part in parts if part.sampler_logps is not None for row in part.sampler_logps]
-        return Samples(
-            [ids for part in parts for ids in part.completion_ids],
-            pad_sequence(states, batch_first=True) if states else None,
-            {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores},
-            torch.cat(candidates) if candidates else None,
-            pad_sequence(others, batch_first=True) if others else None,
-        )
+        padded = {}
+        for name, filler in (("encoder_states", 0), ("candidates", -1), ("sampler_logps", 0)):
+            if getattr(parts[0], name) is not None:
+                padded[name] = pad([row for part in parts for row in getattr(part, name)], filler)
+        scores = {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores}
+        return Samples([ids for part in parts for ids in part.completion_ids], scores=scores, **padded)
 
     def take(self, rows: list[int]) -> "Samples":
         tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -1,8 +1,8 @@
-"""What the policy wrote, as text."""
+"""What the policy wrote, as text, and which of its tokens ends each sentence."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +14,7 @@ Decode = Callable[[Sequence[int]], str]
 
 _THINK, _END_THINK = "<think>", "</think>"
 _TOKENS_BETWEEN_MARKS = 16
+_LONGEST_PARTIAL_CHARACTER = 3  # bytes of UTF-8, so at most that many tokens
 
 
 def text_decoder(tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int]) -> Decode:
@@ -75,3 +76,34 @@ class Written:
                 marks.append(_Mark(count, last.characters + len(added), last.tokens, len(context)))
         adds_up = self.text[marks[-1].characters :] == self._added(marks[-1], len(self.ids))
         return marks if adds_up else marks[:1]
+
+
+def sentence_end_tokens(sentences: Sequence[str], decode_first: Callable[[int], str], num_tokens: int) -> list[int]:
+    """For each sentence, the index of the token that completes its last visible character; of a blank, its last.
+
+    `decode_first(k)` is the text of the first k sampled tokens, and `sentences` join to the text of all of them.
+    The text is never tokenized again: a model may sample another split of it than the tokenizer would choose.
+    """
+    decode_first = cache(decode_first)
+
+    def has_written(count: int, text: str) -> bool:
+        # Byte-fallback tokenizers garble a whole run of bytes while its last character is incomplete.
+        for earlier in range(count, max(count - _LONGEST_PARTIAL_CHARACTER - 1, 0), -1):
+            written = decode_first(earlier)
+            if written.startswith(text):
+                return True
+            if not written.endswith("\ufffd"):
+                break
+        return False
+
+    if not "".join(sentences).strip():
+        return [num_tokens - 1] * len(sentences)
+    ends: list[int] = []
+    so_far = ""
+    for sentence in sentences:
+        so_far += sentence
+        wanted = so_far.rstrip() if sentence.strip() else so_far
+        first = ends[-1] if ends else 0
+        end = bisect_left(range(num_tokens), True, lo=first, key=lambda index: has_written(index + 1, wanted))
+        ends.append(min(end, num_tokens - 1))
+    return ends

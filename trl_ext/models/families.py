@@ -3,8 +3,8 @@
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from trl_ext.errors import UsageError, warn_once
-from trl_ext.models.fast.activations import fuse_gelu
 from trl_ext.models.fast.encoders import mask_position_bias_once
+from trl_ext.models.fast.layers import fuse_gelu
 from trl_ext.models.fast.shortcuts import SwitchedOff, switched_off
 from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
 from trl_ext.models.loading import Policy

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from trl_ext.models.fast.shortcuts import Shortcut, uses
-from trl_ext.models.fast.vocabulary import can_narrow, narrow_logits
 from trl_ext.models.loading import Policy
 from trl_ext.models.weights import is_partitioned
 
@@ -27,6 +26,8 @@ _Result = TypeVar("_Result")
 _Finish = Callable[[Tensor], Tensor]
 _FINISHES: WeakKeyDictionary[nn.Module, dict[torch.device, _Finish]] = WeakKeyDictionary()
 """What each head's model was last seen to do to its logits."""
+# Their logits are their head's output as it is. BART, for one, then adds a bias of the vocabulary's size.
+NARROWABLE = ("gpt2", "gpt_neox", "llama", "mistral", "mt5", "olmo2", "qwen2", "qwen3", "smollm3", "t5")
 
 
 def selecting_states(model: Policy, valid: Tensor, states: list[Tensor]) -> RemovableHandle:
@@ -133,3 +134,18 @@ def _chunk_by_chunk(of_chunk: Reduce, states: Tensor, vocabulary: int) -> tuple[
         is_redone = end < len(states) and torch.is_grad_enabled()
         results.append(checkpoint(of_chunk, *chunk, use_reentrant=False) if is_redone else of_chunk(*chunk))
     return tuple(torch.cat(each) for each in zip(*results, strict=True))
+
+
+def can_narrow(model: Policy) -> bool:
+    """Not with an adapter on the head, nor if it is quantized, or wrapped to run on another device."""
+    head = model.get_output_embeddings()
+    is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+    return model.config.model_type in NARROWABLE and is_plain and uses(model, Shortcut.NARROW_HEAD)
+
+
+def narrow_logits(head: nn.Linear, states: Tensor, columns: Tensor) -> Tensor:
+    """The `(positions, k)` logits of the tokens in `columns`, from `(positions, width)` states."""
+    # Positions share most of their tokens, so one product with those that occur is cheaper than one a position.
+    tokens, places = columns.unique(return_inverse=True)
+    bias = None if head.bias is None else head.bias.index_select(0, tokens)
+    return nn.functional.linear(states, head.weight.index_select(0, tokens), bias).gather(1, places)

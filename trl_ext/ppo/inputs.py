@@ -10,11 +10,11 @@ from trl.trainer.utils import get_callable_name
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
+from trl_ext.generation.decoding import check_token_ids
 from trl_ext.generation.environment import as_episode_rows, check_history
 from trl_ext.models.loading import Policy
 from trl_ext.options.rules import refuse_if_set, warn_if_set
 from trl_ext.ppo.config import PPOConfig
-from trl_ext.ppo.vllm_options import check_vllm_token_ids
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
@@ -60,7 +60,7 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
     if args.use_vllm and config.is_encoder_decoder:
         raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
     if args.use_vllm:
-        check_vllm_token_ids(args.generation_kwargs or {}, config.get_text_config(decoder=True).vocab_size)
+        check_token_ids(args.generation_kwargs, "generation_kwargs", config.get_text_config(decoder=True).vocab_size)
     check_history(has_environment and args.keep_history, config.is_encoder_decoder)
     if getattr(adapter, "is_prompt_learning", False):
         raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")

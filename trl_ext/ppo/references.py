@@ -11,9 +11,8 @@ from trl_ext.data.columns import require_texts
 from trl_ext.data.files import require_column
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
-from trl_ext.generation.generator import Generator
+from trl_ext.generation.generator import Generator, target_ids
 from trl_ext.generation.rollout import Rollout
-from trl_ext.generation.targets import target_ids
 from trl_ext.ppo.batches import take_rows, trim
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.experience import Experience

@@ -36,8 +36,7 @@ from trl_ext.ppo.experience import Experience
 from trl_ext.ppo.inputs import build_rewards, check_arguments, check_policy, check_train_dataset, check_trainable
 from trl_ext.ppo.logs import RolloutLog, Throughput
 from trl_ext.ppo.loss import PPOLoss
-from trl_ext.ppo.models import PPOModels, SyncReference
-from trl_ext.ppo.optimizer import check_optimizer, give_critic_its_group
+from trl_ext.ppo.models import PPOModels, SyncReference, check_optimizer, give_critic_its_group
 from trl_ext.ppo.own_loop import Completion
 from trl_ext.ppo.progress import Progress
 from trl_ext.ppo.references import check_references, reference_batch, with_references

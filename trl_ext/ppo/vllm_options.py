@@ -114,15 +114,6 @@ def _biases(given: dict[str, Any]) -> dict[int, float]:
     return biases | dict.fromkeys(map(int, ruled_out), _RULED_OUT)
 
 
-def check_vllm_token_ids(given: dict[str, Any], vocabulary_size: int) -> None:
-    for name in ("logit_bias", "allowed_token_ids"):
-        if strays := [token for token in given.get(name) or () if int(token) >= vocabulary_size]:
-            raise UsageError(
-                f"generation_kwargs has the token {strays[0]} in {name}, and the model's ids end at "
-                f"{vocabulary_size - 1}. Take the ids from this model's tokenizer."
-            )
-
-
 def within_vllms_context(encoder: PromptEncoder, config: "PPOConfig") -> PromptEncoder:
     """With a limit on prompts that leaves a colocated engine room for a whole completion."""
     if not (config.use_vllm and config.vllm_mode == "colocate" and config.vllm_max_model_length):

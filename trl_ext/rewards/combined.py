@@ -11,9 +11,9 @@ from torch import Tensor
 from trl.trainer.utils import get_callable_name
 
 from trl_ext.errors import UsageError
-from trl_ext.functional.credit import sentence_end_tokens
 from trl_ext.generation.episodes import Episode
 from trl_ext.generation.rollout import RewardInputs
+from trl_ext.generation.texts import sentence_end_tokens
 from trl_ext.rewards.instructor import Grade
 from trl_ext.rewards.managers import Grading, ManagedReward, Manager, grade_together
 from trl_ext.rewards.texts import RewardFunction

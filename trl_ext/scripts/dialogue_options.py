@@ -15,10 +15,9 @@ from datasets import Dataset
 from trl_ext.dialogue.acts import name_unusable
 from trl_ext.dialogue.corpus import Corpus, Dialogue, default_train_split
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.environment import WASTE_COST, DialogueEnvironment
+from trl_ext.dialogue.environment import WASTE_COST, DialogueEnvironment, Mishearing
 from trl_ext.dialogue.goals import goal_to_json
 from trl_ext.dialogue.manager import DialogueManager
-from trl_ext.dialogue.mishearing import Mishearing
 from trl_ext.dialogue.model import HEAD_SIZE
 from trl_ext.dialogue.ontology import Domain
 from trl_ext.dialogue.sample import SAMPLE_SIZES, fruitless_searches, sample_dialogues

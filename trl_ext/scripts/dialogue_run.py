@@ -13,7 +13,7 @@ from trl_ext.dialogue.corpus import Dialogue
 from trl_ext.dialogue.environment import measure
 from trl_ext.dialogue.goals import is_satisfiable
 from trl_ext.dialogue.imitation import read_record
-from trl_ext.dialogue.rules import Rules
+from trl_ext.dialogue.policy import Rules
 from trl_ext.dialogue.transcripts import transcripts
 from trl_ext.ppo.trainer import PPOTrainer
 from trl_ext.scripts.dialogue_options import DialogueTask, goal_rows

@@ -15,9 +15,8 @@ from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
-from trl_ext.generation.generator import Generator
+from trl_ext.generation.generator import Generator, target_ids
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
-from trl_ext.generation.targets import target_ids
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions

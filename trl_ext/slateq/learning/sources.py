@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from trl_ext.errors import UsageError
+from trl_ext.models.memory import fitting_in_memory
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.envs.environments import Users, random_slates
 from trl_ext.slateq.learning.replay import PrioritizedSampler, ReplayBuffer, UniformSampler
 from trl_ext.slateq.learning.state_file import check_storable
 from trl_ext.slateq.learning.steps import Batch, Steps
-from trl_ext.slateq.memory import fitting_in_memory
 from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.ranker import Ranker
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from trl_ext.errors import UsageError
+from trl_ext.models.memory import fitting_in_memory
 from trl_ext.slateq.learning.steps import Steps
 from trl_ext.slateq.logs.cells import Rows, Table, row_error
 from trl_ext.slateq.logs.records import Catalogue, Record, read_catalogue, read_records
-from trl_ext.slateq.memory import fitting_in_memory
 from trl_ext.slateq.model.observations import FEATURE_KEYS, Observation, select_rows, to_observation
 
 logger = logging.getLogger(__name__)

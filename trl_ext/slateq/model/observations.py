@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from trl_ext.errors import UsageError, did_you_mean, name_rows
+from trl_ext.slateq.model.ranker_config import RankerConfig
 
 Observation = dict[str, np.ndarray]
 
@@ -129,3 +130,30 @@ def _pad_rows(key: str, value: Any) -> tuple[np.ndarray, np.ndarray]:
     padded = np.full((len(rows), lengths.max(), *rows[0].shape[1:]), 0 if key in FEATURE_KEYS else "", rows[0].dtype)
     padded[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(rows)
     return padded, lengths
+
+
+def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any) -> Observation:
+    """The arguments of `Ranker.rank`, matched to the inputs that a ranker was trained with."""
+    if isinstance(user, str):  # one query and its candidates
+        user = [user]
+        if isinstance(candidates, list | tuple) and all(isinstance(item, str | int) for item in candidates):
+            candidates = [candidates]
+    named = _name_inputs(config, user, USER_KEYS) | _name_inputs(config, candidates, ITEM_KEYS)
+    observation = to_observation(named if mask is None else named | {"item_mask": mask})
+    for key in observation.keys() & {"user_id", "query", "item_ids"}:  # as the logs were read
+        observation[key] = np.vectorize(tidy_text if key == "query" else tidy_id, otypes=[object])(observation[key])
+    return observation
+
+
+def _name_inputs(config: RankerConfig, value: Any, side: tuple[str, ...]) -> dict[str, Any]:
+    """A bare value is the one input that its side cannot do without."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    keys = [key for key in config.inputs if key in side]
+    if value is None or not keys:
+        return {}
+    needed = [key for key in keys if key not in config.vocabulary_sizes] or keys
+    if len(needed) > 1:
+        example = ", ".join(f'"{key}": …' for key in needed)
+        raise UsageError(f"This ranker reads {' and '.join(needed)}. Pass them by name: {{{example}}}.")
+    return {needed[0]: value}

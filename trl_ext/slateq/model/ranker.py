@@ -19,9 +19,8 @@ from trl_ext.slateq.learning.losses import is_supported
 from trl_ext.slateq.model.baselines import BASELINES_FILE, Baselines
 from trl_ext.slateq.model.choice import ChoiceFunction, log_weights_of, supplied_log_weights
 from trl_ext.slateq.model.heads import Head, Standardizer, Texts
-from trl_ext.slateq.model.observations import Observation
+from trl_ext.slateq.model.observations import Observation, read_request
 from trl_ext.slateq.model.ranker_config import RankerConfig
-from trl_ext.slateq.model.requests import read_request
 from trl_ext.slateq.model.scores import Scores
 from trl_ext.slateq.model.serving import Serving
 from trl_ext.slateq.model.text import CrossEncoder, TextEncoder, add_lora, encoder_of

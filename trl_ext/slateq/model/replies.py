@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig, PreTrainedModel
 from trl.trainer.utils import pad
 
+from trl_ext.generation.generator import written_ids
 from trl_ext.generation.self_check import check_shortcuts
-from trl_ext.generation.targets import written_ids
 from trl_ext.models.families import adapt
 from trl_ext.models.positions import decoder_start, max_tokens
 from trl_ext.models.scoring import score

@@ -1,11 +1,12 @@
-"""The files of a database: one table for each domain, as `<domain>_db.json` or a spreadsheet."""
+"""A task's files: JSON, zipped or not, and a table for each domain, as `<domain>_db.json` or a spreadsheet."""
 
+import json
+import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 from trl_ext.data.files import read_table
-from trl_ext.dialogue.json_files import load_json
 from trl_ext.errors import UsageError
 
 SAMPLE_DIR = Path(__file__).parent / "sample_town"
@@ -44,3 +45,20 @@ def _taxis(content: Any, path: Path) -> list[dict[str, str]]:
     if not (cars := [f"{color} {make}" for color in colors for make in makes]):
         raise UsageError(f'{path} must hold an object with the lists "taxi_colors" and "taxi_types".')
     return [{"car": car, "phone": f"07{zlib.crc32(car.encode()) % 10**9:09d}"} for car in cars]
+
+
+def find_json(folder: Path, name: str) -> Path | None:
+    return next((path for end in (".json", ".json.zip") if (path := folder / f"{name}{end}").is_file()), None)
+
+
+def load_json(path: Path) -> Any:
+    try:
+        if path.suffix != ".zip":
+            return json.loads(path.read_bytes())
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read(path.stem))
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1][max(error.colno - 30, 0) :][:60]
+        raise UsageError(f"{path} is not plain JSON: {error}, near {line!r}. Mend it, or fetch it again.") from error
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise UsageError(f"{path} cannot be read ({error}). Mend it, or fetch it again.") from error

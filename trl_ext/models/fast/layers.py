@@ -1,4 +1,4 @@
-"""Linear layers for the few rows of a decoding step, on a CPU."""
+"""Single layers in a faster form: GELU, and linear layers for the few rows of a decoding step on a CPU."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,12 +8,33 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
 
-from trl_ext.models.fast.shortcuts import Shortcut, SwitchedOff
+from trl_ext.models.fast.shortcuts import Shortcut, SwitchedOff, switched_off
 
 # At these sizes MKL computes `weight @ rows.T` up to twice as fast as `rows @ weight.T`. At others it is no faster.
 _ROWS = range(16, 64)
 _LEAST_WEIGHTS = 2**18
+
+
+class FusedGELU(NewGELUActivation):
+    """GPT-2 and Flan-T5 spell GELU out in eight operations; PyTorch's one takes less time and memory."""
+
+    def __init__(self, switches: SwitchedOff) -> None:
+        super().__init__()
+        self._off = switches
+
+    def forward(self, input: Tensor) -> Tensor:
+        if Shortcut.FUSED_GELU in self._off:
+            return super().forward(input)
+        return nn.functional.gelu(input, approximate="tanh")
+
+
+def fuse_gelu(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, FusedGELU(switched_off(model)))
 
 
 @contextmanager

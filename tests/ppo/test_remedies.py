@@ -6,6 +6,7 @@ import torch
 from tests import tiny
 from trl_ext.errors import UsageError
 from trl_ext.evaluation import Examiner
+from trl_ext.generation.sampling import Samples
 
 REFERENCES = {"given": {"examiner": Examiner("summary")}}
 
@@ -44,6 +45,15 @@ def test_flat_groups_give_way_to_others(tmp_path, kind, options):
     assert teaches[0] < teaches[1] == 1 and tiny.logged(run, "replaced_groups") == [1 - teaches[0]]
     assert tiny.logged(run, "reward") == tiny.logged(plain, "reward")
     assert tiny.logged(run, "approx_kl")[0] < 1e-8  # each row kept its own log-probabilities, candidates and encoding
+
+
+def test_draws_whose_longest_completions_differ_are_joined():
+    """vLLM's candidates are only as wide as the longest completion of their draw."""
+    short = Samples([[4]], candidates=torch.tensor([[[4, 5]]]), sampler_logps=torch.tensor([[-1.0]]))
+    long = Samples([[6, 8]], candidates=torch.tensor([[[6, 7], [8, 9]]]), sampler_logps=torch.tensor([[-2.0, -3.0]]))
+    joined = Samples.joined([short, long])
+    assert joined.candidates.tolist() == [[[4, 5], [-1, -1]], [[6, 7], [8, 9]]]
+    assert joined.sampler_logps.tolist() == [[-1, 0], [-2, -3]] and joined.completion_ids == [[4], [6, 8]]
 
 
 @pytest.mark.parametrize(

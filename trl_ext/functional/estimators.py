@@ -123,8 +123,7 @@ def _centred_totals(inputs: AdvantageInputs) -> Tensor:
 
 @register_estimator("gae", needs_critic=True)
 def _whitened_gae(inputs: AdvantageInputs) -> Tensor:
-    if inputs.values is None:
-        raise UsageError('The estimator "gae" needs `values`.')
+    assert inputs.values is not None
     advantages, _ = gae(inputs.rewards, inputs.values, inputs.mask, inputs.discounts, inputs.lam)
     return masked_whiten(advantages, inputs.mask)
 
@@ -159,8 +158,7 @@ def _reinforce_plus_plus_baseline(inputs: AdvantageInputs) -> Tensor:
 
 @register_estimator("remax", needs_greedy=True)
 def _remax(inputs: AdvantageInputs) -> Tensor:
-    if inputs.greedy_rewards is None:
-        raise UsageError('The estimator "remax" needs `greedy_rewards`.')
+    assert inputs.greedy_rewards is not None
     return reward_to_go(inputs.rewards, inputs.mask, gamma=1.0) - inputs.greedy_rewards[:, None]
 
 

@@ -12,6 +12,7 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, PrinterCallback
 
 from tests import tiny
+from tests.models import test_merging
 from tests.slateq.helpers import make_trainer, pet_logs, text_model
 from trl_ext.errors import UsageError
 from trl_ext.ppo import Step
@@ -142,6 +143,15 @@ def test_a_half_precision_model_keeps_its_small_adapter_and_reloads_in_float32(t
     reranker(tmp_path / "run", adapted).save_model()
     merged = Ranker.from_pretrained(tmp_path / "run").text.model.transformer.h[0].attn.c_attn.weight
     torch.testing.assert_close(merged - layer.weight.float(), layer.get_delta_weight("default"), atol=1e-8, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, on adapting tied layers
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "bart"])
+def test_an_adapter_on_tied_embeddings_is_merged_and_reloads_as_it_computed(tmp_path, kind):
+    adapted = test_merging.adapted(kind, tiny.model(kind), "embeddings")
+    reranker(tmp_path, adapted).save_model()
+    loaded = Ranker.from_pretrained(tmp_path).text.model
+    torch.testing.assert_close(test_merging.logits(loaded), test_merging.logits(adapted), atol=1e-4, rtol=1e-4)
 
 
 class Bait:

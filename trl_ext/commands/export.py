@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from peft import PeftModel
 
 from trl_ext.errors import UsageError, require_flags
 from trl_ext.evaluation.report_file import report_of, store_report
-from trl_ext.models.files import find_file
+from trl_ext.models.adapters import merge_adapter
+from trl_ext.models.files import find_file, follow_umask
 from trl_ext.models.loading import load_policy, load_tokenizer
 from trl_ext.options.fields import check_options, option
 from trl_ext.options.run import CONFIG_FILE
@@ -53,10 +53,8 @@ def main() -> None:
     (options,) = parse_options(OPTIONS, {}, description=__doc__)
     name, target = options.model_name_or_path, Path(options.output_dir).resolve()
     usage = SUMMARY_DEFAULTS | as_trained(vars(options))
-    model = load_policy(name, trust_remote_code=options.trust_remote_code)
+    model = merge_adapter(load_policy(name, trust_remote_code=options.trust_remote_code))
     tokenizer = load_tokenizer(name, trust_remote_code=options.trust_remote_code)
-    if isinstance(model, PeftModel):
-        model = model.merge_and_unload(safe_merge=True)
     report = report_of(name)
     card = model_card(target.name, model, tokenizer, usage, public_report(report), license=options.license)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -71,6 +69,7 @@ def main() -> None:
         if report:
             store_report(draft, public_report(report))
         clean_settings(draft, report.get("local_names", ()))
+        follow_umask(draft)
         target.mkdir(exist_ok=True)
         for path in draft.iterdir():
             path.replace(target / path.name)

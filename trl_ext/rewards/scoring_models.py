@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
+from trl_ext.models.adapters import merge_adapter
 from trl_ext.models.classifiers import head_of, hub_options, load_classifier, saved_head
 from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.models.loading import load_tokenizer, naming_failure
@@ -129,7 +130,7 @@ class Classifier(ScoringModel):
         self._check_head(f'"{name}"', saved_head(name, **init_kwargs))
         model, missing = load_classifier(self.auto_class, name, **init_kwargs)
         if isinstance(model, PeftModel):
-            model = model.merge_and_unload()
+            model = merge_adapter(model)
             model.name_or_path = name
         return model, {"missing_keys": missing}
 

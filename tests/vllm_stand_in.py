@@ -4,6 +4,7 @@ It samples from a tiny Llama of its own, and fails where vLLM would fail or writ
 """
 
 import json
+import os
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from packaging.version import Version
 from trl.generation import vllm_client, vllm_generation
 from trl.trainer import grpo_trainer
 
@@ -38,8 +40,9 @@ class Engine:
         torch.manual_seed(seed)
         self.events, self.requests, self.loaded, self.written = [], [], [], []
         self.asleep, self.is_cache_stale = set(), False
-        runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
-        self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
+        runner = SimpleNamespace(model_runner=SimpleNamespace(model=self, reload_weights=self.reload_weights))
+        executor = SimpleNamespace(driver_worker=runner)
+        self.llm_engine = SimpleNamespace(model_executor=executor, reset_encoder_cache=lambda: None)
 
     def sleep(self, level):
         assert level == 2 and not self.asleep
@@ -59,6 +62,9 @@ class Engine:
             self.model.get_parameter(name).data.copy_(weight)
             self.loaded.append(name)
         self.is_cache_stale = True
+
+    def reload_weights(self, weights_iterator, is_checkpoint_format):
+        self.load_weights(weights_iterator)
 
     def reset_prefix_cache(self):
         self.is_cache_stale = False
@@ -111,7 +117,8 @@ class Client(vllm_client.VLLMClient):
         pass
 
     def get_server_info(self):
-        return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}}
+        model_config = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
+        return {"model_config": model_config, "lora_config": None}
 
     def update_named_params(self, metadata, named_params):
         for (announced, _, shape), (name, weight) in zip(metadata, named_params, strict=True):
@@ -120,6 +127,9 @@ class Client(vllm_client.VLLMClient):
 
     def reset_prefix_cache(self):
         self.engine.reset_prefix_cache()
+
+    def reset_encoder_cache(self):
+        pass
 
     def _post(self, url, **request):
         body = json.loads(json.dumps(request["json"]))
@@ -147,15 +157,21 @@ def _as_choice(reply, output):
     return choice | {"logprobs": {"content": content}, "sampling_mask": output.sampling_mask.token_ids}
 
 
+def _is_available(min_version="0"):
+    """From 0.33 on, TRL 1.21 hands the weights to vLLM's own transfer engines, for which nothing here stands in."""
+    return Version(min_version) < Version("0.33")
+
+
 @contextmanager
 def installed():
     names = {"LLM": Engine, "SamplingParams": sampling_params, "StructuredOutputsParams": dict, "VLLMClient": Client}
     # TRL would set RANK and its like, for which the next trainer of this process would start a process group.
-    names |= {"os": SimpleNamespace(environ={}), "ensure_master_addr_port": lambda: None}
+    names |= {"os": SimpleNamespace(environ={}, path=os.path), "ensure_master_addr_port": lambda: None}
+    names |= {"AutoConfig": SimpleNamespace(from_pretrained=lambda *_, **__: tiny.config("llama"))}  # it has no folder
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(vllm_generation, create=True, **names))
         for module in (vllm_generation, grpo_trainer):
-            stack.enter_context(patch.object(module, "is_vllm_available", return_value=True))
+            stack.enter_context(patch.object(module, "is_vllm_available", _is_available))
         yield
 
 

@@ -19,7 +19,7 @@ def defaults(config_class):
 
 def test_inherited_defaults_are_trls_but_for_two():
     ours = defaults(PPOConfig)
-    theirs = defaults(trl.GRPOConfig) | {"gradient_checkpointing": None}  # as from TRL 1.20 on
+    theirs = defaults(trl.GRPOConfig)
     assert {name for name, value in theirs.items() if ours[name] != value} == {"num_generations", "disable_dropout"}
 
 

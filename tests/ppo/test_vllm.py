@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from tests import tiny, vllm_stand_in
@@ -13,7 +14,6 @@ from tests.vllm_stand_in import engine_of, largest_gap
 from trl_ext import PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.ppo import Step
-from trl_ext.ppo.older_trl import IS_OLDER
 
 CAT, DOG, SAT = tiny.ids("cat dog sat.")
 SLEEPING, SERVER = {"vllm_enable_sleep_mode": True}, {"vllm_mode": "server"}
@@ -155,8 +155,6 @@ def test_the_seed_decides_what_it_samples(tmp_path):
 @MODES
 @pytest.mark.parametrize(("keep_history", "top_k"), [(True, 0), (True, 3), (False, 3)])
 def test_episodes_keep_vllms_probabilities_on_their_own_tokens(tmp_path, mode, keep_history, top_k):
-    if top_k and mode is SERVER and IS_OLDER:
-        pytest.skip("This TRL asks a server for no candidates.")
     options = {"keep_history": keep_history, "top_k": top_k, "num_generations": 2, "max_completion_length": 2}
     run = trained(tmp_path, given={"environment_factory": Turns}, **options, **mode)
     batch = run.batches[0]
@@ -304,3 +302,11 @@ def test_two_grammars_are_refused(tmp_path):
     options = {"generation_kwargs": {"structured_outputs": {"regex": "a"}}, "vllm_structured_outputs_regex": "b"}
     with pytest.raises(UsageError, match="Keep one of them"):
         tiny.arguments(tmp_path, use_vllm=True, top_k=3, **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, on adapting tied layers
+@pytest.mark.parametrize("layer", ["embed_tokens", "lm_head"])
+def test_an_adapter_on_one_of_two_tied_layers_is_refused(tmp_path, layer):
+    given = {"peft_config": LoraConfig(target_modules=[layer], task_type="CAUSAL_LM")}
+    with pytest.raises(UsageError, match="vLLM keeps them tied"):
+        tiny.trainer(tmp_path, tiny.model("llama", tie_word_embeddings=True), given=given, use_vllm=True)

@@ -5,18 +5,19 @@ from typing import Any
 
 from accelerate.utils import set_seed
 from datasets import Dataset
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
 from trl import GRPOTrainer
 from trl.trainer.utils import RepeatSampler
 
-from trl_ext.errors import as_usage_error
+from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.generation.episodes import Row
+from trl_ext.models.adapters import adapted_ties
 from trl_ext.models.scoring import Batch, Scores, without_adapter_wrapper
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.models import without_critic
-from trl_ext.ppo.older_trl import with_sampler_correction
 from trl_ext.training.run import RunTrainer
 
 
@@ -34,6 +35,16 @@ class _EpochSampler(RepeatSampler):
         yield from super().__iter__()
 
 
+def _refuse_adapted_ties(model: nn.Module) -> None:
+    """vLLM gets one matrix for both ends of a tie, so it would sample from another policy."""
+    is_adapted = isinstance(model, PeftModel) and adapted_ties(model)
+    if is_adapted and not getattr(model.active_peft_config, "ensure_weight_tying", False):
+        raise UsageError(
+            "The adapter changes the embeddings or the output head apart from the other, and vLLM keeps them tied. "
+            "Adapt neither, set the adapter's ensure_weight_tying, or turn use_vllm off."
+        )
+
+
 class GRPOBridge(RunTrainer, GRPOTrainer):
     """TRL keeps the set-up, the loader, the policy losses, vLLM and the trackers. A subclass gives `next_batch`."""
 
@@ -49,6 +60,7 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
         self._entropy_bonus_enabled = False  # TRL's is a mean of means
         self._sampler: _EpochSampler | None = None
         if args.use_vllm:
+            _refuse_adapted_ties(self.model)
             set_seed(args.seed, device_specific=True)  # a colocated vLLM has put its own seed everywhere
             all_weights = self.vllm_generation._iter_named_params
             self.vllm_generation._iter_named_params = lambda: without_critic(all_weights())
@@ -84,7 +96,7 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
 
     def _policy_loss(self, scores: Scores, batch: Batch) -> Tensor:
         """TRL's, under any `loss_type`. It hands its `model` to the method below alone, so the scores stand in."""
-        return self._compute_loss(scores, with_sampler_correction(batch, scores.logps, self.args))
+        return self._compute_loss(scores, batch)
 
     def _get_per_token_logps_and_entropies(self, model: Scores, *_: Any, **__: Any) -> tuple[Tensor | None, ...]:
         return model.logps, model.entropies, model.aux_loss
@@ -99,6 +111,10 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
             module.reshard()
         with overridden(self.vllm_generation._dist, **({} if sharded else {"fsdp_version": None})):
             self.vllm_generation.sync_weights()
+
+    def wake_vllms_cache(self) -> None:
+        self.vllm_generation.llm.wake_up(tags=["kv_cache"])
+        self.vllm_generation._llm_kv_cache_sleeping = False
 
     def put_vllm_to_sleep(self) -> None:
         """It gives up its weights and its cache."""

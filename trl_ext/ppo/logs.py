@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import TrainerCallback, TrainerState, TrainingArguments
-from trl.trainer.utils import nanstd
+from trl.trainer.utils import nanstd, redact_secrets
 
 from trl_ext.data.files import ROW_COLUMN
 from trl_ext.data.prompts import prompt_text
@@ -23,7 +23,6 @@ from trl_ext.generation.rollout import Rollout
 from trl_ext.models.ranks import RunningMeans
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.experience import Experience
-from trl_ext.ppo.older_trl import redact_secrets
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.training.tracking import log_table
 

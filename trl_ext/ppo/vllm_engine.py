@@ -11,7 +11,6 @@ from transformers import TrainerCallback
 from trl_ext.generation.decoding import Decoding
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.bridge import GRPOBridge
-from trl_ext.ppo.older_trl import filled_up
 from trl_ext.ppo.vllm_options import sampling_params
 
 
@@ -52,7 +51,7 @@ class VLLMEngine(TrainerCallback):
             self._trainer.send_weights_to_vllm()
             self._step_of_its_weights = step
         if sleeps:  # only now, when gathering the weights has given its memory back
-            generation.llm.wake_up(tags=["kv_cache"])
+            self._trainer.wake_vllms_cache()
         try:
             with overridden(generation, enable_sleep_mode=False):
                 yield
@@ -77,7 +76,7 @@ class VLLMEngine(TrainerCallback):
     def write(self, contexts: list[list[int]], group_size: int) -> list[list[Draw]]:
         """A completion for each context. Over all ranks, each comes `group_size` times in a row."""
         _, completions, logps, _, candidates = self._generation.generate(
-            prompts=filled_up(contexts), images=None, num_generations=group_size
+            prompts=contexts, images=None, num_generations=group_size
         )
         return [
             [

@@ -112,7 +112,7 @@ def as_usage_error() -> Iterator[None]:
     except UsageError:
         raise
     except ValueError as error:
-        raise UsageError(str(error)) from error
+        raise UsageError(str(error).replace("`", "")) from error  # TRL's names then read as flags, like ours
 
 
 @contextmanager

@@ -119,7 +119,7 @@ class GRPOBridge(RunTrainer, GRPOTrainer):
     def put_vllm_to_sleep(self) -> None:
         """It gives up its weights and its cache."""
         self.vllm_generation.llm.sleep(level=2)
-        self.vllm_generation._llm_weights_sleeping = True
+        self.vllm_generation._llm_weights_sleeping = self.vllm_generation._llm_kv_cache_sleeping = True
 
     # Logs
 

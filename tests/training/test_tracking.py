@@ -1,15 +1,21 @@
 import json
+import shlex
 import struct
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pandas
 import pytest
 import wandb
+from wandb.cli.cli import sync
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tests import tiny
 from tests.reward_training import helpers as labelled
 from trl_ext.callbacks import LearnCallback
 from trl_ext.rewards import RougeInstructor
+from trl_ext.training.tracking import start_wandb
 
 BLOCK, HEADER = 32768, 7
 
@@ -88,12 +94,32 @@ def test_without_a_login_the_run_goes_offline_says_how_to_sync_and_resumes_under
         return start(**settings)
 
     monkeypatch.setattr(wandb, "init", offline_only)
-    tiny.trained(tmp_path, report_to="wandb", save_strategy="steps", max_steps=1)
+    folder = tmp_path / "Jo's run"
+    tiny.trained(folder, report_to="wandb", save_strategy="steps", max_steps=1)
     first = wandb.run.id
     wandb.finish()
-    assert f"wandb sync {tmp_path}/wandb/offline-run-" in caplog.text
-    tiny.trained(tmp_path, report_to="wandb", resume_from_checkpoint="true")
+    (earlier,) = folder.glob("wandb/offline-run-*")
+    assert folders_to_sync(caplog) == [earlier]
+    earlier = earlier.rename(earlier.with_name(f"offline-run-20200101_000000-{first}"))  # the name counts seconds
+    tiny.trained(folder, report_to="wandb", resume_from_checkpoint="true")
     assert wandb.run.id == first
+    assert folders_to_sync(caplog) == [earlier, Path(wandb.run.dir).parent]
+
+
+def folders_to_sync(caplog):
+    """Those of the last advice, as wandb's own command line reads it."""
+    advice = [message for message in caplog.messages if "wandb sync" in message][-1]
+    return list(map(Path, sync.make_context("sync", shlex.split(advice.partition("wandb sync")[2])).params["paths"]))
+
+
+def test_whoever_wandb_counts_as_logged_in_runs_online_and_is_not_prompted(tmp_path, monkeypatch, caplog):
+    login, init = Mock(return_value=True), Mock()
+    online = SimpleNamespace(settings=SimpleNamespace(mode="online", project=None))
+    monkeypatch.setattr("trl_ext.training.tracking.wandb", Mock(run=None, setup=lambda: online, login=login, init=init))
+    start_wandb(tiny.arguments(tmp_path, report_to="wandb"), "abc")
+    login.assert_called_once_with(prompt=False, verify=False)
+    assert (init.call_args.kwargs["mode"], init.call_args.kwargs["resume"]) == (None, "allow")
+    assert "offline" not in caplog.text
 
 
 def test_a_custom_metric_that_is_no_number_is_named(tmp_path):

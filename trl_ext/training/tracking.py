@@ -1,14 +1,13 @@
 """The W&B run: offline without a login, and the same run after a resume."""
 
 import logging
-import netrc
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-from urllib.parse import urlparse
 
 import wandb
 from transformers import TrainingArguments
@@ -37,7 +36,7 @@ def _command_line(args: TrainingArguments) -> list[str]:
 
 def _start(args: TrainingArguments, run_id: str | None) -> str:
     settings = wandb.setup().settings
-    needs_login = settings.mode == "online" and not _has_login(settings)
+    needs_login = settings.mode == "online" and not wandb.login(prompt=False, verify=False)
     run = wandb.init(
         project=settings.project or ("trl_ext" if args.project == TrainingArguments.project else args.project),
         name=args.run_name,
@@ -47,10 +46,11 @@ def _start(args: TrainingArguments, run_id: str | None) -> str:
         resume="allow" if run_id and settings.mode == "online" and not needs_login else None,
     )
     if needs_login:
+        latest = Path(run.dir).parent
+        parts = sorted({latest, *latest.parent.glob(f"offline-run-*-{run.id}")})  # each resume has a folder
         logger.warning(
-            "No W&B login was found, so this run is logged offline. To upload it: wandb login && wandb sync %s%s",
-            "--append " if run_id else "",
-            Path(run.dir).parent,
+            "No W&B login was found, so this run is logged offline. To upload it: wandb login && wandb sync %s",
+            shlex.join(map(str, parts)),
         )
     return str(run.id)
 
@@ -60,16 +60,3 @@ def log_table(args: TrainingArguments, name: str, rows: Sequence[dict[str, Any]]
     if rows and "wandb" in args.report_to and wandb.run is not None:
         table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
         wandb.log({name: table}, commit=False)
-
-
-def _has_login(settings: Any) -> bool:
-    """Looks only on this machine: asking W&B itself would prompt for a key, or wait on the network."""
-    if settings.api_key or settings.identity_token_file:
-        return True
-    for path in (os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc"):
-        if path and Path(path).is_file():
-            try:
-                return netrc.netrc(path).authenticators(urlparse(settings.base_url).netloc) is not None
-            except netrc.NetrcParseError:
-                return False
-    return False

@@ -322,7 +322,6 @@ def test_any_text_survives_json_wherever_its_pieces_end(tmp_path_factory, pairs,
     parts = [json.dumps(part, indent=indent, ensure_ascii=as_ascii) for part in ([rows] if as_list else rows)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "_PIECE", piece)
-        patch.setattr(text, "_BLOCK", piece)
         patch.setattr(json_rows, "_READ_AHEAD", piece)
         assert read(tmp_path_factory.mktemp("json"), "a.json", "\n".join(parts).encode()) == rows
 

@@ -1,12 +1,10 @@
 """A text file as a stream of lines, whatever its compression, encoding and line ends."""
 
-import codecs
 import gzip
 import io
 import math
 import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -15,8 +13,8 @@ from trl_ext.data.limits import MAX_ROW_BYTES, row_too_large
 from trl_ext.errors import UsageError, warn_once
 
 _PIECE = 2**20
-_BLOCK = 2**12
-_SAMPLE = 2**14
+_SEARCHED = 2**24
+_SAMPLE, _SAMPLE_STEP = 2**14, 2**12
 _ENCODINGS = {
     "utf_8": "UTF-8",
     "cp1252": "Windows-1252",
@@ -25,6 +23,7 @@ _ENCODINGS = {
 }
 _MOST_CHAOS = 0.4  # as Windows-1252, a lone "€1,000" scores 0.3, and a lone Russian word 0.5
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how "surrogateescape" keeps a byte that it cannot decode
+_TELLING_BYTE = re.compile(rb"[^\x01-\x7f]")
 _FENCE = re.compile(r"```\w*\s*")
 
 
@@ -47,45 +46,28 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def _decoded(path: Path) -> Iterator[str]:
-    number = 1
-    try:
-        for piece in _pieces(path):
-            if "\0" in piece:
-                raise UsageError(f"{path}, line {number}, holds binary data. Save the file as UTF-8 text.")
-            if not piece.isascii() and _STRAY_BYTE.search(piece):
-                raise _not_text(path, number)
-            yield piece
-            number += piece.endswith("\n")
-    except UnicodeError as error:
-        raise _not_text(path, number) from error
-
-
-def _pieces(path: Path) -> Iterator[str]:
-    line_ends, piece = io.IncrementalNewlineDecoder(None, translate=True), ""
-    for block in chain(_blocks(path), [""]):
-        for part in io.StringIO(line_ends.decode(block, final=not block)):
-            piece += part
-            if piece.endswith("\n") or len(piece) >= _PIECE:
-                yield piece
-                piece = ""
-    if piece:
-        yield piece
-
-
-def _blocks(path: Path) -> Iterator[str]:
-    """Plain ASCII says nothing of the encoding, so the sample is taken where it ends, however late that is."""
     with path.open("rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        blocks = iter(lambda: stream.read(_BLOCK), b"")
-        for block in blocks:
-            if block.isascii() and b"\0" not in block:
-                yield block.decode("ascii")
-                continue
-            sample = block + stream.read(_SAMPLE - len(block))
-            yield from codecs.iterdecode(chain([sample], blocks), _encoding(sample, path), "surrogateescape")
+        unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        stream = io.BufferedReader(unpacked, _SEARCHED)
+        text, number = io.TextIOWrapper(stream, _encoding(stream.peek(), path), "surrogateescape"), 1
+        try:
+            while piece := text.readline(_PIECE):
+                if "\0" in piece:
+                    raise UsageError(f"{path}, line {number}, holds binary data. Save the file as UTF-8 text.")
+                if not piece.isascii() and _STRAY_BYTE.search(piece):
+                    raise _not_text(path, number)
+                yield piece
+                number += piece.endswith("\n")
+        except UnicodeError as error:
+            raise _not_text(path, number) from error
 
 
-def _encoding(sample: bytes, path: Path) -> str:
+def _encoding(head: bytes, path: Path) -> str:
+    """Plain ASCII says nothing of the encoding, so the sample is taken where it ends."""
+    if not (telling := _TELLING_BYTE.search(head)):
+        return "utf-8"
+    start = telling.start() // _SAMPLE_STEP * _SAMPLE_STEP
+    sample = head[start : start + _SAMPLE]
     if len(sample) == _SAMPLE:  # the file goes on: end where no encoding is inside a character
         sample = sample[: next((end for end in range(_SAMPLE, 0, -4) if sample[end - 2 : end].isascii()), 0)]
     # Under a threshold, or by `best()`, short valid UTF-8 such as "ε=0.1:" would lose to Windows-1252.

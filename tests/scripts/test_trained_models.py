@@ -84,8 +84,8 @@ def test_predict_adds_a_column_to_a_table_and_writes_no_formula(tmp_path, capsys
     (tmp_path / "new.csv").write_text("id;Text\n007;a\n=1+1;b\n")
     assert not predict(capsys, run, "--input_file", tmp_path / "new.csv", "--output_file", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.reader(file))
-    assert rows == [["id", "text", "prediction"], ["007", "a", SUMMARIES["a"]], ["'=1+1", "b", SUMMARIES["b"]]]
+        rows = list(csv.reader(file, delimiter=";"))
+    assert rows == [["id", "Text", "prediction"], ["007", "a", SUMMARIES["a"]], ["'=1+1", "b", SUMMARIES["b"]]]
 
 
 @pytest.mark.parametrize(

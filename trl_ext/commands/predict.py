@@ -10,22 +10,25 @@ The prompt and the decoding default to those of the model's own run. Standard ou
 import logging
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, redirect_stdout
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TextIO
+from typing import NamedTuple, TextIO
 
 from datasets import Dataset
-from tqdm import tqdm
+from tqdm import trange
 
 from trl_ext.data.columns import with_prompts
-from trl_ext.data.files import FILE_FORMS, ending_of, existing, read_table, require_column
+from trl_ext.data.csv_rows import separator_of
+from trl_ext.data.files import FILE_FORMS, ending_of, existing, read_table, require_column, rows_as_written
 from trl_ext.data.output import new_file, write_csv, write_jsonl
 from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.report_file import report_of
+from trl_ext.generation.episodes import Row
 from trl_ext.options.fields import check_options, option
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
@@ -80,6 +83,20 @@ class PredictOptions:
             if self.output_format not in _OUTPUT_FORMATS:
                 raise UsageError(f"--output_file {self.output_file} must end in .txt, .jsonl, .csv or .tsv.")
 
+    @property
+    def source(self) -> str:
+        return self.input_file or "Standard input"
+
+
+class _Input(NamedTuple):
+    table: Dataset
+    column: str
+    filled: Sequence[int]
+    """The rows that have a document. A blank line keeps its place in the output."""
+    rows: Callable[[], Iterable[Row]]
+    """The same rows as the user wrote them."""
+    separator: str = ","
+
 
 OPTIONS = (PredictOptions, ModelOptions, WarmStartConfig)
 DEFAULTS = SUMMARY_DEFAULTS | {"per_device_eval_batch_size": RUN_DEFAULTS["per_device_eval_batch_size"]}
@@ -106,7 +123,10 @@ def main() -> None:
         is_sheet = options.output_format in ("csv", "tsv")  # Excel reads UTF-8 only after a byte-order mark
         target = options.output_file
         with new_file(target, "utf-8-sig" if is_sheet else "utf-8") if target else nullcontext(stdout) as file:
-            _write(_predict(options, model, args, Path(scratch)), options.output_format, file)
+            path = existing(options.input_file) if options.input_file else _saved_stdin(Path(scratch, "standard input"))
+            is_text = options.input_format in ("lines", "document")
+            given = _read_text(path, options) if is_text else _read_table(path, options, model)
+            _write(_predict(options, model, args, given), given, options.output_format, file)
         if target:
             logger.info("The summaries are in %s", target)
 
@@ -118,27 +138,18 @@ def _as_ranked(name: str) -> Options:
     return as_ranked(replies)
 
 
-def _predict(
-    options: PredictOptions, model: ModelOptions, args: WarmStartConfig, scratch: Path
-) -> Iterator[dict[str, Any]]:
+def _predict(options: PredictOptions, model: ModelOptions, args: WarmStartConfig, given: _Input) -> Iterator[Row]:
     """Each input row with its prediction."""
-    source = options.input_file or "Standard input"
-    path = existing(options.input_file) if options.input_file else _saved_stdin(scratch / "standard input")
-    if options.input_format in ("lines", "document"):
-        table, column = _read_text(path, options.input_format == "lines", source), "document"
-        filled = [row for row, text in enumerate(table[column]) if text]  # a blank line keeps its place in the output
-    else:
-        table, column = _read_table(path, options, model, source)
-        filled = list(range(len(table)))
+    table, source = given.table, options.source
     if _PREDICTION in table.column_names and options.output_format != "txt":
         raise UsageError(f'{source} has a column "{_PREDICTION}" already. Rename it, so that both are kept.')
     tokenizer = model.tokenizer(args.trust_remote_code) if model.model_name_or_path else None
     has_chat_template = bool(tokenizer and tokenizer.chat_template)
     as_chat = has_chat_template if options.use_chat_template is None else options.use_chat_template
-    prompts = with_prompts(table.select(filled), column, source, as_chat)
+    prompts = with_prompts(table.select(given.filled), given.column, source, as_chat)
     texts = trained.load_writer(model, tokenizer, options.ranker, args).predict(prompts, source)
-    wanted = set(filled)
-    for number, row in enumerate(tqdm(table, unit="row", disable=None)):
+    wanted = set(given.filled)
+    for number, row in zip(trange(len(table), unit="row", disable=None), given.rows(), strict=True):
         yield row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
 
 
@@ -150,29 +161,33 @@ def _saved_stdin(path: Path) -> Path:
     return path
 
 
-def _read_text(path: Path, by_line: bool, source: str) -> Dataset:
-    texts = [text.strip() for text in (read_lines(path) if by_line else ["".join(read_lines(path))])]
+def _read_text(path: Path, options: PredictOptions) -> _Input:
+    lines = read_lines(path)
+    texts = [text.strip() for text in (lines if options.input_format == "lines" else ["".join(lines)])]
     if not any(texts):
-        raise UsageError(f"{source} is empty. Pass text to summarize.")
-    return Dataset.from_dict({"document": texts})
+        raise UsageError(f"{options.source} is empty. Pass text to summarize.")
+    table = Dataset.from_dict({"document": texts})
+    return _Input(table, "document", [row for row, text in enumerate(texts) if text], lambda: table)
 
 
-def _read_table(path: Path, options: PredictOptions, model: ModelOptions, source: str) -> tuple[Dataset, str]:
-    """The rows, and their column of documents."""
+def _read_table(path: Path, options: PredictOptions, model: ModelOptions) -> _Input:
     run = report_of(options.ranker) if options.ranker else report_of(model.model_name_or_path, model.model_revision)
     flags = run.get("config", {})
     of_the_run = flags.get("document_column") or flags.get("prompt_column") or "document"
     names = [options.document_column] if options.document_column else [of_the_run, "document"]
-    table = read_table(path, names, ending=options.input_format and f".{options.input_format}")
+    ending = f".{options.input_format}" if options.input_format else ending_of(path)
+    table = read_table(path, names, ending=ending)
     column = next((name for name in names if name in table.column_names), names[0])
-    require_column(table, column, source, "Pass --document_column.")
-    return table, column
+    require_column(table, column, options.source, "Pass --document_column.")
+    separator = separator_of(path, names) if ending == ".csv" and path.is_file() else ","
+    return _Input(table, column, range(len(table)), partial(rows_as_written, path, names, ending), separator)
 
 
-def _write(rows: Iterable[dict[str, Any]], output_format: str, file: TextIO) -> None:
+def _write(rows: Iterable[Row], given: _Input, output_format: str, file: TextIO) -> None:
     if output_format == "txt":
         file.writelines(" ".join(row[_PREDICTION].splitlines()) + "\n" for row in rows)
     elif output_format == "jsonl":
-        write_jsonl((row | {"format_version": _OUTPUT_VERSION} for row in rows), file)
+        write_jsonl((row | {"format_version": row.get("format_version", _OUTPUT_VERSION)} for row in rows), file)
     else:
-        write_csv(rows, file, "," if output_format == "csv" else "\t")
+        names = dict.fromkeys(name for row in given.rows() for name in row)  # a JSON key may come late
+        write_csv(rows, [*names, _PREDICTION], file, given.separator if output_format == "csv" else "\t")

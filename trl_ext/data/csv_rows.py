@@ -17,8 +17,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 
 
-def csv_rows(path: Path, expected: Collection[str], number_columns: Collection[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+def csv_rows(path: Path, expected: Collection[str], number_columns: Collection[str], as_written: bool) -> Iterator[Row]:
     header_number, dialect = _find_header(path, expected)
     if dialect["delimiter"] == "\t" and _has_bare_quotes(path, header_number, dialect):
         dialect["quoting"] = csv.QUOTE_NONE
@@ -26,15 +25,21 @@ def csv_rows(path: Path, expected: Collection[str], number_columns: Collection[s
 
     def rows() -> Iterator[Row]:
         way_out = f"Put double quotes around text that contains {dialect['delimiter']!r}."
-        return rows_under_header(_records(path, header_number, dialect), header_number, place, way_out)
+        return rows_under_header(_records(path, header_number, dialect), header_number, place, way_out, as_written)
 
     if not number_columns:
         return rows()
     return with_plain_numbers(rows, number_columns, dialect["delimiter"] != ";", place)
 
 
+def separator_of(path: Path, expected: Collection[str]) -> str:
+    """A comma for a file of one column."""
+    return str(_find_header(path, expected)[1]["delimiter"]).replace(_NO_DELIMITER, ",")
+
+
 def _find_header(path: Path, expected: Collection[str]) -> tuple[int, dict[str, Any]]:
     """The header's line, and the arguments of `csv.reader` that it points to."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     texts = list(islice(read_lines(path), SEARCHED_LINES))
 
     def split(text: str, delimiter: str) -> list[str]:

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,13 @@ def read_table(
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         raise UsageError(f"{path} cannot be read: {error}. Check that the file is whole, or save it again.") from error
     return checked_table(dataset, expected_columns, path)
+
+
+def rows_as_written(path: Path, expected_columns: Collection[str], ending: str) -> Iterator[dict[str, Any]]:
+    """The rows that `read_table` has read, with the file's own names, keys and types, and its unnamed columns."""
+    if path.is_dir() or _KINDS[ending] == "parquet":
+        return iter(read_table(path))
+    return (row.cells for row in _rows(path, _KINDS[ending], expected_columns, (), as_written=True))
 
 
 def existing(path: str | Path) -> Path:
@@ -146,15 +154,18 @@ def _read_file(path: Path, ending: str, expected: Collection[str], numbers: Coll
     kind, columns = _KINDS[ending], Columns(path)
     if kind == "parquet":
         return to_dataset(path, partial(_parquet_batches, path), kind)
+    settings = (kind, sorted(expected), sorted(numbers))
+    return to_dataset(path, lambda: columns.batches(_rows(path, kind, expected, numbers, as_written=False)), settings)
 
-    def rows() -> Iterator[Row]:
-        if kind == "xlsx":
-            from trl_ext.data.xlsx_rows import xlsx_rows  # openpyxl takes a while to import
 
-            return xlsx_rows(path, expected, numbers)
-        return csv_rows(path, expected, numbers) if kind == "csv" else json_rows(path)
+def _rows(
+    path: Path, kind: str, expected: Collection[str], numbers: Collection[str], as_written: bool
+) -> Iterator[Row]:
+    if kind == "xlsx":
+        from trl_ext.data.xlsx_rows import xlsx_rows  # openpyxl takes a while to import
 
-    return to_dataset(path, lambda: columns.batches(rows()), (kind, sorted(expected), sorted(numbers)))
+        return xlsx_rows(path, expected, numbers, as_written)
+    return csv_rows(path, expected, numbers, as_written) if kind == "csv" else json_rows(path)
 
 
 def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, count, repeat
 from typing import NamedTuple
 
 from trl_ext.data.arrow import Row
@@ -54,8 +55,13 @@ def header_fit(lines: Sequence[Line], expected: Collection[str]) -> HeaderFit:
     return max(fits, default=HeaderFit(-1, False, 0, 0))
 
 
-def rows_under_header(lines: Iterable[Line], header_number: int, place: str, too_wide: str) -> Iterator[Row]:
-    """`place` and a number name a line. `too_wide` is the way out of a row with more cells than the header."""
+def rows_under_header(
+    lines: Iterable[Line], header_number: int, place: str, too_wide: str, as_written: bool
+) -> Iterator[Row]:
+    """`place` and a number name a line. `too_wide` is the way out of a row with more cells than the header.
+
+    With `as_written`, names keep their spaces, and unnamed columns stay, under "", " ", "  " and so on.
+    """
     header: list[str] = []
     for number, cells in lines:
         if not any(map(str.strip, cells)):
@@ -63,14 +69,16 @@ def rows_under_header(lines: Iterable[Line], header_number: int, place: str, too
         if number < header_number:
             warn_once(f"{place} {number}, stands above the header, and is passed over.")
         elif not header:
-            header = _names(cells, f"{place} {number}")
-        elif any(map(str.strip, cells[len(header) :])):
-            raise UsageError(f"{place} {number}, has {len(cells)} cells under a header of {len(header)}. {too_wide}")
+            header, blanks = _names(cells, f"{place} {number}"), (" " * length for length in count())
+            written = [cell if cell.strip() else next(blanks) for cell in cells]
+        elif len(cells) > len(written) and any(map(str.strip, cells[len(header) :])):
+            raise UsageError(f"{place} {number}, has {len(cells)} cells under a header of {len(written)}. {too_wide}")
         elif len(header) > 1 and all(map(_is_named, cells, header)) and len(cells) >= len(header):
             warn_once(f"{place} {number}, repeats the header, and is passed over.")
         else:
-            named = dict(zip(header, cells + [""] * (len(header) - len(cells)), strict=False))
-            named.pop("", None)  # such as the index that pandas writes
+            named = dict(zip(written if as_written else header, chain(cells, repeat("")), strict=False))
+            if not as_written:
+                named.pop("", None)  # such as the index that pandas writes
             yield Row(number, named, sum(map(len, cells)))
 
 
@@ -82,6 +90,6 @@ def _names(cells: list[str], place: str) -> list[str]:
     names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+    if twice := [name for name, uses in Counter(names).items() if name and uses > 1]:
         raise UsageError(f'{place}, has two columns named "{twice[0]}". Rename one of them.')
     return names

@@ -1,15 +1,19 @@
 """Writing rows for a user: to a new file that is whole or absent, and never as spreadsheet formulas."""
 
-import csv
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
 from trl_ext.errors import UsageError
 
-_FORMULA_STARTS = tuple("=+-@＝＋－＠")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+# With either decimal mark, or a lone dash for "none".
+_NUMBER = re.compile(r"-| *[+-]?[$€£]?[.,]?\d([\d.,]|[ '\xa0\u202f]\d{3})*([eE][+-]?\d+)?( ?[%$€£])? *")
+# Any separator counts: a spreadsheet that splits at semicolons would else find a new cell in `a;=1+1`.
+_NEEDS_QUOTES = re.compile(r'[,;|\t\r\n"]')
 
 
 @contextmanager
@@ -37,20 +41,23 @@ def write_jsonl(rows: Iterable[Mapping[str, Any]], file: TextIO) -> None:
         file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
 
 
-def write_csv(rows: Iterable[Mapping[str, Any]], file: TextIO, delimiter: str = ",") -> None:
-    """The first row's keys are the header. Lists and objects become JSON."""
-    # Every text is quoted: a spreadsheet that splits at semicolons would else find a new cell in `a;=1+1`.
-    writer, names = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC), None
+def write_csv(rows: Iterable[Mapping[str, Any]], names: Sequence[str], file: TextIO, delimiter: str = ",") -> None:
+    """Lists and objects become JSON. A name of spaces stands for an unnamed column."""
+
+    def write(cells: Iterable[Any]) -> None:
+        file.write(delimiter.join(_cell(cell, delimiter) for cell in cells) + "\r\n")
+
+    write(name if name.strip() else "" for name in names)
     for row in rows:
-        if names is None:
-            writer.writerow(map(_cell, names := list(row)))
-        writer.writerow(_cell(row[name]) for name in names)
+        write(map(row.get, names))
 
 
-def _cell(value: Any) -> Any:
-    """An apostrophe makes a spreadsheet show as text what it would else compute."""
+def _cell(value: Any, delimiter: str) -> str:
     if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    if isinstance(value, str) and (value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    text = "" if value is None else str(value)
+    if isinstance(value, float) or _NUMBER.fullmatch(text):
+        return f'"{text}"' if delimiter in text else text
+    if _FORMULA.match(text):
+        text = f"'{text}"  # a spreadsheet then shows what it would else compute
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

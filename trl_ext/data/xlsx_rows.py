@@ -1,5 +1,6 @@
 """The rows of an Excel workbook, as the text that a CSV of it would hold."""
 
+import json
 import logging
 import re
 import warnings
@@ -30,13 +31,15 @@ class _FormulaError(str):
     """What Excel shows for a formula that failed, such as #NAME?."""
 
 
-def xlsx_rows(path: Path, expected: Collection[str], number_columns: Collection[str]) -> Iterator[Row]:
+def xlsx_rows(
+    path: Path, expected: Collection[str], number_columns: Collection[str], as_written: bool
+) -> Iterator[Row]:
     try:
         with ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
                 raise UsageError(f"{path} unpacks to over 1 GiB, the limit for a workbook. Save it as CSV.")
         with closing(_open(path, saved_values=True)) as workbook:
-            yield from _rows(workbook, path, expected, number_columns)
+            yield from _rows(workbook, path, expected, number_columns, as_written)
     except UsageError:
         raise
     except (BadZipFile, KeyError, IndexError, SyntaxError, TypeError, ValueError) as error:
@@ -48,7 +51,9 @@ def _open(path: Path, saved_values: bool) -> Any:
         return load_workbook(path, read_only=True, data_only=saved_values)
 
 
-def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collection[str]) -> Iterator[Row]:
+def _rows(
+    workbook: Any, path: Path, expected: Collection[str], numbers: Collection[str], as_written: bool
+) -> Iterator[Row]:
     sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
     fits = {sheet.title: header_fit(list(islice(_lines(sheet), SEARCHED_LINES)), expected) for sheet in sheets}
     most = max((fit.expected_names for fit in fits.values()), default=-1)
@@ -79,13 +84,16 @@ def _rows(workbook: Any, path: Path, expected: Collection[str], numbers: Collect
             yield Line(number, texts)
 
     def rows() -> Iterator[Row]:
-        return rows_under_header(lines(), -fits[title].earliness, place, "Give each column a name.")
+        return rows_under_header(lines(), -fits[title].earliness, place, "Give each column a name.", as_written)
+
+    def value(cell: str) -> str | float:
+        return json.loads(cell) if as_written and isinstance(cell, StoredNumber) else str(cell)
 
     for row in with_plain_numbers(rows, numbers, True, place):
         for name, cell in row.cells.items():
             if isinstance(cell, _FormulaError) and fold(name) in wanted:
                 raise UsageError(f'{place} {row.line}: "{name}" holds the error {cell}. Enter it again as text.')
-        yield row._replace(cells={name: str(cell) for name, cell in row.cells.items()})
+        yield row._replace(cells={name: value(cell) for name, cell in row.cells.items()})
 
 
 def _cells(sheet: Any) -> Iterator[tuple[int, Any]]:
@@ -112,5 +120,6 @@ def _text(cell: Any) -> str:
         return value.date().isoformat()
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         shows_zeros = re.fullmatch("0+", cell.number_format or "")  # 7 is shown as 007
-        return str(int(value)).zfill(len(shows_zeros[0]) if shows_zeros else 0)
+        text = str(int(value)).zfill(len(shows_zeros[0]) if shows_zeros else 0)
+        return StoredNumber(text) if text == str(int(value)) else text
     return StoredNumber(value) if isinstance(value, float) else str(value)

@@ -8,28 +8,14 @@ from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.slates import best_slate
 
 if TYPE_CHECKING:
-    from trl_ext.slateq.config import SlateQConfig
-    from trl_ext.slateq.envs.simulator import InterestEvolution
-    from trl_ext.slateq.logs.reading import read_logs
-    from trl_ext.slateq.replies.config import RerankConfig
-    from trl_ext.slateq.replies.reranker import Reranker
-    from trl_ext.slateq.replies.reward import RankerReward
-    from trl_ext.slateq.replies.trainer import RerankTrainer
-    from trl_ext.slateq.trainer import SlateQTrainer
-
-__all__ = [
-    "InterestEvolution",
-    "Ranker",
-    "RankerConfig",
-    "RankerReward",
-    "RerankConfig",
-    "RerankTrainer",
-    "Reranker",
-    "SlateQConfig",
-    "SlateQTrainer",
-    "best_slate",
-    "read_logs",
-]
+    from trl_ext.slateq.config import SlateQConfig as SlateQConfig
+    from trl_ext.slateq.envs.simulator import InterestEvolution as InterestEvolution
+    from trl_ext.slateq.logs.reading import read_logs as read_logs
+    from trl_ext.slateq.replies.config import RerankConfig as RerankConfig
+    from trl_ext.slateq.replies.reranker import Reranker as Reranker
+    from trl_ext.slateq.replies.reward import RankerReward as RankerReward
+    from trl_ext.slateq.replies.trainer import RerankTrainer as RerankTrainer
+    from trl_ext.slateq.trainer import SlateQTrainer as SlateQTrainer
 
 # Loaded on first use, so that a process that only serves imports no trainer and no simulator.
 _HOMES = {
@@ -42,6 +28,7 @@ _HOMES = {
     "SlateQTrainer": "trainer",
     "read_logs": "logs.reading",
 }
+__all__ = ["Ranker", "RankerConfig", "best_slate", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from trl_ext.dialogue.environment import DialogueEnvironment, Mishearing, measur
 from trl_ext.dialogue.goals import Errand, goal_to_json, is_satisfiable
 from trl_ext.dialogue.policy import Rules
 from trl_ext.dialogue.values import UNKNOWN
-from trl_ext.scripts.report import print_table
+from trl_ext.evaluation.report import Table
 
 METRICS = ("success_rate", "completion_rate", "booking_rate", "inform_precision", "inform_recall", "turns", "reward")
 
@@ -65,7 +65,7 @@ if __name__ == "__main__":
     environment = DialogueEnvironment(database, mishearing=noise)
     results = {name: measure(environment, write, rows) for name, write in baselines(database, 0).items()}
     table = [[name, *(result.get(metric) for metric in METRICS)] for name, result in results.items()]
-    print_table(f"{len(rows)} {options.split} goals", ["policy", *METRICS], table)
+    print(Table(f"{len(rows)} {options.split} goals", ["policy", *METRICS], table))
     unsatisfiable = [dialogue.name for dialogue in dialogues if not is_satisfiable(dialogue.goal, database)]
     print(f"The database cannot satisfy {len(unsatisfiable)} goals", *unsatisfiable)
     unknown = sum(any(asks_the_unknown(errand, database) for errand in dialogue.goal) for dialogue in dialogues)

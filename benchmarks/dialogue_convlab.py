@@ -20,7 +20,7 @@ from unittest.mock import patch
 import numpy as np
 
 from trl_ext.dialogue import DialoguePolicy
-from trl_ext.scripts.report import print_table
+from trl_ext.evaluation.report import Table
 
 MOST_TURNS = 40  # as in ConvLab-2's own evaluation; its user leaves after 20
 
@@ -95,7 +95,7 @@ def main() -> None:
                 policy = ConvLabPolicy(DialoguePolicy.from_pretrained(folder, data_dir, fallback=fallback))
                 name = f"{given}, {'with fallback' if fallback else 'alone'}"
                 rows.append([name, *play(policy, seeds, args.show_failures and not fallback)])
-    print_table(f"{args.goals} goals", ["policy", "success", "precision", "recall", "turns", "fallback"], rows)
+    print(Table(f"{args.goals} goals", ["policy", "success", "precision", "recall", "turns", "fallback"], rows))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trl_ext.evaluation.report_file import REPORT_FILE, read_report
-from trl_ext.scripts.report import print_table
+from trl_ext.evaluation.report import REPORT_FILE, Table, read_report
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 USERS = {
@@ -52,4 +51,4 @@ if __name__ == "__main__":
         if not (folder / REPORT_FILE).exists():
             train(folder, user, seed, options.data_dir)
     header = ["run", "rules", "imitation", "PPO", "with fallback", "it stepped in"]
-    print_table("Success (inform precision) on the test goals", header, [row(folder) for folder in runs])
+    print(Table("Success (inform precision) on the test goals", header, [row(folder) for folder in runs]))

@@ -5,12 +5,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from trl_ext.scripts.report import print_table
-from trl_ext.scripts.slate_run import simulator_baselines
+from trl_ext.evaluation.report import Table
 from trl_ext.slateq import InterestEvolution, best_slate
 from trl_ext.slateq.envs.environments import Users
 from trl_ext.slateq.envs.simulator import TOPIC_QUALITY
-from trl_ext.slateq.evaluation.measures import evaluate_policy
+from trl_ext.slateq.evaluation.measures import evaluate_baselines, evaluate_policy
 
 SESSIONS, USERS, BUDGET = 10_000, 2_000, 200
 REFERENCE = {
@@ -32,10 +31,10 @@ if __name__ == "__main__":
     rows = []
     for (candidates, size), reference in REFERENCE.items():
         env = InterestEvolution(USERS, candidates, size)
-        results = simulator_baselines(env, SESSIONS, seed=0)
+        results = evaluate_baselines(env, Users(env), SESSIONS, seed=0)
         policy = partial(informed_slates, env, size, results["true_quality"]["mean_return"] / BUDGET)
         results["informed"] = evaluate_policy(Users(env), policy, SESSIONS, seed=0)
         for name, result in results.items():
             mean, margin = result["mean_return"], result["mean_return_high"] - result["mean_return"]
             rows.append([f"{candidates}/{size}", name, f"{mean:.1f} ± {margin:.1f}", str(reference.get(name, ""))])
-    print_table(f"{SESSIONS} sessions each", ["candidates/slate", "policy", "mean return", "reference"], rows)
+    print(Table(f"{SESSIONS} sessions each", ["candidates/slate", "policy", "mean return", "reference"], rows))

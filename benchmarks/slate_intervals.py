@@ -14,7 +14,7 @@ import numpy as np
 from datasets import Dataset
 
 from trl_ext import SlateQConfig, SlateQTrainer
-from trl_ext.scripts.report import print_table
+from trl_ext.evaluation.report import Table
 from trl_ext.slateq import read_logs
 from trl_ext.slateq.evaluation.off_policy import has_too_little_data, off_policy_metrics
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
@@ -79,7 +79,7 @@ def main() -> None:
     lines = [line for skew in (0.0, 1.5) for line in coverage(skew, (2_000, 10_000, 30_000))]
     kinds = ("self-normalised", "doubly robust", "too little data")
     header = ["skew", "rows", *(f"{policy}: {kind}" for policy in ("ranker", "random") for kind in kinds)]
-    print_table(f"Of {TRIALS} trials, the intervals that hold the truth", header, lines)
+    print(Table(f"Of {TRIALS} trials, the intervals that hold the truth", header, lines))
 
 
 if __name__ == "__main__":

@@ -11,13 +11,12 @@ import numpy as np
 from datasets import Dataset
 
 from trl_ext import SlateQConfig, SlateQTrainer
+from trl_ext.evaluation.report import Table
 from trl_ext.options.fields import option
 from trl_ext.scripts.parsing import parse_options, run_script
-from trl_ext.scripts.report import print_table
-from trl_ext.scripts.slate_run import simulator_baselines
 from trl_ext.slateq import InterestEvolution, Ranker, read_logs
 from trl_ext.slateq.envs.environments import Environment, Users, random_slates
-from trl_ext.slateq.evaluation.measures import evaluate_policy
+from trl_ext.slateq.evaluation.measures import evaluate_baselines, evaluate_policy
 from trl_ext.slateq.learning.sources import best_slates, stream_seed
 
 FRESH_USERS = 2_000
@@ -63,15 +62,15 @@ def main() -> None:
     trainer.save_model()
 
     env, seed = InterestEvolution(FRESH_USERS), stream_seed(args.seed, "evaluation")
-    results = simulator_baselines(env, FRESH_USERS, seed)
+    results = evaluate_baselines(env, Users(env), FRESH_USERS, seed)
     policy = partial(best_slates, Ranker.from_pretrained(args.output_dir), slate_size=3)
     results["SlateQ"] = evaluate_policy(Users(env), policy, FRESH_USERS, seed)
     myopic = results["myopic"]["mean_return"]
     rows = [
         [name, f"{of['mean_return']:.1f}", f"{of['mean_return'] / myopic - 1:+.1%}"] for name, of in results.items()
     ]
-    print_table(f"Trained on {len(train)} logged slates", ["policy", "mean return", "above myopic"], rows)
-    print_table("Held-out logs", ["metric", "value"], list(trainer.measure().items()))
+    print(Table(f"Trained on {len(train)} logged slates", ["policy", "mean return", "above myopic"], rows))
+    print(Table("Held-out logs", ["metric", "value"], list(trainer.measure().items())))
 
 
 if __name__ == "__main__":

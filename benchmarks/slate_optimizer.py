@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from trl_ext.scripts.report import print_table
+from trl_ext.evaluation.report import Table
 from trl_ext.slateq import best_slate
 from trl_ext.slateq.slates import METHODS
 
@@ -31,4 +31,4 @@ if __name__ == "__main__":
         (small, value), (large, _) = measure(method, 1_000), measure(method, 10_000)
         rows.append([method, f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}", value])
     header = ["method", "ms for 1,000", "ms for 10,000", "ratio", "value at 1,000"]
-    print_table(f"{torch.get_num_threads()} threads", header, rows)
+    print(Table(f"{torch.get_num_threads()} threads", header, rows))

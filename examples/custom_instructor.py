@@ -30,16 +30,16 @@ def words_per_sentence(completions: list[Any], **columns: Any) -> list[float | N
 
 if __name__ == "__main__":
     topics = ["rain", "a train", "the harbour", "an old map", "the kitchen", "a letter", "winter", "the market"]
+    topics += ["a bridge", "the night shift", "a garden", "two sisters"]
     prompts = Dataset.from_dict({"prompt": [f"A story about {topic}." for topic in topics]})
     trainer = PPOTrainer(
         model=sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2",
         reward_funcs=[ShortSentences()],
         args=PPOConfig("runs/example", max_steps=10, max_completion_length=24, learning_rate=5e-5, save_strategy="no"),
-        train_dataset=prompts,
-        eval_dataset=prompts,
+        train_dataset=prompts.select(range(8)),
+        eval_dataset=prompts.select(range(8, 12)),
         examiner=Examiner(metrics=[words_per_sentence]),
     )
-    trainer.evaluate()
     trainer.train()
-    trainer.evaluate()
+    print(trainer.report())
     print(trainer.comparison()["gain"]["words_per_sentence"])

@@ -13,15 +13,7 @@ from trl_ext.scripts.reward_run import LabelData, train_and_judge
 from trl_ext.scripts.text_run import RUN_DEFAULTS
 
 OPTIONS = (LabelData, ModelOptions, RewardTrainingConfig)
-DEFAULTS = {
-    **RUN_DEFAULTS,
-    "model_name_or_path": "distilbert/distilbert-base-uncased",
-    "num_train_epochs": 2,
-    "learning_rate": 5e-5,
-    "warmup_steps": 0.1,
-    "train_sampling_strategy": "group_by_length",
-    "disable_dropout": False,
-}
+DEFAULTS = {**RUN_DEFAULTS, "model_name_or_path": "distilbert/distilbert-base-uncased"}
 
 
 def main() -> None:

@@ -6,23 +6,15 @@ With no arguments, distilgpt2 learns to finish the openings of film reviews on a
 """
 
 from trl_ext import PPOConfig, PPOTrainer
+from trl_ext.ppo.defaults import ON_PROMPTS
 from trl_ext.scripts.data_options import PromptData
+from trl_ext.scripts.estimator_defaults import job_defaults
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, train_and_report
 
 OPTIONS = (PromptData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
-DEFAULTS = {
-    **RUN_DEFAULTS,
-    "model_name_or_path": "distilbert/distilgpt2",
-    "max_completion_length": 64,
-    "max_steps": 160,
-    "steps_per_generation": 4,
-    "logging_steps": 4,
-    "learning_rate": 3e-5,
-    "use_kl_in_reward": True,
-    "kl_coef": 0.03,
-}
+DEFAULTS = {**RUN_DEFAULTS, **ON_PROMPTS, "model_name_or_path": "distilbert/distilgpt2"}
 SAMPLE_DEFAULTS = {
     "reward_funcs": ["distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"],
     "max_completion_length": 24,
@@ -31,9 +23,9 @@ SAMPLE_DEFAULTS = {
 
 
 def adapt_defaults(options: Options) -> Options:
-    if not (options.get("train_file") or options.get("dataset_name")):
-        return SAMPLE_DEFAULTS
-    return {"reward_funcs": []}  # the user's own prompts need the user's own reward
+    has_data = options.get("train_file") or options.get("dataset_name")
+    of_the_data: Options = {"reward_funcs": []} if has_data else SAMPLE_DEFAULTS  # own prompts need their own reward
+    return job_defaults(of_the_data | options, of_documents=False) | of_the_data
 
 
 def main() -> None:

@@ -5,34 +5,19 @@ accelerate launch recipes/summarize_ppo.py --config recipes/configs/summarize_sc
 """
 
 from trl_ext import PPOConfig, PPOTrainer
+from trl_ext.ppo.defaults import TO_SUMMARIZE
 from trl_ext.scripts.data_options import SummaryData
-from trl_ext.scripts.estimator_defaults import estimator_defaults, supervision_defaults
-from trl_ext.scripts.lengths import fit_length
-from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions, is_encoder_decoder, trains_adapter
+from trl_ext.scripts.estimator_defaults import job_defaults
+from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
 
 OPTIONS = (SummaryData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
-DEFAULTS = {
-    **RUN_DEFAULTS,
-    **SUMMARY_DEFAULTS,
-    "max_completion_length": None,  # from the references
-    "max_steps": 160,
-    "steps_per_generation": 4,
-    "num_generations": 4,
-    "logging_steps": 4,
-    "temperature": 0.5,  # at 1, samples seldom loop where greedy outputs do, and the reward never sees it
-    "top_k": 50,
-    "use_kl_in_reward": True,
-    "missing_eos_penalty": 0.3,
-}
+DEFAULTS = {**RUN_DEFAULTS, **SUMMARY_DEFAULTS, **TO_SUMMARIZE}
 
 
 def adapt_defaults(options: Options) -> Options:
-    defaults = summary_template(options) | estimator_defaults(options) | supervision_defaults(options)
-    if is_encoder_decoder(options):
-        return defaults | {"freeze_encoder": True, "learning_rate": 3e-4}
-    return defaults | {"learning_rate": 1e-4 if trains_adapter(options) else 1e-5}
+    return summary_template(options) | job_defaults(options, of_documents=True)
 
 
 def main() -> None:
@@ -46,7 +31,6 @@ def main() -> None:
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
-    fit_length(args, splits.train, data.summary_column, tokenizer)
     trainer = PPOTrainer(
         model=model.model_name_or_path,
         reward_funcs=rewards.load(data.summary_column),

@@ -6,7 +6,6 @@ trl-ext predict --ranker runs/ranker --input_file new.csv
 
 from trl_ext.models.loading import load_tokenizer
 from trl_ext.scripts.data_options import SummaryData
-from trl_ext.scripts.lengths import fit_length
 from trl_ext.scripts.model_options import ExaminerOptions, RewardOptions
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.rerank_run import SamplingModel, train_and_compare
@@ -40,7 +39,6 @@ def main() -> None:
     if model.model_revision:
         args.model_init_kwargs = {"revision": model.model_revision} | (args.model_init_kwargs or {})
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
-    fit_length(args, splits.train, data.summary_column, tokenizer)
     trainer = RerankTrainer(
         model=model.model_name_or_path,
         reward_funcs=rewards.load(data.summary_column),

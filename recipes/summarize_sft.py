@@ -4,20 +4,13 @@ accelerate launch recipes/summarize_sft.py --train_file train.jsonl --output_dir
 """
 
 from trl_ext.scripts.data_options import SummaryData
-from trl_ext.scripts.lengths import fit_length
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
 from trl_ext.scripts.parsing import Options, parse_options, run_script
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 
 OPTIONS = (SummaryData, ModelOptions, MetricOptions, WarmStartConfig)
-DEFAULTS = {
-    **RUN_DEFAULTS,
-    **SUMMARY_DEFAULTS,
-    "max_completion_length": None,  # from the references
-    "num_train_epochs": 1,
-    "learning_rate": 1e-4,
-}
+DEFAULTS = {**RUN_DEFAULTS, **SUMMARY_DEFAULTS, "max_completion_length": None}  # that comes from the references
 
 
 def adapt_defaults(options: Options) -> Options:
@@ -35,7 +28,6 @@ def main() -> None:
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
-    fit_length(args, splits.train, data.summary_column, tokenizer)
     trainer = WarmStartTrainer(
         model=model.model_name_or_path,
         args=args,

@@ -59,7 +59,7 @@ def form(**values):
     [
         ({"kl_coef": -1.5}, "--kl_coef=-1.5 is out of range"),
         ({"gamma": 2.5}, "--gamma=2.5 is out of range"),
-        ({"adv_estimator": "grpo", "num_generations": 1}, "completions. Set --num_generations to 2"),
+        ({"adv_estimator": "grpo", "num_generations": 1}, "samples. Set --num_generations to 2"),
         ({"eval_num_beams": 2, "eval_temperature": 1}, "--eval_num_beams searches and --eval_temperature samples"),
         ({"num_generations": 3, "generation_batch_size": 8}, "divisible by --num_generations"),  # TRL's own check
     ],
@@ -124,7 +124,7 @@ def test_what_a_users_reward_raised_stays(tmp_path):
 def test_a_commands_warnings_name_flags(capsys):
     def main():
         with pytest.warns(UserWarning, match="no effect") as caught:
-            parse_options([PPOConfig], {}, ["--kl_coef", "0.5"])
+            parse_options([PPOConfig], {}, ["--kl_coef", "0.5", "--use_kl_in_reward", "false"])
         print(warnings.formatwarning(caught[0].message, UserWarning, "", 0), file=sys.stderr)
         logging.getLogger("trl_ext.any").warning("%s: raise max_steps.", "top_k")
 

@@ -1,5 +1,6 @@
 import json
 import re
+from pkgutil import resolve_name
 
 import pytest
 
@@ -40,3 +41,14 @@ def test_the_web_forms_outlines_are_current():
         return found
 
     assert unfolded(form_outlines.PATH.read_text()) == unfolded(form_outlines.generate()), "Run `make records`."
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("estimator_defaults.estimator_defaults", "estimator_defaults.supervision_defaults", "lengths.fit_length"),
+        *("model_options.is_encoder_decoder", "model_options.trains_adapter", "slate_run.train_and_report"),
+    ],
+)
+def test_what_only_copies_of_earlier_recipes_import_is_still_there(name):
+    assert callable(resolve_name(f"trl_ext.scripts.{name}"))

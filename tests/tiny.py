@@ -102,7 +102,9 @@ def cat_share(completion_ids, **_):
 def arguments(output_dir, **options):
     defaults = {"max_steps": 2, "max_completion_length": 4, "learning_rate": 1e-2, "lr_scheduler_type": "constant"}
     quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "bf16": False}
-    return PPOConfig(str(output_dir), **defaults | quiet | options)
+    config = PPOConfig(str(output_dir), **defaults | quiet | options)
+    config.is_resolved = True  # values that are worked by hand need the plain defaults, and none chosen for the job
+    return config
 
 
 class Recorder(LearnCallback):

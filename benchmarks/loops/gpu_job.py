@@ -96,10 +96,12 @@ def train(given: argparse.Namespace, config: Any, lengths: Lengths, deadline: fl
         own, options["num_generations"] = {"adv_estimator": "grpo"}, work.GROUP
     prompts = random_prompts((1 + given.rounds) * work.ROLLOUT, lengths.prompt, config.vocab_size)
     is_peer, stopwatch = given.job == "peer", Stopwatch(given.result, deadline)
+    args = GRPOConfig(**options) if is_peer else PPOConfig(**options | own, max_prompt_length=lengths.prompt)
+    args.is_resolved = True  # the peer's plain defaults, for the same work
     trainer = (GRPOTrainer if is_peer else PPOTrainer)(
         random_model(config, work.DEVICE),
         stopwatch.reward,
-        GRPOConfig(**options) if is_peer else PPOConfig(**options | own, max_prompt_length=lengths.prompt),
+        args,
         train_dataset=Dataset.from_dict({"prompt": [" ".join(map(str, ids)) for ids in prompts]}),
         processing_class=number_tokenizer(config.vocab_size),
         callbacks=[stopwatch],

@@ -24,9 +24,11 @@ def same_work(given: argparse.Namespace) -> None:
     elif given.job == "causal_ppo":
         options |= {"critic_model_name_or_path": given.model, "gradient_accumulation_steps": work.STEPS}
         rewards = {"reward_funcs": work.small_reward_model(tokenizer), "reward_processing_classes": tokenizer}
+    args = PPOConfig(**work.grpo_options(given) | options)
+    args.is_resolved = True  # the peers' plain defaults, for the same work
     PPOTrainer(
         given.model,
-        args=PPOConfig(**work.grpo_options(given) | options),
+        args=args,
         train_dataset=Dataset.from_list(work.read_rows(given.rows)),
         processing_class=tokenizer,
         callbacks=[Pace(1 if given.job == "causal_ppo" else work.STEPS)],

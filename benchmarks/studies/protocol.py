@@ -73,6 +73,7 @@ def learning_curve(options: dict[str, Any], **arguments: Any) -> Result:
     """Train, and evaluate every `eval_steps`, and at the start unless the options say otherwise."""
     with tempfile.TemporaryDirectory() as folder:
         config = PPOConfig(folder, **_RUN_OPTIONS | options)
+        config.keep_model, config.is_resolved = "last", True  # an arm is its options, on the plain defaults
         trainer = PPOTrainer(args=config, **arguments)
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -136,13 +136,15 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
         words = range(len(tiny.WORDS))
         limits = {"min_new_tokens": 20} if RANK else {"suppress_tokens": [word for word in words if word != tiny.EOS]}
         options |= {"max_completion_length": 20, "generation_kwargs": limits, "eval_generation_kwargs": limits}
+    options = {"keep_model": "last"} | options
     trainer = tiny.trainer(folder / name, str(folder / kind), functions, None, [ReportRank()], given, **options)
     if own_loop:
         step_through(trainer, functions[0], json.loads((folder / f"{own_loop}.prompts.{RANK}.json").read_text()))
     else:
         PROMPTS_SEEN.clear()
         trainer.train()
-        (folder / f"{name}.prompts.{RANK}.json").write_text(json.dumps(PROMPTS_SEEN))
+        rollouts = PROMPTS_SEEN[1:-1]  # between the first and the last evaluation
+        (folder / f"{name}.prompts.{RANK}.json").write_text(json.dumps(rollouts))
     metrics = trainer.evaluate()
     trainer.save_model()
     result = {

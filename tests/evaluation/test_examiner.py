@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from tests import tiny
 from trl_ext.evaluation import Examiner
-from trl_ext.evaluation.statistics import corpus_bleu, distinct_ngrams, mean_of, paired_gain
+from trl_ext.evaluation.statistics import Examination, corpus_bleu, distinct_ngrams, mean_of
 from trl_ext.rewards import EntailmentInstructor
 from trl_ext.rewards.rouge import rouge_f1
 
@@ -20,7 +20,8 @@ REFERENCES = [["the cat sat on a mat"], ["a dog ran far from home"], ["the cat s
 
 def test_the_interval_of_a_mean_is_the_paired_t_interval():
     before, after = np.random.default_rng(0).random((2, 12))
-    gain = paired_gain(mean_of(before.tolist()), mean_of(after.tolist()))
+    then, now = (Examination(0, None, {"score": mean_of(each.tolist())}) for each in (before, after))
+    gain = now.gain_over(then, "score").as_gain()
     assert (gain["low"], gain["high"]) == pytest.approx(
         tuple(scipy.stats.ttest_rel(after, before).confidence_interval())
     )

@@ -330,6 +330,7 @@ FILES = {
     "gradient_checkpointing": CoveredBy(
         "options/test_idle.py", "test_the_earlier_name_of_activation_checkpointing_works"
     ),
+    "keep_model": CoveredBy("scripts/test_outcome.py", "test_the_last_is_kept_if_asked_and_a_rate_of_0_is_unclear"),
     "overwrite_output_dir": CoveredBy(
         "training/test_saving.py", "test_a_folder_that_holds_a_run_is_overwritten_only_when_asked"
     ),

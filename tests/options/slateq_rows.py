@@ -165,6 +165,7 @@ ROWS = {
         128,
         lambda run: run.interval < run.base.interval / 2,
     ),
+    "keep_model": CoveredBy("slateq/test_trainer.py", "test_python_reports_on_the_last_ranker_or_if_asked_on_the_best"),
 }
 ROWS |= {
     name: Refused(name not in ("dataloader_in_order", "eval_do_concat_batches"))

@@ -55,7 +55,7 @@ VLLM = {"use_vllm": True}
 @pytest.mark.parametrize(
     ("config", "options", "name", "value", "needed"),
     [
-        (PPOConfig, {}, "kl_coef", 0.1, "use_kl_in_reward"),
+        (PPOConfig, {"use_kl_in_reward": False}, "kl_coef", 0.1, "use_kl_in_reward"),
         (PPOConfig, {"use_kl_in_reward": True, "kl_coef": 0}, "kl_penalty", "kl", "kl_coef above 0"),
         (PPOConfig, {"use_kl_loss": True, "kl_loss_coef": 0}, "kl_loss_type", "k2", "kl_loss_coef above 0"),
         (PPOConfig, {"vf_coef": 0}, "critic_learning_rate", 0.1, "vf_coef above 0"),

@@ -47,7 +47,10 @@ def test_inherited_defaults_are_trls_but_for_two():
         ({"policy": "t5", "use_vllm": True}, "use_vllm does not support encoder-decoder"),
         ({"policy": "/no/such/model"}, 'model "/no/such/model" cannot be loaded'),
         ({"max_completion_length": 500}, "192 positions"),
-        ({"max_completion_length": None}, "max_completion_length=None would let an output run on"),
+        (
+            {"max_completion_length": None, "data": tiny.prompts().select_columns("prompt")},
+            "max_completion_length=None would let an output run on",
+        ),
         ({"data": tiny.prompts(5)}, "5 rows, and one rollout needs 8 prompts"),
         ({"data": Dataset.from_dict({"text": ["a"]})}, r'no column "prompt" \(it has: text\)'),
         ({"data": Dataset.from_dict({"prompt": ["a", None]})}, "prompt of row 1 is None"),

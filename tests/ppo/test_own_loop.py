@@ -204,7 +204,7 @@ def test_callbacks_evaluation_and_the_end_of_the_run_are_those_of_train(tmp_path
     cat_steps(trainer, 2)
     assert (
         " ".join(events)
-        == "train_begin epoch_begin step_end epoch_end epoch_begin step_end evaluate save epoch_end train_end"
+        == "train_begin evaluate epoch_begin step_end epoch_end epoch_begin step_end evaluate save epoch_end train_end"
     )
     assert checkpoints.resolve_resume(True, tmp_path).name == "checkpoint-2" and tiny.logged(trainer, "eval_length")
     with pytest.raises(UsageError, match="ended at step 2"):

@@ -59,7 +59,7 @@ def test_draws_whose_longest_completions_differ_are_joined():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sft_coef": 1.0}, "Pass examiner="),
+        ({"sft_coef": 1.0, "data": tiny.prompts().select_columns("prompt")}, "Pass examiner="),
         ({"sft_coef": 1.0, "given": {"examiner": Examiner("gist")}}, 'no column "gist"'),
         ({"dynamic_sampling_rounds": 1}, "Set num_generations to 2"),
         ({"dynamic_sampling_rounds": 1, "num_generations": 2, "data": tiny.prompts().to_iterable_dataset()}, "stream"),

@@ -130,7 +130,7 @@ def test_it_gets_weights_that_are_loaded_without_a_step(tmp_path):
 
     run.add_callback(SamplesAtEachSave())
     run.train()
-    assert run.state.best_global_step == 1
+    assert run.state.best_global_step == 0
     run.generate(["a"])
     assert not tiny.changed(tiny.weights(engine_of(run).model), tiny.weights(run.model))
 

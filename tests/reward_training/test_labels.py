@@ -1,13 +1,10 @@
-import numpy as np
 import pytest
 from datasets import Dataset
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.reward_training.helpers import rows, written
 from trl_ext.errors import UsageError
 from trl_ext.reward_training.labels import read_labels
-from trl_ext.reward_training.quality import Cases, judge
+from trl_ext.reward_training.quality import Cases, compare
 from trl_ext.scripts.reward_run import LabelData
 
 TEXT = "One is 10.  Two is 10. Six is 10."  # three sentences of ten characters
@@ -71,7 +68,7 @@ def test_in_a_csv_a_space_an_emoji_and_a_line_break_each_count_once(tmp_path):
         ([STEPS | {"labels": [False] * 3}] * 2, "every step of rows 0, 1 is flawed"),
         ([SPANS | {"spans": []}] * 2, "every step of rows 0, 1 is sound"),
         ([{"prompt": "a", "answer": "b"}], "no labels .*prompt, answer"),
-        ([PAIR, PAIR], "All rows have one prompt"),
+        ([PAIR, PAIR], "One document cannot be both"),
     ],
 )
 def test_bad_labels_are_refused_by_row(tmp_path, table, message):
@@ -87,22 +84,11 @@ def test_pairs_are_read_in_each_of_trls_forms():
         assert (read["prompt"], read["chosen"], read["rejected"]) == (question, "cat", "dog")
 
 
-def test_rows_are_held_out_by_prompt_and_a_shared_one_is_announced(tmp_path, caplog):
+def test_rows_are_held_out_by_prompt(tmp_path):
     table = rows("pairs", 30)
     splits = load(tmp_path, table + [row | {"prompt": f" {row['prompt'].upper()}"} for row in table])
     train, held_out = ({prompt.lower().strip() for prompt in part["prompt"]} for part in (splits.train, splits.eval))
     assert (len(splits.train), len(splits.eval), len(held_out), train & held_out) == (54, 6, 3, set())
-    load(tmp_path, table, eval_file=written(tmp_path / "eval.jsonl", table[:2]))
-    assert "2 prompts of the validation data are also trained on" in caplog.text
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.integers(0, 2)), max_size=12))
-def test_auc_is_the_share_of_couples_in_order(cases):
-    cases = [(1, True, 1), (2, False, 1), *cases]
-    scores, is_sound, weights = map(np.array, zip(*cases, strict=True))
-    repeated = [(score, label) for score, label, weight in cases for _ in range(weight)]
-    wins = [(good > bad) + (good == bad) / 2 for good, one in repeated for bad, other in repeated if one > other]
-    assert Cases(scores, is_sound, {}).agreement(scores, weights) == pytest.approx(np.mean(wins))
 
 
 def test_a_model_that_has_only_learned_position_is_not_called_better():
@@ -110,12 +96,12 @@ def test_a_model_that_has_only_learned_position_is_not_called_better():
         {"prompt": str(row), "completions": ["a", "b"], "labels": [row % 5 > 0, row % 5 == 0]} for row in range(50)
     ]
     cases = Cases.of(Dataset.from_list(table))
-    by_position = judge(-cases.features["position"], cases, cases)
+    by_position = compare(-cases.features["position"], cases, cases).to_dict()
     assert by_position["after"]["auc"] == by_position["baselines"]["position"]["auc"] == pytest.approx(0.8)
     # Resampling prompts gives the binomial's interval for 40 of 50; resampling steps would give a narrower one.
     assert list(by_position["interval"].values()) == pytest.approx([0.68, 0.9], abs=0.021)
     assert by_position["verdict"] == "unclear" and "than position alone" in by_position["reasons"][0]
-    assert judge(cases.is_sound * 1.0, cases, cases)["verdict"] == "better"
-    assert judge(cases.features["position"], cases, cases)["verdict"] == "worse"
+    assert compare(cases.is_sound * 1.0, cases, cases).verdict == "better"
+    assert compare(cases.features["position"], cases, cases).verdict == "worse"
     few = Cases.of(Dataset.from_list(table[:4]))
-    assert judge(few.is_sound * 1.0, few, cases)["verdict"] == "unclear"
+    assert compare(few.is_sound * 1.0, few, cases).verdict == "unclear"

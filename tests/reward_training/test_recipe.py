@@ -32,7 +32,7 @@ def base(folder, kind):
 
 @pytest.fixture(autouse=True)
 def _no_plot(monkeypatch):
-    monkeypatch.setattr("trl_ext.scripts.reward_run.plot_curves", lambda *_: None)
+    monkeypatch.setattr("trl_ext.training.judged.plot_curves", lambda *_: None)
 
 
 @pytest.fixture
@@ -102,17 +102,18 @@ def test_steps_are_learned_and_then_scored_on_the_same_tokens(tmp_path, trainers
     steps = [instructor.split(row["completion"]) for row in table]
     paid = torch.tensor(instructor.score_sentences([row["prompt"] for row in table], steps))
     assert sorted(seen) == sorted(trainers[0].eval_dataset["input_ids"])
-    _, margins = trainers[0]._score(trainers[0].eval_dataset, trainers[0]._held_out)
+    _, margins = trainers[0]._score(trainers[0].eval_dataset)
     assert (3 * paid).flatten().tolist() == pytest.approx(torch.tensor(margins).sigmoid().tolist(), abs=1e-4)
     is_sound = torch.tensor([row["labels"] for row in rows("steps")[:12]])
     assert paid[is_sound].min() > paid[~is_sound].max()
 
 
-def test_a_model_that_learned_nothing_gets_a_warning(tmp_path, caplog):
+def test_a_model_that_learned_nothing_gets_a_warning(tmp_path, capsys):
     table = [row | {"completions": ["a cat"] * 3, "labels": [True, True, False]} for row in rows("steps")]
     result = train(tmp_path, base(tmp_path, "bert"), table, "--max_steps", 1, *NO_PAUSES)
     assert result["verdict"] != "better" and result["baselines"]["position"]["auc"] == 1
-    assert "no better than a baseline" in caplog.text and "than position alone" in caplog.text
+    printed = capsys.readouterr().out
+    assert "before you train a policy on it" in printed and "than position alone" in printed
     folder = str(tmp_path / "reward")
     model, tokenizer = (each.from_pretrained(folder) for each in (hf.AutoModelForTokenClassification, hf.AutoTokenizer))
     assert "ProcessRewardInstructor('me/reward')" in model_card("me/reward", model, tokenizer, {}, result)
@@ -235,3 +236,10 @@ def test_the_manuals_three_commands_lead_from_labels_to_a_policy(tmp_path, monke
     assert report(Path("runs/reward"))["verdict"] == "better"
     assert report(Path("runs/policy"))["gain"]["reward"]["low"] > 0
     assert len(Path("answers.jsonl").read_text().splitlines()) == 4
+
+
+def test_prompts_on_both_sides_are_announced(tmp_path, caplog):
+    table = rows("pairs", 30)
+    shared = ["--eval_file", written(tmp_path / "eval.jsonl", table[:2]), "--max_steps", 1, *NO_PAUSES]
+    result = train(tmp_path, base(tmp_path, "bert"), table, *shared)
+    assert "2 of the 2 validation rows have a document that is trained on" in caplog.text + result["reasons"][-1]

@@ -17,7 +17,6 @@ from trl_ext.rewards import RemoteJudgeInstructor
 from trl_ext.rewards.judge_messages import judge_messages, read_score
 from trl_ext.runs.checkpoints import resolve_resume
 from trl_ext.scripts.model_options import RewardOptions
-from trl_ext.training.setups import digest
 
 KEY = "sk-made-up-0123456789"
 
@@ -167,12 +166,6 @@ def test_a_key_that_the_server_repeats_is_not_shown(server, caplog, status):
     with pytest.raises(RewardError) as raised:
         totals(judge, "cat")
     assert KEY[:8] not in caplog.text + "".join(traceback.format_exception(raised.value)) + repr(vars(judge))
-
-
-def test_a_resumed_run_may_change_the_server_but_notices_another_rubric(server, monkeypatch):
-    first = digest(judge_of(server))
-    monkeypatch.setenv("OPENAI_API_KEY", "another")
-    assert digest(judge_of(server, concurrency=2, max_unreadable=1)) == first != digest(judge_of(server, rubric="No."))
 
 
 def test_a_wrong_set_up_is_refused_at_once_without_showing_the_key(server, monkeypatch):

@@ -7,7 +7,6 @@ from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.rewards import Instructor, PrefixInstructor
 from trl_ext.rewards.steps import Steps
-from trl_ext.training.setups import digest
 
 TEXT = "a sat. b yes c ran. </s>"
 
@@ -51,7 +50,6 @@ def test_the_option_reaches_an_instructor_and_does_not_stay_on_it(tmp_path, mana
 def test_an_instructors_own_choice_stands_and_that_is_said(tmp_path):
     with pytest.warns(UserWarning, match="Numbered splits in its own way, not by step_separator"):
         assert paid(tmp_path, Numbered().split_by(separator="b"), step_separator="yes") == [0, 0, 1, 0, 0, 2, 0]
-    assert digest(Numbered().split_by("line")) != digest(Numbered().split_by("paragraph")) != digest(Numbered())
     assert PrefixInstructor(len).split_by("line").split("A. B.\nC") == ["A. B.\n", "C"]
 
 

@@ -1,29 +1,26 @@
 """The defaults that a recipe takes from its other options, and from the data."""
 
 import logging
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 import pytest
 from datasets import Dataset
+from safetensors.torch import load_file
 
 from tests import tiny
 from tests.scripts.recipes import call, inputs, report
+from trl_ext import PPOConfig, PPOTrainer
+from trl_ext.rewards import RougeInstructor
 from trl_ext.scripts.estimator_defaults import estimator_defaults, supervision_defaults
-from trl_ext.scripts.lengths import fit_length
+from trl_ext.training.summarizing import fit_to_references
 
 
 @pytest.mark.parametrize(
-    ("options", "estimator", "keeps_mask"),
-    [
-        ({"top_k": 50, "critic_model_name_or_path": None}, "sentence_rloo", True),
-        ({"top_k": 50, "use_vllm": True}, "sentence_rloo", False),
-        ({"top_k": 0, "num_generations": 1}, "gae", False),
-        ({"lam": 0}, "gae", False),
-        ({"critic_model_name_or_path": "gpt2"}, "gae", False),
-    ],
+    ("options", "keeps_mask"),
+    [({"top_k": 50}, True), ({"top_k": 50, "use_vllm": True}, False), ({"lam": 0, "num_generations": 1}, False)],
 )
-def test_a_group_is_the_baseline_unless_the_options_need_a_critic(options, estimator, keeps_mask):
-    assert estimator_defaults(options) == {"adv_estimator": estimator, "keep_sampling_mask": keeps_mask}
+def test_no_option_switches_the_estimator(options, keeps_mask):
+    assert estimator_defaults(options) == {"adv_estimator": "sentence_rloo", "keep_sampling_mask": keeps_mask}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +29,9 @@ def test_a_group_is_the_baseline_unless_the_options_need_a_critic(options, estim
 )
 def test_references_are_imitated_under_rouge_unless_the_model_comes_from_a_run(tmp_path, is_trained, rewards, weight):
     (tmp_path / ("training_config.json" if is_trained else "config.json")).write_text("{}")
-    assert supervision_defaults({"model_name_or_path": str(tmp_path), "reward_funcs": rewards}) == {"sft_coef": weight}
+    assert supervision_defaults(
+        {"model_name_or_path": str(tmp_path), **({"reward_funcs": rewards} if rewards else {})}
+    ) == {"sft_coef": weight}
 
 
 @pytest.mark.parametrize(
@@ -45,11 +44,11 @@ def test_references_are_imitated_under_rouge_unless_the_model_comes_from_a_run(t
         ([10, 400] * 10, 8, 8, "100%"),
     ],
 )
-def test_the_limit_fits_nine_references_in_ten(caplog, words, given, limit, share):
-    args = SimpleNamespace(max_completion_length=given)
+def test_the_limit_fits_nine_references_in_ten(tmp_path, caplog, words, given, limit, share):
+    args = tiny.arguments(tmp_path, max_completion_length=given)
     rows = Dataset.from_dict({"notes": [["cat " * count, "dog"] for count in words]})
     with caplog.at_level(logging.INFO, "trl_ext"):
-        fit_length(args, rows, "notes", tiny.tokenizer())
+        fit_to_references(args, rows, "notes", tiny.tokenizer())
     assert args.max_completion_length == limit and f"is {limit}; {share} of the references" in caplog.text
 
 
@@ -67,3 +66,70 @@ def test_a_run_stores_the_defaults_that_it_took_and_a_resumed_one_keeps_its_own(
     own = chosen("old", *old, "--sft_coef", 0)
     resumed = chosen("rest", "--resume_from_checkpoint", tmp_path / "old" / "checkpoint-1")
     assert resumed == own == ["gae", False, 5, 1, 0]
+
+
+def python_trainer(folder, rewards, rows, kind="t5", **options):
+    config = PPOConfig(str(folder / "python"), bf16=False, **options)
+    return PPOTrainer(str(folder / kind), rewards, config, rows.select(range(36)), rows.select(range(36, 40)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "kind", "column", "reward"),
+    [
+        ("summarize_ppo", "t5", "document", "rouge1"),
+        ("summarize_ppo", "llama", "document", "rouge1"),
+        ("rlhf_ppo", "t5", "prompt", "rouge1"),
+        ("rlhf_ppo", "gpt2", "prompt", "tests.tiny.cat_share"),
+    ],
+)
+def test_python_and_the_recipe_choose_and_print_the_same_and_learn_the_same_weights(
+    tmp_path, capsys, recipe, kind, column, reward
+):
+    model, rows = inputs(tmp_path, kind, chat=kind == "llama")[:2], tiny.prompts(40)
+    rows = rows.rename_column("prompt", column) if column != "prompt" else rows
+    for name, part in (("train", range(36)), ("eval", range(36, 40))):
+        rows.select(part).to_json(tmp_path / f"{name}.jsonl")
+    data = ["--train_file", tmp_path / "train.jsonl", "--eval_file", tmp_path / "eval.jsonl", "--reward_funcs", reward]
+    quick = ["--max_steps", 5, "--keep_model", "last", "--bf16", "false", "--report_to", "none"]
+    call(f"recipes/{recipe}.py", *model, *data, *quick, "--output_dir", tmp_path / "recipe")
+    assert "learning_rate=" in capsys.readouterr().out.partition("Chosen for the options that were not set")[2]
+
+    rewards = RougeInstructor() if reward == "rouge1" else tiny.cat_share
+    trainer = python_trainer(tmp_path, rewards, rows, kind, max_steps=5, keep_model="last")
+    assert f"learning_rate={trainer.args.learning_rate}" in capsys.readouterr().out
+    trainer.train()
+    found, wanted = trainer.report(), report(tmp_path / "recipe")
+    assert (found.verdict, found.before, found.after) == (wanted["verdict"], wanted["before"], wanted["after"])
+    config = report(tmp_path / "python")["config"]
+    assert {name for name in config if config[name] != wanted["config"][name]} <= {"output_dir", "model_init_kwargs"}
+    ours, theirs, start = (load_file(tmp_path / each / "model.safetensors") for each in ("python", "recipe", kind))
+    assert tiny.changed(start, ours) and not tiny.changed(ours, theirs)
+
+
+def test_an_option_that_is_set_stands_even_at_the_plain_default(tmp_path):
+    @dataclass
+    class Mine(PPOConfig):
+        temperature: float = 1.0
+
+    config = Mine(str(tmp_path), use_kl_in_reward=False, num_train_epochs=3, save_steps=500, lam=0.9, bf16=False)
+    config.learning_rate = 0.5
+    with pytest.warns(UserWarning, match="lam: no effect without an estimator with a critic") as said:
+        PPOTrainer(tiny.model(), RougeInstructor(), config, tiny.prompts(), processing_class=tiny.tokenizer())
+    assert (config.temperature, config.use_kl_in_reward, config.learning_rate) == (1, False, 0.5)
+    assert (config.max_steps, config.save_total_limit, config.adv_estimator) == (-1, None, "sentence_rloo")
+    assert sum("no effect" in str(each.message) for each in said) == 1
+
+
+@pytest.mark.filterwarnings("error:.*no effect")
+def test_no_warning_names_an_option_that_the_chosen_ones_make_work_or_that_was_not_set(tmp_path):
+    inputs(tmp_path)
+    assert python_trainer(tmp_path, tiny.cat_share, tiny.prompts(40), kl_coef=0.5).args.use_kl_in_reward
+    assert python_trainer(tmp_path, tiny.cat_share, tiny.prompts(40), use_kl_in_reward=False).args.kl_coef == 0.001
+
+
+def test_in_python_too_a_resumed_run_keeps_what_it_began_with(tmp_path):
+    inputs(tmp_path)
+    python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), adv_estimator="gae", max_steps=1).train()
+    resumed = python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), max_steps=2)
+    assert (resumed.train(True).global_step, resumed.args.adv_estimator) == (2, "gae")

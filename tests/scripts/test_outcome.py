@@ -6,7 +6,6 @@ import pytest
 
 from tests import processes, tiny
 from tests.scripts.recipes import QUICK, call, inputs, report
-from trl_ext.scripts.outcome import changed_outputs
 
 pytestmark = pytest.mark.slow
 
@@ -37,11 +36,11 @@ def weights(folder):
     return tiny.weights(tiny.auto_class("gpt2").from_pretrained(folder))
 
 
-def test_the_best_is_kept_beside_the_last_and_the_verdict_is_of_the_last(tmp_path, capsys):
+def test_the_best_is_kept_beside_the_last_and_the_verdict_is_of_the_kept(tmp_path, capsys):
     run = tmp_path / "run"
     call(PPO, *scripted(tmp_path, [1, 3, 2, 0, 2], "--max_steps", 3))
     result = report(run)
-    assert (result["verdict"], result["best_step"], result["last"]["folder"]) == ("worse", 1, "checkpoint-3")
+    assert (result["verdict"], result["best_step"], result["last"]["folder"]) == ("better", 1, "checkpoint-3")
     assert result["last"]["gain"]["reward"]["gain"] == pytest.approx(-1)
     assert {path.name for path in run.iterdir() if path.is_dir()} == {
         "model-at-step-0",
@@ -52,7 +51,10 @@ def test_the_best_is_kept_beside_the_last_and_the_verdict_is_of_the_last(tmp_pat
     assert not tiny.changed(weights(run), weights(run / "model-at-step-1"))
     assert tiny.changed(weights(run), weights(run / "checkpoint-3"))
     printed = capsys.readouterr().out
-    assert "Verdict: worse" in printed and "holds the model of step 1 of 3" in printed.splitlines()[-1]
+    assert all(words in printed for words in ("start, step 0", "kept, step 1", "last, step 3", "  step 1: "))
+    assert "reward rose from 1.035 at step 0 to 3.035 at step 1" in printed and "best of 3" in printed
+    assert "The last step is worse: reward fell from 1.035 at step 0 to 0.035 at step 3" in printed
+    assert "Verdict: better" in printed and "holds the model of step 1 of 3" in printed.splitlines()[-1]
 
     assert (run / "metrics.jsonl").read_text().count("eval_reward") == 4
 
@@ -69,32 +71,18 @@ def test_a_policy_that_learns_to_loop_is_worse_and_the_start_comes_back(tmp_path
     result = report(run)
     assert result["last"]["gain"]["reward"]["low"] > 0 and "outputs that loop rose" in caplog.text
     assert (result["verdict"], result["best_step"], result["after"]) == ("worse", 0, result["before"])
+    assert result["gain"] == {} and "at step 32" in result["reasons"][0]
     assert not tiny.changed(weights(run), weights(tmp_path / "gpt2"))
     assert tiny.changed(weights(run), weights(run / "model-at-step-32"))
     call("trl_ext/commands/export.py", "--model_name_or_path", run, "--output_dir", tmp_path / "out")
     card = (tmp_path / "out" / "README.md").read_text()
-    assert "Verdict on the training: worse.** This is the model from before training." in card
+    assert "Verdict: worse.** This is the model from before training." in card
 
 
 def test_the_last_is_kept_if_asked_and_a_rate_of_0_is_unclear(tmp_path, caplog):
     call(PPO, *scripted(tmp_path, [1, 3, 1], "--keep_model", "last", "--learning_rate", 0))
     result = report(tmp_path / "run")
     assert (result["verdict"], result["best_step"]) == ("unclear", 2) and "learning rate is 0" in caplog.text
-
-
-def test_changed_outputs_come_worst_first(tmp_path):
-    (tmp_path / "predictions").mkdir()
-    for step, scores in ((0, [1, 5, 3]), (7, [2, 1, None])):
-        records = [
-            {"row": row, "prediction": f"{step}", "references": ["r"], "scores": {"reward": score}, "format_version": 1}
-            for row, score in enumerate(scores)
-        ]
-        (tmp_path / "predictions" / f"eval-step-{step}.jsonl").write_text("\n".join(map(json.dumps, records)))
-    rows = changed_outputs(tmp_path, 7)
-    assert [(row["row"], row["change"], row["before"], row["after"]) for row in rows] == [
-        (1, -4, "0", "7"),
-        (0, 1, "0", "7"),
-    ]
 
 
 def test_wandb_gets_the_table_and_evaluate_takes_the_runs_columns(tmp_path):

@@ -33,6 +33,7 @@ def run(tmp_path_factory):
         "recipes/summarize_sft.py",
         *("--model_name_or_path", tiny.saved(folder / "base", tiny.model("llama"), chat=True)),
         *("--train_file", folder / "rows.csv", "--document_column", "text", "--output_dir", folder / "run"),
+        *("--eval_file", folder / "rows.csv"),
         *("--prompt_template", "c {document}", "--system_prompt", "yes", "--max_completion_length", 6),
         *("--use_peft", "--lora_modules_to_save", "lm_head", "--learning_rate", 0.02, "--max_steps", 80),
         *("--eval_strategy", "no", "--save_steps", 80, "--report_to", "none", "--bf16", "false"),
@@ -49,7 +50,7 @@ def predict(capsys, model, *flags, stdin=b""):
 
 
 def test_evaluate_repeats_the_runs_own_scores(tmp_path, run):
-    data = ["--train_file", run.parent / "rows.csv", "--document_column", "text"]
+    data = ["--eval_file", run.parent / "rows.csv", "--document_column", "text"]
     call(EVALUATE, "--model_name_or_path", run, *data, "--output_dir", tmp_path)
     assert report(tmp_path)["after"] == report(run)["after"]
     assert report(tmp_path)["config"]["prompt_template"] == "c {document}" and "before" not in report(tmp_path)

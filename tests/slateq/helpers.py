@@ -26,7 +26,9 @@ def make_trainer(folder, **settings):
         defaults |= {"learning_starts": 16, "replay_size": 256}
     if not hasattr(given.get("model"), "q_head"):
         defaults["hidden_size"] = 8
-    trainer = SlateQTrainer(args=SlateQConfig(output_dir=str(folder), **defaults | settings), **given)
+    args = SlateQConfig(output_dir=str(folder), **defaults | settings)
+    args.is_resolved = True  # values that are worked by hand need the plain defaults, and none chosen for the job
+    trainer = SlateQTrainer(args=args, **given)
     trainer.remove_callback(PrinterCallback)
     return trainer
 

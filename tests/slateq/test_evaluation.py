@@ -8,10 +8,10 @@ from datasets import Dataset
 from benchmarks.slate_click_only import APPEAL, click_only_rows
 from benchmarks.slate_offline import record_random_sessions
 from tests.slateq.helpers import make_trainer, simulator, train
+from trl_ext.evaluation.intervals import grouped_mean, self_normalized
 from trl_ext.slateq import read_logs
 from trl_ext.slateq.evaluation import orders
 from trl_ext.slateq.evaluation.baselines import fit_position_weights
-from trl_ext.slateq.evaluation.estimates import self_normalized, session_mean
 
 
 def test_ndcg_skips_rows_without_gain():
@@ -46,7 +46,7 @@ def test_no_agreeing_slate_gives_no_estimate():
 
 def test_copies_within_a_session_do_not_narrow_the_interval():
     values, session = np.random.default_rng(0).normal(size=30), np.arange(30)
-    assert session_mean(values.repeat(5), session.repeat(5))[:3] == pytest.approx(session_mean(values, session)[:3])
+    assert grouped_mean(values.repeat(5), session.repeat(5))[:3] == pytest.approx(grouped_mean(values, session)[:3])
 
 
 def test_intervals_cover_the_true_reward_95_times_in_100():

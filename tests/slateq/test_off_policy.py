@@ -4,14 +4,18 @@ from datasets import Dataset
 from scipy.stats import beta
 
 from tests.slateq.helpers import make_trainer, train
-from trl_ext.scripts.slate_report import conclusions
+from trl_ext.evaluation.intervals import grouped_mean, self_normalized
 from trl_ext.slateq import read_logs
-from trl_ext.slateq.evaluation.estimates import allow_for_rare, self_normalized, session_mean
-from trl_ext.slateq.evaluation.off_policy import _estimates
+from trl_ext.slateq.evaluation.off_policy import _estimates, allow_for_rare
+from trl_ext.slateq.evaluation.reports import report_on_logs
 
 # The good item pays 1 in nine of ten slates, and is shown in a fifth.
 GOOD = [{"slate": ["good"], "clicks": [int(n > 0)], "propensity": 0.2, "item_propensities": [0.2]} for n in range(10)]
 POOR = [{"slate": ["poor"], "clicks": [int(n < 4)], "propensity": 0.8, "item_propensities": [0.8]} for n in range(40)]
+
+
+def conclusions(ranker, metrics):
+    return report_on_logs(metrics, ranker.serving, "").to_dict()
 
 
 def test_estimates_undo_the_logging_policy(tmp_path):
@@ -58,7 +62,7 @@ def test_a_doubly_robust_estimate_by_hand():
 
 @pytest.mark.parametrize("clicks", [0, 1, 5, 500, 1000])
 def test_equally_weighted_clicks_get_the_exact_binomial_interval(clicks):
-    found = allow_for_rare(session_mean(1.0 * (np.arange(1000) < clicks), np.arange(1000)), 0, 1)
+    found = allow_for_rare(grouped_mean(1.0 * (np.arange(1000) < clicks), np.arange(1000)), 0, 1)
     exact = (
         np.nan_to_num(beta.ppf(0.025, clicks, 1001 - clicks)),
         np.nan_to_num(beta.ppf(0.975, clicks + 1, 1000 - clicks), nan=1),

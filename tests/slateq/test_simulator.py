@@ -4,11 +4,11 @@ import pytest
 
 from tests.slateq.helpers import Kiosk, kiosk, simulator
 from trl_ext.errors import UsageError
-from trl_ext.scripts.slate_run import simulator_baselines
 from trl_ext.slateq import InterestEvolution
 from trl_ext.slateq.envs.environments import Users
 from trl_ext.slateq.envs.simulator import TOPIC_QUALITY
 from trl_ext.slateq.envs.wordings import item_wordings
+from trl_ext.slateq.evaluation.measures import evaluate_baselines
 
 
 @pytest.mark.slow
@@ -17,7 +17,8 @@ from trl_ext.slateq.envs.wordings import item_wordings
     [(10, 2, (154.2, 166.0, 280.1)), (10, 3, (160.3, 167.9, 264.2)), (50, 2, (154.5, 191.3, 410.5))],
 )
 def test_fixed_policies_get_the_returns_that_they_get_in_recsim(candidates, size, figures):
-    results = simulator_baselines(InterestEvolution(400, candidates, size), sessions=400, seed=0)
+    env = InterestEvolution(400, candidates, size)
+    results = evaluate_baselines(env, Users(env), sessions=400, seed=0)
     for result, figure in zip(results.values(), figures, strict=True):
         margin = result["mean_return_high"] - result["mean_return"]
         assert abs(result["mean_return"] - figure) < 1.5 * margin < 0.11 * figure

@@ -9,6 +9,7 @@ from accelerate import DistributedType
 from peft import LoraConfig
 from transformers import TrainerCallback
 
+from tests import tiny
 from tests.slateq.helpers import (
     Batches,
     assert_same_weights,
@@ -52,9 +53,9 @@ def test_a_resumed_run_equals_one_that_never_stopped(tmp_path, settings):
 
 def test_an_environment_without_state_resumes_with_its_replay_buffer(tmp_path, caplog):
     settings = {"env": kiosk, "num_envs": 2, "save_strategy": "steps", "save_steps": 2, "logging_steps": 1}
-    shown = train(tmp_path, max_steps=2, **settings).state.log_history[1]["slates_shown"]
+    shown = tiny.logged(train(tmp_path, max_steps=2, **settings), "slates_shown")[1]
     resumed = train(tmp_path, max_steps=3, resume_from_checkpoint="true", **settings)
-    assert resumed.state.log_history[-2]["slates_shown"] == shown + 2
+    assert tiny.logged(resumed, "slates_shown")[2] == shown + 2
     assert "new sessions begin" in caplog.text
 
 
@@ -239,3 +240,16 @@ def test_a_saved_config_loads_equal(tmp_path):
     assert SlateQConfig.load(tmp_path).stored_options() == config.stored_options()
     assert not config.bf16
     assert all(field.metadata["help"] for field in fields(config) if field.name in SlateQConfig.__annotations__)
+
+
+@pytest.mark.parametrize(("keep", "step"), [({}, 3), ({"keep_model": "best"}, 2)])
+def test_python_reports_on_the_last_ranker_or_if_asked_on_the_best(tmp_path, keep, step):
+    settings = {"env": kiosk, "num_envs": 2, "eval_episodes": 4, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = make_trainer(tmp_path, max_steps=3, **settings | keep)
+    measure = trainer.measure
+    trainer.measure = lambda logs: measure(logs) | {"mean_return": [9, 1, 5, 2][trainer.weights_step]}
+    trainer.train()
+    report = trainer.report()
+    assert (report.figures["best_step"], report.before["mean_return"]) == (step, 9) and "random" in str(report)
+    assert_same_weights(trainer.model, Ranker.from_pretrained(tmp_path))
+    assert report.after["mean_return"] == [9, 1, 5, 2][step]

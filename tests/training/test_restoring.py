@@ -78,9 +78,10 @@ def test_a_resumed_run_ends_as_the_uninterrupted_one(tmp_path, family, parts):
 
 def test_the_best_checkpoint_comes_back_whole_in_the_supervised_trainer(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "max_steps": 2}
-    options |= {"metric_for_best_model": "length", "max_completion_length": 1, "learning_rate": 0.01, "bf16": False}
+    options |= {"metric_for_best_model": "first", "max_completion_length": 1, "learning_rate": 0.01, "bf16": False}
     args = WarmStartConfig(str(tmp_path / "run"), **EVERY_STEP, **options)
-    start, examiner = published(tmp_path / "start", "mixtral"), Examiner(reference_column="summary")
+    first = {"first": lambda completions, trainer_state, **_: [trainer_state.global_step == 1] * len(completions)}
+    start, examiner = published(tmp_path / "start", "mixtral"), Examiner(reference_column="summary", metrics=first)
     trainer = WarmStartTrainer(start, args, tiny.prompts(), examiner, tiny.prompts(2))
     trainer.train()
     best, last = (

@@ -103,7 +103,7 @@ def test_the_best_checkpoint_is_the_one_exported(tmp_path):
         tmp_path, rewards=reward, data=train, given={"eval_dataset": held_out}, max_steps=3, **options
     )
     run.save_model()
-    assert [folder.name for folder in checkpoints.list_checkpoints(tmp_path)] == ["checkpoint-2"]
+    assert [folder.name for folder in checkpoints.list_checkpoints(tmp_path)] == ["checkpoint-2", "checkpoint-3"]
     for name in ("model.safetensors", "critic.safetensors"):
         torch.testing.assert_close(
             load_file(tmp_path / name), load_file(tmp_path / "checkpoint-2" / name), atol=0, rtol=0
@@ -220,10 +220,9 @@ def test_resuming_nothing_is_an_error_unless_auto(tmp_path):
 def test_a_fresh_run_spares_the_users_files_and_its_own_first_evaluation(tmp_path):
     (tmp_path / "predictions").mkdir()
     (tmp_path / "predictions" / "mine.csv").write_text("mine")
-    given = {"eval_dataset": tiny.prompts(2)}
-    for overwrite, kept in ((False, "eval-step-0.jsonl"), (True, "eval-step-0-2.jsonl")):
-        run = tiny.trainer(tmp_path, given=given, overwrite_output_dir=overwrite)
-        run.evaluate()
+    for overwrite, kept in ((False, "test-step-0.jsonl"), (True, "test-step-0-2.jsonl")):
+        run = tiny.trainer(tmp_path, overwrite_output_dir=overwrite)
+        run.evaluate(tiny.prompts(2), metric_key_prefix="test")
         run.train()
         assert {path.name for path in (tmp_path / "predictions").iterdir()} == {"mine.csv", kept}
 
@@ -246,13 +245,13 @@ def test_changed_learning_rates_apply_on_resume_and_are_listed(tmp_path, caplog)
     assert "learning_rate from 0.01 to 0.0001" in caplog.text
 
 
-def test_resuming_on_other_data_is_refused_or_reports_no_gain(tmp_path):
+def test_resuming_on_other_data_is_refused_unless_asked_for(tmp_path):
     options = {"eval_on_start": True, "resume_from_checkpoint": "auto"}
     with_checkpoints(tmp_path, given={"eval_dataset": tiny.prompts(3)}, **options)
     options |= {"max_steps": 3, "data": tiny.prompts(17), "given": {"eval_dataset": tiny.prompts(4).select([1, 2, 3])}}
     with pytest.raises(ValueError, match="trained on other rows"):
         tiny.trained(tmp_path, **options)
-    assert tiny.trained(tmp_path, ignore_data_skip=True, **options).comparison().keys() == {"after", "not_compared"}
+    assert tiny.trained(tmp_path, ignore_data_skip=True, **options).state.global_step == 3
 
 
 def test_resuming_an_earlier_checkpoint_in_place_sets_the_later_ones_aside(tmp_path):

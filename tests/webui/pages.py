@@ -89,6 +89,7 @@ def tiny_inputs(folder, header=("document", "summary")):
     tiny.model("gpt2").save_pretrained(folder / "my model")
     tiny.tokenizer(words).save_pretrained(folder / "my model")
     with (folder / "my rows.csv").open("w", newline="", encoding="utf-8-sig") as file:
-        csv.writer(file, delimiter=";").writerows([header, *[(f"Cat. Sat. {HOSTILE}", f"Cat. Dog. {HOSTILE}")] * 40])
+        rows = [(f"Cat. Sat. {HOSTILE} {row}", f"Cat. Dog. {HOSTILE}") for row in range(40)]
+        csv.writer(file, delimiter=";").writerows([header, *rows])
     paths = {"model_name_or_path": str(folder / "my model"), "train_file": str(folder / "my rows.csv")}
     return paths | {"max_completion_length": "6", "bf16": "false", "report_to": ""}

@@ -89,7 +89,7 @@ def test_from_an_uploaded_file_to_a_verdict(browser, tmp_path, library):
         expect(seen(page, "#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
         colours = "marks => marks.map(mark => getComputedStyle(mark).backgroundColor)"
         assert len(set(seen(page, "#samples article mark").evaluate_all(colours))) > 1
-        shows(seen(page, "#comparison"), "→")
+        shows(seen(page, "#comparison"), re.compile(r"start.*step 4", re.DOTALL))
         assert run.report["config"]["run_name"] == NAME and site.token not in page.url
 
 

@@ -183,7 +183,9 @@ def test_an_option_at_its_default_is_exported_where_other_defaults_follow_from_i
 
 
 def test_a_tried_text_and_a_check_get_the_length_that_the_references_give(tmp_path):
-    (rows := tmp_path / "rows.csv").write_text("document,summary\n" + f"a,{'cat ' * 70}\n" * 4)
+    (rows := tmp_path / "rows.csv").write_text(
+        "document,summary\n" + "".join(f"{each},{'cat ' * 70}\n" for each in "abcd")
+    )
     fitted = plan(reads_files=True, model_name_or_path=tiny.saved(tmp_path, tiny.model()), train_file=str(rows))
     assert probes.check_options(fitted)["max_completion_length"] == 80  # 71 tokens, up to a multiple of 16
     assert [probes.score_text(fitted, "a", "cat", "cat " * count)["is_cut_off"] for count in (79, 80)] == [False, True]

@@ -79,14 +79,34 @@ def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_
     logged(tmp_path / "by hand", [1, 3], "eval_reward")
     (tmp_path / "no run").mkdir()
     runs = Library(tmp_path).all()
-    assert {row["name"]: (row["state"], row.get("after")) for row in overview(list(runs.values()))} == {
-        **{"a": ("finished", 0.1), "b": ("finished", 0.2)},
-        **{"later": ("unreadable", None), "by hand": ("unfinished", 3)},
+    assert {row["name"]: (row["state"], row.get("values")) for row in overview(list(runs.values()))} == {
+        **{
+            "a": ("finished", {"start, step 0": 0, "kept, step 5": 0.1}),
+            "b": ("finished", {"start, step 0": 0, "kept, step 5": 0.2}),
+        },
+        **{"later": ("unreadable", None), "by hand": ("unfinished", {"step 3": 3})},
     }
     table = comparison([runs["a"], runs["b"]])
-    assert (table["options"], table["metrics"]) == ({"learning_rate": ["0.1", "0.2"]}, {"reward": [(0, 0.1), (0, 0.2)]})
+    assert (table["options"], table["metrics"]) == ({"learning_rate": ["0.1", "0.2"]}, {"reward": [0, 0.1, 0, 0.2]})
     with pytest.raises(UsageError, match="No such run"):
         Library(tmp_path / "no run").get("../a")
+
+
+@pytest.mark.parametrize(
+    ("kept", "values", "steps"),
+    [
+        (0, {"start, kept": 1, "last, step 9": -1}, [0, 9]),
+        (4, {"start, step 0": 1, "kept, step 4": 2, "last, step 9": -1}, [0, 4]),
+    ],
+)
+def test_each_figure_names_its_step_and_the_start_never_stands_against_itself(tmp_path, kept, values, steps):
+    report = {"before": {"reward": 1}, "after": {"reward": 2 if kept else 1}, "last": {"after": {"reward": -1}}}
+    write_json(tmp_path / "report.json", report | {"steps": 9, "best_step": kept}, 1)
+    for step in (0, 4, 9):
+        write_lines(tmp_path / "predictions" / f"eval-step-{step}.jsonl", [{"row": 0, "scores": {}}])
+    assert overview([Run(tmp_path)])[0]["values"] == values
+    assert all(label in render("comparison", **comparison([Run(tmp_path)])) for label in values)
+    assert before_and_after(Run(tmp_path), "validation", "most improved", 1)["steps"] == steps
 
 
 def test_a_log_reads_as_on_a_terminal():

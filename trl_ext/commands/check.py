@@ -10,6 +10,7 @@ documents, add --prompt_template '{prompt}'.
 import sys
 from dataclasses import dataclass, fields
 
+from trl_ext.evaluation.report import Table
 from trl_ext.options.fields import option
 from trl_ext.ppo import PPOConfig
 from trl_ext.ppo.inputs import build_rewards
@@ -19,7 +20,6 @@ from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import ProbeData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import parse_options
-from trl_ext.scripts.report import print_table
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template
 from trl_ext.training.evaluator import load_evaluator
 
@@ -64,7 +64,7 @@ def main() -> None:
         reward_set.close()
     kinds = next(iter(probe.scores.values()))
     lines = [[kind, *(scores[kind] for scores in probe.scores.values())] for kind in kinds]
-    print_table(f"Mean reward on {len(rows)} rows", ["text", *probe.scores], lines)
+    print(Table(f"Mean reward on {len(rows)} rows", ["text", *probe.scores], lines))
     warnings, cut = list(probe.warnings), encoder.percent_cut(encoder.lengths(table, _ROWS))
     unread = f"About {cut}% of these rows' text is cut, to fit in {encoder.max_length} tokens."
     if cut > _MOST_PERCENT_CUT:

@@ -3,7 +3,7 @@
   trl-ext evaluate --model_name_or_path runs/summarize-1 --eval_file validation.csv
 
 The columns, the prompt and the decoding default to those of the model's own run. With --train_file alone, the rows are
-those that training holds out of it.
+those that training holds out of it, less any whose document the run has trained on.
 
 A folder of `trl-ext summarize-rank` is scored by its picks. A slate ranker is scored on click logs, with flags of
 its own: add --help after its --model_name_or_path.
@@ -11,25 +11,31 @@ its own: add --help after its --model_name_or_path.
 
 import argparse
 import logging
-from dataclasses import replace
-from functools import cache
+from collections.abc import Collection, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from transformers import TrainerState
 
 from trl_ext.commands import evaluate_ranker
+from trl_ext.data.documents import documents_of, overlap_notes
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.report_file import REPORT_FILE, report_of
+from trl_ext.evaluation.comparison import side_by_side
+from trl_ext.evaluation.report import REPORT_FILE, store_report
+from trl_ext.evaluation.statistics import Examination
 from trl_ext.options.run import CONFIG_FILE
+from trl_ext.rewards.combined import RewardSet
+from trl_ext.rewards.managers import Manager
+from trl_ext.runs.output_folder import report_of, trained_documents
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import EvaluationData
-from trl_ext.scripts.model_options import MetricOptions, ModelOptions
+from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options, parse_options
-from trl_ext.scripts.report import print_table, write_report
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.model.ranker import replies_of
+from trl_ext.training.reporting import with_provenance
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +43,73 @@ _COLUMNS = {
     **dict.fromkeys(("document_column", "prompt_column"), "document_column"),
     **dict.fromkeys(("summary_column", "reference_column"), "summary_column"),
 }
-OPTIONS = (EvaluationData, ModelOptions, MetricOptions, WarmStartConfig)
-DEFAULTS = SUMMARY_DEFAULTS | {key: RUN_DEFAULTS[key] for key in ("model_name_or_path", "per_device_eval_batch_size")}
+OPTIONS = (EvaluationData, ModelOptions, RewardOptions, MetricOptions, WarmStartConfig)
+DEFAULTS = SUMMARY_DEFAULTS | {"model_name_or_path": RUN_DEFAULTS["model_name_or_path"]}
+_OF_REWARDS = {spec.name for spec in fields(RewardOptions)}
 TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"}
+
+
+class Evaluation:
+    """One model, with its flags and its rows."""
+
+    def __init__(
+        self, argv: Sequence[str] | None, run_name: str | None, description: str | None, left_out: Collection[str]
+    ) -> None:
+        self.columns: dict[str, str] = {}
+        self.data, self.model, self.rewards, self.metrics, self.args = parse_options(
+            OPTIONS,
+            DEFAULTS,
+            argv,
+            description=description,
+            run_name=run_name,
+            adapt_defaults=self._as_trained,
+            training_only=left_out,
+        )
+        if any((Path(self.args.output_dir) / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
+            raise UsageError(f"{self.args.output_dir} holds a run or a report already. Pass another --output_dir.")
+        self.trained_on, self.notes = trained_documents(self.model.model_name_or_path), list[str]()
+        self.data.was_split_by_row = self._is_of_earlier_release
+
+    def _as_trained(self, options: Options) -> Options:
+        name, revision = options["model_name_or_path"], options.get("model_revision")
+        self._replies, run = replies_of(name), report_of(name, revision).get("config", {})
+        self.columns = {own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options}
+        self._is_of_earlier_release = bool(run) and not len(trained_documents(name))
+        self._is_paid = bool(_OF_REWARDS & options.keys())
+        return trained.as_ranked(self._replies) if self._replies else trained.as_trained(options)
+
+    def share_rows_with(self, other: "Evaluation") -> None:
+        """Both read the same columns, and leave out what either has trained on."""
+        self.columns = other.columns = other.columns | self.columns
+        self.trained_on = other.trained_on = np.union1d(self.trained_on, other.trained_on)
+        self.data.was_split_by_row = other.data.was_split_by_row = (
+            self.data.was_split_by_row or other.data.was_split_by_row
+        )
+
+    def examine(self, suffix: str = "") -> dict[str, Examination]:
+        """By split. `suffix` goes into the names of the prediction files."""
+        model, args = self.model, self.args
+        ranker = model.model_name_or_path if self._replies else None
+        tokenizer = None if ranker else model.tokenizer(args.trust_remote_code)
+        has_chat_template = bool(tokenizer and tokenizer.chat_template)
+        self.splits = self.data.load_held_out(has_chat_template, self.columns, self.trained_on)
+        for split, rows in self.splits.items():
+            self.notes += overlap_notes(
+                documents_of(rows), self.trained_on, "test" if split == "test" else "validation"
+            )
+        column = self.data.summary_column
+        self.examiner = self.metrics.examiner(column)
+        evaluator = trained.load_writer(
+            replace(model, model_name_or_path=None) if ranker else model, tokenizer, ranker, args
+        )
+        evaluator.examiner = self.examiner
+        evaluator.rewards = RewardSet(self.rewards.load(column), None, Manager()) if self._is_paid else None
+        examined = {
+            split: evaluator.examine(evaluator.checked(rows, split), split + suffix, TrainerState())
+            for split, rows in self.splits.items()
+        }
+        args.note_recipe((self.data, model, self.metrics, *[self.rewards] * self._is_paid))
+        return examined
 
 
 def _model_flag() -> str | None:
@@ -49,44 +119,19 @@ def _model_flag() -> str | None:
 
 
 def main() -> None:
-    replies = cache(replies_of)
-    if (flagged := _model_flag()) and replies(flagged) == {}:  # a ranker of clicks has other flags
+    if (flagged := _model_flag()) and replies_of(flagged) == {}:  # a ranker of clicks has other flags
         evaluate_ranker.main()
         return
-    of_the_run: dict[str, str] = {}
-
-    def adapt_defaults(options: Options) -> Options:
-        name = options["model_name_or_path"]
-        defaults = trained.as_ranked(drawn) if (drawn := replies(name)) else trained.as_trained(options)
-        run = report_of(name, options.get("model_revision")).get("config", {})
-        of_the_run.update({own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options})
-        return defaults
-
-    data, model, metrics, args = parse_options(
-        OPTIONS,
-        DEFAULTS,
-        description=__doc__,
-        run_name="evaluate",
-        adapt_defaults=adapt_defaults,
-        training_only=TRAINING_ONLY,
-    )
-    if any((Path(args.output_dir) / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
-        raise UsageError(f"{args.output_dir} holds a run or a report already. Pass another --output_dir.")
-    ranker = model.model_name_or_path if replies(model.model_name_or_path) else None
-    tokenizer = None if ranker else model.tokenizer(args.trust_remote_code)
-    splits = data.load_held_out(bool(tokenizer and tokenizer.chat_template), of_the_run)
-    writer = replace(model, model_name_or_path=None) if ranker else model
-    evaluator = trained.load_writer(writer, tokenizer, ranker, args)
-    evaluator.examiner = examiner = metrics.examiner(data.summary_column)
-    results: dict[str, dict[str, Any]] = {
-        split: {"after": evaluator.examine(evaluator.checked(rows, split), split, TrainerState())}
-        for split, rows in splits.items()
-    }
+    evaluation = Evaluation(None, "evaluate", __doc__, TRAINING_ONLY)
+    examined, args, results = evaluation.examine(), evaluation.args, {}
     if args.process_index == 0:
-        for split, result in results.items():
-            result["lead"] = lead = examiner.lead_baseline(splits[split])
-            lines = [[name, value, lead.get(name)] for name, value in result["after"].items()]
-            print_table("Validation" if split == "eval" else "Test", ["metric", "model", "lead"], lines)
-        write_report(args, (data, model, metrics), next(iter(results.values())) | {"test": results.get("test")})
+        for split, examination in examined.items():
+            after, lead = examination.metrics, evaluation.examiner.lead_baseline(evaluation.splits[split])
+            results[split] = {"after": after, "lead": lead}
+            print(
+                side_by_side("Validation" if split == "eval" else "Test", {"model": after, "lead": lead}, list(after))
+            )
+        figures = next(iter(results.values())) | {"test": results.get("test")}
+        store_report(Path(args.output_dir), with_provenance(figures, args))
         logger.info("report.json and the predictions are in %s", args.output_dir)
     args.distributed_state.destroy_process_group()

@@ -13,16 +13,15 @@ import torch
 
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.errors import UsageError, require_flags
-from trl_ext.evaluation.report_file import REPORT_FILE, report_of, store_report
+from trl_ext.evaluation.report import REPORT_FILE, store_report, versions
 from trl_ext.options.fields import check_options, option
 from trl_ext.options.run import CONFIG_FILE
-from trl_ext.scripts.outcome import verdict_lines
+from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import Options, parse_options
-from trl_ext.scripts.report import versions
-from trl_ext.scripts.slate_report import conclusions, print_logs
 from trl_ext.slateq import Ranker
 from trl_ext.slateq.evaluation.baselines import fit_baselines
 from trl_ext.slateq.evaluation.measures import evaluate_on_logs
+from trl_ext.slateq.evaluation.reports import report_on_logs
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.logs.cells import parse_columns
 from trl_ext.slateq.logs.reading import SlateLogs, read_logs
@@ -75,8 +74,7 @@ def main() -> None:
     if baselines is None:
         logger.warning("This ranker keeps no baselines. For popularity and a linear model, pass --train_file.")
     metrics = evaluate_on_logs(ScoredLogs(ranker, logs, ranker.baselines, batch_size), baselines)
-    report = {"after": metrics} | conclusions(ranker, metrics)
-    store_report(folder, report | {"versions": versions(), "config": asdict(options)})
-    print_logs(report)
-    print("\n".join(verdict_lines(report)), flush=True)
+    report = report_on_logs(metrics, ranker.serving, "Held-out logs")
+    store_report(folder, report.to_dict() | {"versions": versions(), "config": asdict(options)})
+    print(report, flush=True)
     logger.info("report.json is in %s", folder)

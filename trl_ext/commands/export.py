@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from trl_ext.errors import UsageError, require_flags
-from trl_ext.evaluation.report_file import report_of, store_report
+from trl_ext.evaluation.report import store_report
 from trl_ext.models.adapters import merge_adapter
 from trl_ext.models.files import find_file, follow_umask
 from trl_ext.models.loading import load_policy, load_tokenizer
@@ -20,6 +20,7 @@ from trl_ext.options.fields import check_options, option
 from trl_ext.options.run import CONFIG_FILE
 from trl_ext.publishing.cleaning import clean_settings, public_report
 from trl_ext.publishing.model_card import model_card
+from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.scripts.text_run import SUMMARY_DEFAULTS
 from trl_ext.scripts.trained import as_trained

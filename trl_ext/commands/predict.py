@@ -27,9 +27,9 @@ from trl_ext.data.files import FILE_FORMS, ending_of, existing, read_table, requ
 from trl_ext.data.output import new_file, write_csv, write_jsonl
 from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.report_file import report_of
 from trl_ext.generation.episodes import Row
 from trl_ext.options.fields import check_options, option
+from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions

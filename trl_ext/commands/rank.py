@@ -11,8 +11,8 @@ import torch
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
 from trl_ext.errors import UsageError, require_flags
-from trl_ext.evaluation.report_file import report_of
 from trl_ext.options.fields import check_options, option
+from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
 from trl_ext.slateq.logs.reading import check_widths, open_tables

@@ -37,6 +37,7 @@ TRAINING = {
 WITH_A_MODEL = {
     "check": Command("trl_ext.commands.check", "probe rewards with degenerate texts before training on them"),
     "evaluate": Command("trl_ext.commands.evaluate", "score a summarizer on held-out rows, or a ranker on click logs"),
+    "compare": Command("trl_ext.commands.compare", "compare two runs or models on the same rows"),
     "predict": Command("trl_ext.commands.predict", "summarize a file, or standard input"),
     "export": Command("trl_ext.commands.export", "merge an adapter into its model, and write a model card"),
     "rank": Command("trl_ext.commands.rank", "rank the candidates in a file with a slate ranker"),

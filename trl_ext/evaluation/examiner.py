@@ -9,8 +9,8 @@ from datasets import Dataset
 from trl_ext.data.files import require_column
 from trl_ext.data.prompts import prompt_text
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.comparison import JUNK
 from trl_ext.evaluation.statistics import Examination, corpus_bleu, distinct_ngrams, mean_of
-from trl_ext.evaluation.verdict import JUNK
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
 from trl_ext.rewards.inventions import invented_terms

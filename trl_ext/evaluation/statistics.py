@@ -6,18 +6,18 @@ t-interval serves means and corpus metrics alike.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 import regex
 from sacrebleu.metrics.bleu import BLEU
-from scipy.special import stdtrit
 
+from trl_ext.data.files import are_same_rows
+from trl_ext.evaluation.intervals import Interval, grouped_mean
 from trl_ext.rewards.sentences import split_words
 
-_CONFIDENCE = 0.95
 _HAN_OR_KANA = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 
 
@@ -67,20 +67,6 @@ def corpus_bleu(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Me
     return _jackknife(from_counts(total), [from_counts(total - row) for row in counts])
 
 
-def paired_gain(before: Measurement, after: Measurement) -> dict[str, float | None]:
-    """The gain on the same rows, with the ends of its 95% interval."""
-    if before.value is None or after.value is None:
-        return {"gain": None, "low": None, "high": None}
-    gain = after.value - before.value
-    pairs = zip(before.pseudo_values, after.pseudo_values, strict=True)
-    differences = [new - old for old, new in pairs if old is not None and new is not None]
-    if len(differences) < 2:
-        return {"gain": gain, "low": None, "high": None}
-    error = np.std(differences, ddof=1) / math.sqrt(len(differences))
-    margin = float(stdtrit(len(differences) - 1, (1 + _CONFIDENCE) / 2) * error)
-    return {"gain": gain, "low": gain - margin, "high": gain + margin}
-
-
 @dataclass(frozen=True)
 class Examination:
     """The measurements of one model on one data set."""
@@ -89,24 +75,46 @@ class Examination:
     data: str | None
     """A fingerprint of the rows; only examinations of the same ones can be paired."""
     measurements: dict[str, Measurement]
+    documents: Sequence[int] = ()
+    """The number of each row's document. If empty, every row has its own."""
+    records: Sequence[dict[str, Any]] = ()
+    """Each row's output and scores."""
+
+    @classmethod
+    def of_metrics(cls, step: int, metrics: Mapping[str, float]) -> Self:
+        """For a task that brings its own intervals."""
+        return cls(step, None, {name: Measurement(value, []) for name, value in metrics.items()})
 
     @property
     def metrics(self) -> dict[str, float]:
         return {name: each.value for name, each in self.measurements.items() if each.value is not None}
 
-    def gains_since(self, before: "Examination") -> dict[str, dict[str, float | None]]:
-        """Each metric's gain with its paired interval."""
-        return {
-            name: paired_gain(before.measurements[name], after)
-            for name, after in self.measurements.items()
-            if name in before.measurements
-        }
+    def can_pair(self, other: "Examination") -> bool:
+        return bool(self.measurements) and are_same_rows(self.data, other.data)
+
+    def paired_with(self, other: "Examination", name: str) -> tuple[float, float]:
+        """The metric here and there, on the rows that have a score in both."""
+        pairs = self._pairs(other, name)
+        scored = pairs[:, ~np.isnan(pairs).any(0)]
+        if scored.shape == pairs.shape:
+            return self.metrics.get(name, math.nan), other.metrics.get(name, math.nan)
+        return tuple(scored.mean(1).tolist()) if scored.size else (math.nan, math.nan)
+
+    def gain_over(self, before: "Examination", name: str, tries: int = 1) -> Interval:
+        """The gain and its interval come from the same rows, and those of one document count as one."""
+        (old, new), (then, now) = before._pairs(self, name), before.paired_with(self, name)
+        spread = grouped_mean(new - old, np.array(self.documents or range(len(new)), dtype=int), tries)
+        gain, margin = now - then, spread.high - spread.mean
+        return Interval(gain, gain - margin, gain + margin, spread.effective_rows)
+
+    def _pairs(self, other: "Examination", name: str) -> np.ndarray:
+        return np.array([each.measurements[name].pseudo_values for each in (self, other)], dtype=float)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        measurements = {name: asdict(each) for name, each in self.measurements.items()}
+        return {"step": self.step, "data": self.data, "measurements": measurements}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
-        return cls(
-            stored["step"], stored["data"], {name: Measurement(**each) for name, each in stored["measurements"].items()}
-        )
+        measurements = {name: Measurement(**each) for name, each in stored["measurements"].items()}
+        return cls(stored["step"], stored["data"], measurements)

@@ -18,8 +18,6 @@ _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 def load_model_and_tokenizer(
     model: str | Policy, tokenizer: Any, quantization_config: Any, args: Any
 ) -> tuple[Policy, PreTrainedTokenizerBase]:
-    if args.max_completion_length is None:  # a summarizing recipe has filled it in by now
-        raise UsageError("max_completion_length=None would let an output run on for ever. Set it to 1 or more.")
     init_kwargs = dict(args.model_init_kwargs or {})
     if quantization_config is not None:
         init_kwargs |= {"quantization_config": quantization_config, "device_map": {"": args.device}}
@@ -59,6 +57,8 @@ def prompt_limit(model: Policy, max_prompt_length: int | None, new_tokens: int) 
 
 
 def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenizerBase) -> PromptEncoder:
+    if args.max_completion_length is None:  # and there were no references to fit it to
+        raise UsageError("max_completion_length=None would let an output run on for ever. Set it to 1 or more.")
     new_tokens = max(args.max_completion_length, args.eval_max_completion_length or 0)
     is_encoder_decoder, positions = model.config.is_encoder_decoder, max_tokens(model, "decoder")
     start_length = len(decoder_start(model)) if is_encoder_decoder else 1

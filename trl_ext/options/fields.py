@@ -114,9 +114,12 @@ def changed_options(config: Any) -> set[str]:
 @contextmanager
 def overridden(config: Any, **values: Any) -> Iterator[None]:
     """Show TRL or Trainer other values of some options for the length of one call."""
-    before = {name: getattr(config, name) for name in values}
-    vars(config).update(values)
+    own = vars(config)
+    before = {name: own[name] for name in values.keys() & own.keys()}
+    own.update(values)
     try:
         yield
     finally:
-        vars(config).update(before)
+        for name in values:
+            own.pop(name, None)
+        own.update(before)

@@ -10,7 +10,7 @@ A rule may name options of the recipe's other dataclasses too. The form then hid
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trl_ext.errors import UsageError
@@ -90,10 +90,15 @@ def refuse_idle(config: Any, *others: Any) -> None:
         raise UsageError(f"{name} has no effect without {needs}. Change that, or leave it out.", option=name)
 
 
-def warn_of_idle(config: Any) -> None:
-    idle = idle_options(rules_of(type(config), "IDLE_WARNINGS"), config, _requested(config))
-    for needs, names in group_by_need(idle).items():
-        warnings.warn(f"{names}: no effect without {needs}.", stacklevel=4)
+def warn_of_idle(config: Any, names: Collection[str] | None = None) -> None:
+    """Of `names`; by default, of all options."""
+    idle = idle_warnings(config)
+    for needs, waiting in group_by_need({name: idle[name] for name in idle if names is None or name in names}).items():
+        warnings.warn(f"{waiting}: no effect without {needs}.", stacklevel=4)
+
+
+def idle_warnings(config: Any) -> dict[str, str]:
+    return idle_options(rules_of(type(config), "IDLE_WARNINGS"), config, _requested(config))
 
 
 def refuse_if_set(config: Any, names: Iterable[str], situation: str, remedy: str = "Leave it out.") -> None:

@@ -4,7 +4,10 @@ import copy
 import json
 import math
 import os
-from dataclasses import dataclass
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self, cast, get_args
 
@@ -16,11 +19,14 @@ from transformers.trainer_utils import HubStrategy
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.models.internals import BaseConfig, read_as_json
+from trl_ext.options.defaults import Options, merge
 from trl_ext.options.fields import Limits, check_options, declared_types, option
 from trl_ext.options.secrets import without_secrets
 
 CONFIG_FILE = "training_config.json"
 _CONFIG_VERSION = 1
+# A recipe's options that say how its files are read. Every model of the run is used with them.
+_OF_COLUMNS = re.compile(r"\w+_columns?|use_chat_template|all_candidates|data_dir")
 _FITTED_TO_HARDWARE = (
     *("use_cpu", "bf16", "ddp_backend", "dataloader_pin_memory", "activation_checkpointing", "gradient_checkpointing"),
 )
@@ -75,7 +81,6 @@ class RunOptions(BaseConfig):
     bf16: bool | None = option(
         None, "Mixed precision in bf16. By default, on where the hardware has it natively.", nargs="?", const=True
     )
-    # Unset, where TRL 1.17 has it on.
     gradient_checkpointing: bool | None = option(
         None, "transformers' earlier name for activation_checkpointing.", nargs="?", const=True
     )
@@ -93,8 +98,17 @@ class RunOptions(BaseConfig):
         choices=("best", "last"),
     )
 
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        config: Self = super().__new__(cls)
+        config._passed = dict(zip((spec.name for spec in fields(cls)), values, strict=False)) | named
+        return config
+
     def __post_init__(self) -> None:
         check_options(self, _TRAINER_LIMITS)
+        if self.load_best_model_at_end:
+            if self.keep_model == "last" and "keep_model" in self._passed:
+                raise UsageError('keep_model="last" and load_best_model_at_end contradict each other. Leave one out.')
+            self.keep_model = "best"
         self._check_json_options()
         if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
             raise UsageError("The run would take no step. Set max_steps or num_train_epochs above 0.")
@@ -103,11 +117,44 @@ class RunOptions(BaseConfig):
         self._as_given = {name: getattr(self, name) for name in _FITTED_TO_HARDWARE}
         self.of_the_data: dict[str, Any] = {}
         """What a trainer saw of its rows, and the commands need to use the saved model alike."""
+        self.of_the_recipe: dict[str, Any] = {}
+        """The options of a recipe's other dataclasses."""
+        self.chosen: Options = {}
+        """What the options that were not set have become."""
+        self.is_resolved = False
         self._fit_to_hardware()
         with as_usage_error():
             super().__post_init__()
             get_reporting_integration_callbacks(self.report_to)
         check_hub_options(self)
+        self._as_built = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+
+    @property
+    def given(self) -> Options:
+        """The options that the user has set: as arguments, by assignment, or in a subclass of their own."""
+        theirs = [base for base in type(self).__mro__ if not base.__module__.startswith(("trl", "transformers"))]
+        declared = {name: getattr(base, name) for base in theirs for name in vars(base).keys() & self._as_built.keys()}
+        assigned = {name: now for name, then in self._as_built.items() if (now := getattr(self, name)) != then}
+        return merge(declared, self._passed, assigned)
+
+    def resolve(self, defaults: Options) -> None:
+        """Take `defaults` for the options that are not set, and check the whole again. A recipe has done so already."""
+        if self.is_resolved:
+            return
+        given = self.given
+        chosen = {name: value for name, value in merge(defaults, given).items() if name not in given}
+        if chosen or self.chosen:
+            with warnings.catch_warnings(action="ignore"):  # they were given when it was built
+                resolved = type(self)(**chosen | given)
+            self.__dict__.update(vars(resolved), _passed=given, chosen=chosen)
+
+    def choose(self, **options: Any) -> None:
+        """Set options that only the data can tell."""
+        for each in (self.__dict__, self._as_built, self.chosen):
+            each.update(options)
+
+    def note_recipe(self, others: Sequence[Any]) -> None:
+        self.of_the_recipe = {name: value for options in others for name, value in asdict(options).items()}
 
     def _check_json_options(self) -> None:
         declared = declared_types(cast(type, self.__class__))
@@ -168,9 +215,9 @@ class RunOptions(BaseConfig):
         return self.stored_options() | self._as_given | {"overwrite_output_dir": False, "resume_from_checkpoint": None}
 
     def save(self, folder: str | Path) -> None:
-        write_json(
-            Path(folder) / CONFIG_FILE, {"options": self.portable_options(), "data": self.of_the_data}, _CONFIG_VERSION
-        )
+        columns = {name: value for name, value in self.of_the_recipe.items() if _OF_COLUMNS.fullmatch(name)}
+        stored = {"options": self.portable_options(), "data": self.of_the_data, "columns": columns}
+        write_json(Path(folder) / CONFIG_FILE, stored, _CONFIG_VERSION)
 
     @classmethod
     def load(cls, folder: str | Path, **overrides: Any) -> Self:
@@ -183,13 +230,13 @@ class RunOptions(BaseConfig):
         Returns:
             The config.
         """
-        return cls(**read_json(Path(folder) / CONFIG_FILE, _CONFIG_VERSION)["options"] | overrides)
+        return cls(**read_stored(Path(folder))["options"] | overrides)
 
 
-def read_data_facts(folder: Path) -> dict[str, Any]:
-    return dict(read_json(folder / CONFIG_FILE, _CONFIG_VERSION).get("data", {}))
+def read_stored(folder: Path) -> dict[str, Any]:
+    return read_json(folder / CONFIG_FILE, _CONFIG_VERSION)
 
 
 def read_options(folder: Path) -> dict[str, Any]:
     """Fit to be logged: an earlier release stored the token in `model_init_kwargs`."""
-    return dict(without_secrets(read_json(folder / CONFIG_FILE, _CONFIG_VERSION)["options"]))
+    return dict(without_secrets(read_stored(folder)["options"]))

@@ -54,7 +54,7 @@ class TextOptions(RunOptions):
     def note_prompts(self, rows: Any) -> None:
         """A Python caller has no flag that says whether a model with a chat template is prompted through it."""
         if isinstance(rows, Dataset | list) and len(rows) and (prompt := rows[0].get("prompt")):
-            self.of_the_data = {"use_chat_template": not isinstance(prompt, str)}
+            self.of_the_data["use_chat_template"] = not isinstance(prompt, str)
 
     def __post_init__(self) -> None:
         if self.metric_for_best_model in ("loss", "eval_loss"):

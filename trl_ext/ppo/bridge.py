@@ -18,7 +18,7 @@ from trl_ext.models.adapters import adapted_ties
 from trl_ext.models.scoring import Batch, Scores, without_adapter_wrapper
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.models import without_critic
-from trl_ext.training.run import RunTrainer
+from trl_ext.training.text_trainer import TextTrainer
 
 
 class _EpochSampler(RepeatSampler):
@@ -45,7 +45,7 @@ def _refuse_adapted_ties(model: nn.Module) -> None:
         )
 
 
-class GRPOBridge(RunTrainer, GRPOTrainer):
+class GRPOBridge(TextTrainer, GRPOTrainer):
     """TRL keeps the set-up, the loader, the policy losses, vLLM and the trackers. A subclass gives `next_batch`."""
 
     def __init__(self, model: nn.Module, args: Any, **arguments: Any) -> None:

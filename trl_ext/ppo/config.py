@@ -29,7 +29,7 @@ class _AnyGroupSize(int):
 
 @dataclass
 class PPOConfig(TextOptions, GRPOConfig):
-    """The options of `PPOTrainer`: those of `trl.GRPOConfig`, and these. Nothing reshapes a reward unless asked."""
+    """The options of `PPOTrainer`: those of `trl.GRPOConfig`, and these. The trainer chooses some that are not set."""
 
     # GRPOConfig's defaults, which `TextOptions` would hide behind Trainer's.
     learning_rate: float = option(1e-6, "The policy's initial learning rate.", low=0)
@@ -148,8 +148,6 @@ class PPOConfig(TextOptions, GRPOConfig):
         self.top_k: int = self.top_k or 0
         check_values(self)
         self._map_beta()
-        if self.loss_type == "cispo" and self.epsilon_high is None:
-            self.epsilon_high: Any = 5.0  # TRL's default, which its older releases lack
         if self.num_generations is None:
             self.num_generations = _DEFAULT_GROUP_SIZE if self.estimator.needs_group else 1
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
@@ -169,6 +167,7 @@ class PPOConfig(TextOptions, GRPOConfig):
                 f"{self.steps_per_generation}, not {steps}. Set one of them, and the other to None."
             )
         check_combinations(self)
+        self.warned_of: set[str] = set()
         warn_of_idle_options(self)
 
     @property

@@ -1,11 +1,13 @@
 """The options of `PPOConfig` that do nothing, given the others."""
 
+import copy
 import re
 import warnings
 from typing import TYPE_CHECKING
 
 from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
-from trl_ext.options.rules import Rule, warn_of_idle
+from trl_ext.options.rules import Rule, idle_warnings, warn_of_idle
+from trl_ext.ppo.defaults import TO_SUMMARIZE
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
@@ -19,6 +21,7 @@ _OF_THE_ENGINE = (
     *("vllm_max_model_length", "vllm_tensor_parallel_size"),
 )
 _OF_THE_CORRECTION = ("vllm_importance_sampling_mode", "vllm_importance_sampling_clip_", "vllm_importance_sampling_cap")
+_MAY_BECOME = {"use_kl_in_reward": True} | {name: TO_SUMMARIZE[name] for name in ("top_k", "steps_per_generation")}
 _REUSE = "a rollout that lasts several optimizer steps (raise num_iterations or steps_per_generation)"
 
 
@@ -110,7 +113,11 @@ WARNINGS = [*_OF_SWITCHES, *(rule._replace(hides=False) for rule in _OF_NUMBERS)
 
 
 def warn_of_idle_options(config: "PPOConfig") -> None:
-    warn_of_idle(config)
+    """An option may wait for one that the trainer will yet turn on. Then the trainer warns, if need be."""
+    resolved = copy.copy(config)
+    resolved.__dict__.update({name: value for name, value in _MAY_BECOME.items() if name not in config.given})
+    warn_of_idle(config, idle_warnings(resolved))
+    config.warned_of = idle_warnings(config).keys() & idle_warnings(resolved).keys()
     notices = []
     if config.use_kl_in_reward and config.use_kl_loss:
         notices.append("use_kl_in_reward and use_kl_loss are both on, so KL is charged in the reward and in the loss.")

@@ -1,7 +1,7 @@
 """Checking and loading what `PPOTrainer` is given."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 from datasets import Dataset, IterableDataset
 from peft import PeftConfig, PeftModel
@@ -10,19 +10,42 @@ from trl.trainer.utils import get_callable_name
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.decoding import check_token_ids
 from trl_ext.generation.environment import as_episode_rows, check_history
 from trl_ext.models.loading import Policy
-from trl_ext.options.rules import refuse_if_set, warn_if_set
+from trl_ext.options.defaults import intervals
+from trl_ext.options.rules import idle_warnings, refuse_if_set, warn_if_set, warn_of_idle
 from trl_ext.ppo.config import PPOConfig
+from trl_ext.ppo.defaults import ON_PROMPTS, Job, ppo_defaults
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
+from trl_ext.rewards.rouge import RougeInstructor
 from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction
+from trl_ext.runs.output_folder import comes_from_a_run
+from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq.replies.reward import RankerReward, as_reward, weighted_rewards
+from trl_ext.training.summarizing import document_defaults, holds_documents
 
 _BLANK_ROLLOUTS = 100
+
+
+class Setting(NamedTuple):
+    """What else a trainer was given."""
+
+    loaded_from: str
+    has_adapter: bool
+    has_eval_data: bool
+    samples_plainly: bool
+    """Without an environment, tools or a rollout_func."""
+
+
+def _listed(reward_funcs: Any) -> list[Any]:
+    return (
+        list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [] if reward_funcs is None else [reward_funcs]
+    )
 
 
 def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factory: Any) -> None:
@@ -67,8 +90,7 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
 
 
 def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool) -> RewardSet:
-    given = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-    given = [] if reward_funcs is None else given
+    given = _listed(reward_funcs)
     tokenizers = (
         tokenizers if isinstance(tokenizers, list) else [tokenizers] * (len(given) if tokenizers is None else 1)
     )
@@ -165,3 +187,45 @@ def check_train_dataset(
             "Add rows, lower the batch size, or raise num_generations."
         )
     return dataset
+
+
+def default_examiner(reward_funcs: Any, *tables: Any) -> Examiner:
+    """By default, outputs are measured against the references that ROUGE pays for, or else against any "summary"."""
+    columns = [each.reference_column for each in _listed(reward_funcs) if isinstance(each, RougeInstructor)]
+    sets = [
+        each
+        for table in tables
+        for each in (table.values() if isinstance(table, dict) else [table])
+        if each is not None
+    ]
+    for name in (*columns, "summary"):
+        if sets and all(name in (getattr(rows, "column_names", None) or ()) for rows in sets):
+            return Examiner(name)
+    return Examiner()
+
+
+def resolve_options(
+    args: PPOConfig, policy: Policy, reward_funcs: Any, rows: Any, examiner: Examiner, setting: Setting
+) -> None:
+    """Choose the options that are not set. A loop of the user's own gets none, and episodes only the intervals."""
+    given, warned_of = args.given, args.warned_of
+    defaults = intervals(given, setting.has_eval_data) if rows is not None else {}
+    if rows is not None and setting.samples_plainly:
+        pays_rouge = any(isinstance(each, RougeInstructor) for each in _listed(reward_funcs))
+        has_references = isinstance(rows, Dataset) and examiner.reference_column in rows.column_names
+        is_encoder_decoder, has_start = policy.config.is_encoder_decoder, comes_from_a_run(setting.loaded_from)
+        job = Job(
+            summarizes=pays_rouge or holds_documents(rows),
+            is_encoder_decoder=is_encoder_decoder,
+            trains_adapter=setting.has_adapter or isinstance(policy, PeftModel),
+            needs_imitation=pays_rouge and has_references and not has_start,
+        )
+        defaults |= ppo_defaults(job, given) | (document_defaults(is_encoder_decoder) if holds_documents(rows) else {})
+        if not has_references:
+            defaults["max_completion_length"] = ON_PROMPTS["max_completion_length"]
+        prompts = args.per_device_train_batch_size * args.world_size * defaults["steps_per_generation"]
+        prompts //= given.get("num_generations") or defaults.get("num_generations") or args.group_size
+        if isinstance(rows, Dataset) and len(rows) < prompts:  # too few for a rollout of that size
+            del defaults["steps_per_generation"]
+    resolve_defaults(args, defaults)
+    warn_of_idle(args, idle_warnings(args).keys() - warned_of - args.chosen.keys())

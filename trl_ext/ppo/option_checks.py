@@ -99,7 +99,7 @@ def check_combinations(config: "PPOConfig") -> None:
         )
     if config.estimator.needs_group and config.num_generations == 1:
         named = f'adv_estimator="{config.adv_estimator}"'
-        raise UsageError(f"{named} compares a prompt's completions. Set num_generations to 2 or more.")
+        raise UsageError(f'{named} compares samples. Set num_generations to 2 or more, or adv_estimator to "gae".')
     if config.critic_warmup and config.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         raise UsageError(
             "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type."

@@ -39,16 +39,16 @@ class Progress:
     loss: PPOLoss
     num_rollouts: int = 0
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, rewards: list[str]) -> None:
         if self.buffer.remaining:
             torch.save(self.buffer.batches, self._rollout_file(folder))
         if self.args.should_save:
             state = {"micro_step": self.buffer.position, "rollouts": self.num_rollouts}
             state |= {"has_drifted": self.loss.has_drifted, **self.credit.state_dict()}
             layout = {name: getattr(self.args, name) for name in _LAYOUT}
-            write_json(folder / _STATE_FILE, state | {"layout": layout}, _STATE_VERSION)
+            write_json(folder / _STATE_FILE, state | {"layout": layout, "rewards": rewards}, _STATE_VERSION)
 
-    def load(self, folder: Path, global_step: int, has_other_rewards: bool) -> None:
+    def load(self, folder: Path, global_step: int, rewards: list[str]) -> None:
         args, path = self.args, self._rollout_file(folder)
         state, changed = read_json(folder / _STATE_FILE, _STATE_VERSION), changes_since(folder, args)
         self.credit.load_state_dict(state | {"kl_coef": args.kl_coef} if "kl_coef" in changed else state)
@@ -64,8 +64,9 @@ class Progress:
             for name, words in changed.items()
             if path.exists() and name not in kept and not name.startswith(_AFTER_THE_ROLLOUT)
         ]
-        if has_other_rewards and path.exists():
-            reasons.append("the rollout in use was paid by other rewards")
+        if state.get("rewards", rewards) != rewards:
+            logger.warning("Resuming with other rewards: %s, where they were %s.", rewards, state["rewards"])
+            reasons += ["the rollout in use was paid by other rewards"] * path.exists()
         if reasons or args.ignore_data_skip:
             said = "; ".join(reasons) or "ignore_data_skip is set"
             logger.warning("Resuming from a fresh rollout, so not bit for bit: %s.", said)

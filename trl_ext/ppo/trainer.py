@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
-from trl_ext.data.files import fingerprint
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.evaluation.statistics import Examination
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.environment import Environment
 from trl_ext.generation.episodes import Row
@@ -33,7 +33,16 @@ from trl_ext.ppo.collectors import FunctionCollector, VLLMCollector
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.credit import CreditAssigner
 from trl_ext.ppo.experience import Experience
-from trl_ext.ppo.inputs import build_rewards, check_arguments, check_policy, check_train_dataset, check_trainable
+from trl_ext.ppo.inputs import (
+    Setting,
+    build_rewards,
+    check_arguments,
+    check_policy,
+    check_train_dataset,
+    check_trainable,
+    default_examiner,
+    resolve_options,
+)
 from trl_ext.ppo.logs import RolloutLog, Throughput
 from trl_ext.ppo.loss import PPOLoss
 from trl_ext.ppo.models import PPOModels, SyncReference, check_optimizer, give_critic_its_group
@@ -47,6 +56,7 @@ from trl_ext.ppo.vllm_options import within_vllms_context
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.reward_faults import SaveOnRewardFault
+from trl_ext.training.summarizing import as_prompts, fit_to_references
 
 
 class PPOTrainer(GRPOBridge):
@@ -59,7 +69,8 @@ class PPOTrainer(GRPOBridge):
         reward_funcs: One or a list of: TRL's reward functions, instructors (paid sentence by sentence), verl's
             `compute_score` functions, and reward models or their ids.
         args: The options.
-        train_dataset: Rows with a "prompt", as text or as a chat. Their other columns reach the rewards.
+        train_dataset: Rows with a "prompt", as text or as a chat. Their other columns reach the rewards. Rows with
+            a "document" and no "prompt" are summarized.
         eval_dataset: Such rows, or a dictionary of several sets of them.
         processing_class: The tokenizer. By default the model's own.
         reward_processing_classes: For each reward model, its tokenizer. By default its own.
@@ -70,10 +81,14 @@ class PPOTrainer(GRPOBridge):
         tools: Functions, plain or async, with type hints and a docstring. The model may call them in a chat.
         rollout_func: TRL's `rollout_func(prompts, trainer)`, which samples in the trainer's place.
         environment_factory: Makes an `Environment`, for episodes of several turns. Then data and rewards are optional.
-        examiner: What evaluation measures beside the rewards.
+        examiner: What evaluation measures beside the rewards. By default, also ROUGE if there are references.
     """
 
-    method = "PPO"
+    method, main_metric = "PPO", "reward"
+    plotted: tuple[str, ...] = (
+        *("completions/mean_length", "completions/clipped_ratio", "clip_ratio/region_mean"),
+        *("value_loss", "explained_variance", "loss", "tokens_per_second"),
+    )
     paper = {"title": "Proximal Policy Optimization Algorithms", "id": "1707.06347"}  # noqa: RUF012
 
     def __init__(
@@ -97,12 +112,19 @@ class PPOTrainer(GRPOBridge):
     ) -> None:
         args, has_environment = PPOConfig() if args is None else args, environment_factory is not None
         check_arguments(args, tools, rollout_func, environment_factory)
-        self._rewards = build_rewards(reward_funcs, reward_processing_classes, args, has_environment)
         loaded_from = str(model) if isinstance(model, str | Path) else ""
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
+        examiner = examiner or default_examiner(reward_funcs, train_dataset, eval_dataset)
+        samples_plainly = not (has_environment or tools or rollout_func)
+        setting = Setting(loaded_from, peft_config is not None, eval_dataset is not None, samples_plainly)
+        resolve_options(args, policy, reward_funcs, train_dataset, examiner, setting)
+        if samples_plainly:
+            train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
+            fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)
         check_policy(policy, args, peft_config, has_environment or bool(tools))
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=has_environment)
         encoder = within_vllms_context(encoder, args)
+        self._rewards = build_rewards(reward_funcs, reward_processing_classes, args, has_environment)
         self._has_data = train_dataset is not None or has_environment
         if train_dataset is not None or tools:
             check_trainable(self._has_data, self._rewards)
@@ -112,7 +134,7 @@ class PPOTrainer(GRPOBridge):
             toolbox.check(encoder)
         rows = check_train_dataset(train_dataset, encoder, args, has_environment, bool(tools))
         if args.sft_coef:
-            check_references(train_dataset, examiner or Examiner(), environment_factory is not None)
+            check_references(train_dataset, examiner, environment_factory is not None)
         super().__init__(
             policy,
             args,
@@ -147,10 +169,8 @@ class PPOTrainer(GRPOBridge):
             self._single = VLLMCollector(engine, 1, generator)
         if rollout_func:
             self._collector = FunctionCollector(self, engine, generator)
-        train_data = None if train_dataset is None else fingerprint(rows)
-        self.evaluator = Evaluator(self._local, args, examiner, self._rewards, train_data, environment_factory)
-        self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written
-        self.examiner = self.evaluator.examiner
+        evaluator = Evaluator(self._local, args, examiner, self._rewards)
+        self._use_evaluator(evaluator, None if train_dataset is None else rows, eval_dataset)
 
         self._buffer, self._credit = Buffer(args), CreditAssigner(args, self.accelerator)
         self._loss = PPOLoss(args, self.accelerator, self._means)
@@ -192,7 +212,8 @@ class PPOTrainer(GRPOBridge):
         self._models.after_rollouts(self._progress.num_rollouts)
         stream, nlpo = replace(self._stream(len(rows)), first_turn=self._generations), self._models.nlpo
         self._generations += 1
-        rollout = self._single.collect(rows, self.args.sampling, stream, restrict=nlpo and nlpo.reader)
+        with self._signals.busy():
+            rollout = self._single.collect(rows, self.args.sampling, stream, restrict=nlpo and nlpo.reader)
         completions = Completion.all_of(rollout, self.args.step_splitter)
         self._generated |= {each.text: each for each in completions}
         return completions
@@ -223,14 +244,15 @@ class PPOTrainer(GRPOBridge):
                 f"The run has ended at step {self.state.global_step}, by max_steps, a callback or finish(). To go on, "
                 "make a new trainer with resume_from_checkpoint, and with room under any max_steps."
             )
-        self._local.generator.check_once([episode.prompt_ids for episode in rollout.episodes])
-        self._models.after_rollouts(self._progress.num_rollouts)
-        self._means.listener, self._buffer.position = RunningMeans(), 0
-        self._learn_from(rollout, grades)
-        return self._take_steps(self._buffer.remaining, self._progress.num_rollouts - 1)
+        with self._signals.busy():
+            self._local.generator.check_once([episode.prompt_ids for episode in rollout.episodes])
+            self._models.after_rollouts(self._progress.num_rollouts)
+            self._means.listener, self._buffer.position = RunningMeans(), 0
+            self._learn_from(rollout, grades)
+            return self._take_steps(self._buffer.remaining, self._progress.num_rollouts - 1)
 
     def finish(self) -> None:
-        """End a loop of `step`s as `train` ends: a last log, `on_train_end`, and the best model if asked for."""
+        """End a loop of `step`s as `train` ends: a last evaluation and checkpoint, and the model of `keep_model`."""
         self._close_loop()
 
     def _resume_loop(self) -> None:
@@ -244,7 +266,8 @@ class PPOTrainer(GRPOBridge):
         self._open_loop()
         self._has_looped = True
         if self._buffer.remaining:  # the checkpoint lies inside a step
-            self._take_steps(self._buffer.remaining, self._progress.num_rollouts - 1)
+            with self._signals.busy():
+                self._take_steps(self._buffer.remaining, self._progress.num_rollouts - 1)
 
     # One rollout
 
@@ -345,22 +368,14 @@ class PPOTrainer(GRPOBridge):
         """
         if not self._has_data:
             self._resume_loop()
+        return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    def _examine(self, rows: Dataset, split: str) -> Examination:
         try:
-            return self.evaluator.evaluate(self, eval_dataset, metric_key_prefix)
+            return super()._examine(rows, split)
         finally:
             if not self.is_in_train:
                 self._rewards.close()
-
-    def comparison(self, split: str = "eval") -> dict[str, Any]:
-        """What training has changed, between the evaluation of step 0 and the latest.
-
-        Args:
-            split: The `metric_key_prefix` of both evaluations.
-
-        Returns:
-            Their metrics as "before" and "after", and each one's paired 95% interval under "gain".
-        """
-        return self.evaluator.comparison(split)
 
     # Saving and resuming
 
@@ -376,19 +391,17 @@ class PPOTrainer(GRPOBridge):
         return self._models.frozen_adapter_weights()
 
     def _save_run_state(self, folder: Path) -> None:
-        self.evaluator.save(folder)
-        self._progress.save(folder)
+        super()._save_run_state(folder)
+        self._progress.save(folder, self._rewards.names)
         for copy in self._models.frozen_copies:
             copy.save(folder, self.args.should_save)
 
     def _check_resumable(self, checkpoint: Path) -> None:
         self._models.check_resumable(checkpoint)
         super()._check_resumable(checkpoint)
-        self.evaluator.check_resumable(checkpoint)
 
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
-        self.evaluator.load(folder)
-        self._progress.load(folder, self.state.global_step, self.evaluator.has_other_rewards)
+        self._progress.load(folder, self.state.global_step, self._rewards.names)
         for copy in self._models.frozen_copies:
             copy.load(folder)
 

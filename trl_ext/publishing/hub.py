@@ -5,22 +5,25 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from tempfile import mkdtemp
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 import transformers.trainer
+import wandb
 from huggingface_hub import CommitInfo
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, Trainer
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.integrations.integration_utils import WandbCallback, WandbLogModel
 from transformers.trainer_utils import HubStrategy
 from transformers.utils.hub import PushInProgress
 
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.report_file import REPORT_FILE, read_report, store_report
+from trl_ext.evaluation.report import REPORT_FILE, read_report, store_report
 from trl_ext.models.critic import CRITIC_FILE
+from trl_ext.options.fields import overridden
 from trl_ext.options.run import CONFIG_FILE, check_hub_options
 from trl_ext.publishing.cleaning import clean_settings, hub_id, public_report
 from trl_ext.publishing.model_card import model_card
@@ -57,7 +60,7 @@ def creating_repository(trainer: Trainer) -> Iterator[None]:
 
 
 def push_checkpoint(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
-    """Upload a checkpoint's model while training goes on, as `hub_strategy` and `hub_always_push` say."""
+    """Upload a model while training goes on, as `hub_strategy` and `hub_always_push` say."""
     args = trainer.args
     if not trainer.is_world_process_zero() or args.hub_strategy == HubStrategy.END:
         return
@@ -87,6 +90,28 @@ def save_and_push(
     folder = Path(trainer.args.output_dir)
     job = _push(trainer, tokenizer, folder, _upload_result, commit_message, token, revision, **of_the_card)
     return job.result() if blocking else job
+
+
+def _artifact_logger(trainer: Trainer) -> WandbCallback | None:
+    """W&B's callback, if WANDB_LOG_MODEL asks it for the model."""
+    callbacks = (each for each in trainer.callback_handler.callbacks if isinstance(each, WandbCallback))
+    return next((each for each in callbacks if each._log_model.is_enabled), None)
+
+
+def without_final_artifact(trainer: Trainer) -> AbstractContextManager[None]:
+    """transformers' would hold a pickle, and have the last step's scores beside whichever model was kept."""
+    callback = _artifact_logger(trainer)
+    return overridden(callback, _log_model=WandbLogModel.FALSE) if callback else nullcontext()
+
+
+def log_artifact(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, saved: Callable[[], Path | None]) -> None:
+    """Give W&B what a push would upload. Call it on every rank."""
+    if _artifact_logger(trainer) and (folder := saved()) and trainer.is_world_process_zero() and wandb.run:
+        with TemporaryDirectory(prefix=".upload-", dir=trainer.args.output_dir) as copy:
+            _gather(trainer, tokenizer, folder, Path(copy), {})
+            artifact = wandb.Artifact(f"model-{wandb.run.id}", "model", metadata={"step": trainer.weights_step})
+            artifact.add_dir(copy)
+            wandb.run.log_artifact(artifact, aliases=["final_model"])
 
 
 def _push(
@@ -138,14 +163,12 @@ def _gather(
 
     private = read_report(folder / REPORT_FILE) if (folder / REPORT_FILE).exists() else {}
     report = public_report(private)
-    if report.get("steps") == trainer.state.global_step:
+    if report:
         store_report(copy, report)
-    else:  # its scores are those of other weights
-        report = {}
     options = trainer.args.stored_options()
     report = {"config": public_report({"config": options})["config"]} | report
-    usage = private.get("config", {}) | options | trainer.args.of_the_data
-    card = model_card(trainer.hub_model_id, model, tokenizer, usage, report, **of_the_card)
+    usage = trainer.args.of_the_recipe | options | trainer.args.of_the_data
+    card = model_card(trainer.hub_model_id or "model", model, tokenizer, usage, report, **of_the_card)
     (copy / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -83,13 +83,13 @@ def model_card(
         parts += ["## Training", f"{method}, in a run of {report['steps']} steps with seed {report['seed']}{paid}."]
     if "verdict" in report:
         kept = f" This is {_plain(report['kept'])}." if "kept" in report else ""
-        parts.append(f"**Verdict on the training: {_plain(report['verdict'])}.**{kept}")
+        parts.append(f"**Verdict: {_plain(report['verdict'])}.**{kept}")
         notes = [*report["reasons"], *(f"To try: {advice}" for advice in report.get("advice", ()))]
         parts.append("\n".join(f"- {_plain(note)}" for note in notes))
     first = "Held-out" if "held_out" in report else "Validation"  # a dialogue's are of its test goals, if it has any
     for heading, scores in ((first, report), ("Test", report.get("test"))):
         if scores and "after" in scores:
-            parts += [f"## {heading} scores", _table(scores)]
+            parts += [f"## {heading} scores", _table(scores, report.get("best_step"))]
             if "not_compared" in scores:
                 parts.append(_plain(scores["not_compared"]))
     return "\n\n".join(parts) + "\n"
@@ -100,11 +100,15 @@ def _plain(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&$~!#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
-def _table(scores: Mapping[str, Any]) -> str:
+def _table(scores: Mapping[str, Any], step: int | None) -> str:
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:.4f}"
 
-    lines = ["| metric | before training | after | 95% interval of the gain |", "|---|---|---|---|"]
+    if step == 0:  # the start, which has nothing to be compared with
+        rows = (f"| {_plain(name)} | {number(value)} |" for name, value in scores["after"].items())
+        return "\n".join(["| metric | step 0 |", "|---|---|", *rows])
+    kept = "after" if step is None else f"step {step}"
+    lines = [f"| metric | before training | {kept} | 95% interval of the gain |", "|---|---|---|---|"]
     for name, after in scores["after"].items():
         gain = scores.get("gain", {}).get(name, {})
         interval = "" if gain.get("low") is None else f"{gain['low']:+.4f} to {gain['high']:+.4f}"

@@ -51,7 +51,7 @@ def usage_example(
     )
     if settings["do_sample"]:
         notes.append("Evaluation sampled its outputs, as this code does, so each call gives another.")
-    if usage.get("bf16") or usage.get("fp16"):
+    if usage.get("dtype") in ("bfloat16", "float16"):
         notes.append("Evaluation ran in half precision and this code runs in float32, so an output may differ.")
     return code, notes
 

@@ -16,6 +16,12 @@ ONLY_FOR_PAIRS = ("center_rewards_coefficient", "activation_offloading")
 class RewardTrainingConfig(RunOptions, RewardConfig):
     """The reward model's training."""
 
+    learning_rate: float = option(5e-5, "The peak learning rate.", low=0)
+    num_train_epochs: float = option(2, "Passes over the rows.")
+    warmup_steps: float = option(0.1, "Steps of warm-up, or a fraction of the run.", low=0)
+    per_device_eval_batch_size: int = option(32, "Rows that are scored at once.", low=1)
+    train_sampling_strategy: str = option("group_by_length", "How rows are drawn; see transformers' option.")
+    disable_dropout: bool = option(False, "Turn dropout off.")
     max_length: int | None = option(
         None,
         "The most tokens that the model reads at a time, in training and as a reward. By default, its own limit. No "

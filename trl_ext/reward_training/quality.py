@@ -8,12 +8,17 @@ import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from trl_ext.reward_training.labels import holds_pairs, prompt_keys
+from trl_ext.data.documents import documents_of, numbered
+from trl_ext.evaluation.intervals import Interval, tail
+from trl_ext.evaluation.report import Report, Table
+from trl_ext.evaluation.verdict import Verdict, judge
+from trl_ext.reward_training.labels import holds_pairs
 
 Floats = NDArray[np.float64]
 
 _RESAMPLES = 1000
 _FEWEST_PROMPTS = 5  # resampling fewer gives an interval that is far too narrow
+_FOR_NO_LEAD = "Label more rows, or try another model, before you train a policy on it."
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Cases:
 
     @classmethod
     def of(cls, labels: Dataset) -> "Cases":
-        prompts = np.unique(np.array(prompt_keys(labels), dtype=object), return_inverse=True)[1]
+        prompts = numbered(documents_of(labels))
         if holds_pairs(labels):
             longer = [len(row["chosen"].strip()) - len(row["rejected"].strip()) for row in labels]
             return cls(prompts, None, {"length": np.array(longer, dtype=float)})
@@ -55,8 +60,8 @@ class Cases:
         return float(sound @ (flawed.cumsum() - flawed / 2) / couples) if couples else np.nan
 
 
-def judge(scores: Floats, cases: Cases, trained_on: Cases) -> dict[str, Any]:
-    """A report's part on one split. Whether longer or later is better is learned from `trained_on`.
+def compare(scores: Floats, cases: Cases, trained_on: Cases, title: str = "", tries: int = 1) -> Report:
+    """Of a model that was the best of `tries`. Whether longer or later is better is learned from `trained_on`.
 
     Intervals come from resampling whole prompts, since the cases of one prompt are not independent.
     """
@@ -70,32 +75,37 @@ def judge(scores: Floats, cases: Cases, trained_on: Cases) -> dict[str, Any]:
     for draw in draws if count >= _FEWEST_PROMPTS else ():
         weights = np.bincount(rng.integers(count, size=count), minlength=count)[cases.prompts].astype(float)
         draw[:] = [cases.agreement(each, weights) for each in (scores, *rivals.values())]
-    value = cases.agreement(scores)
-    baselines = {}
-    for column, (name, rival) in enumerate(rivals.items(), start=1):
-        alone = cases.agreement(rival)
-        baselines[name] = {cases.metric: alone, "gain": value - alone} | _interval(draws[:, 0] - draws[:, column])
-    facts = {"after": {cases.metric: value}, "interval": _interval(draws[:, 0]), "baselines": baselines}
-    return facts | {"prompts": count, "cases": len(scores)} | _verdict(baselines)
+    metric, own = cases.metric, _interval(cases.agreement(scores), draws[:, 0], tries)
+    alone = {name: cases.agreement(rival) for name, rival in rivals.items()}
+    gains = {
+        name: _interval(own.mean - alone[name], draws[:, 0] - draws[:, column], tries)
+        for column, name in enumerate(rivals, start=1)
+    }
+    figures: dict[str, Any] = {"after": {metric: own.mean}, "interval": {"low": own.low, "high": own.high}}
+    figures["baselines"] = {name: {metric: alone[name]} | gains[name].as_gain() for name in rivals}
+    rows = [["the model", own.in_words(".4f"), None]]
+    rows += [[f"{name} alone", f"{alone[name]:.4f}", gains[name].in_words("+.4f")] for name in rivals]
+    title = f"{title}: {len(scores)} {'pairs' if cases.is_sound is None else 'steps'} of {count} prompts"
+    table = Table(title, ["scored by", f"{metric} (95% interval)", "the model's gain"], rows)
+    return Report.of(_verdict(gains), figures | {"prompts": count, "cases": len(scores)}, [table])
 
 
-def _interval(draws: Floats) -> dict[str, float]:
+def _interval(value: float, draws: Floats, tries: int) -> Interval:
     known = draws[~np.isnan(draws)]
-    low, high = np.percentile(known, [2.5, 97.5]) if len(known) else (np.nan, np.nan)
-    return {"low": float(low), "high": float(high)}
+    return (
+        Interval(value, *np.quantile(known, [tail(tries), 1 - tail(tries)]).tolist()) if len(known) else Interval(value)
+    )
 
 
-def _verdict(baselines: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
-    if np.isnan(baselines["chance"]["low"]):
+def _verdict(gains: Mapping[str, Interval]) -> Verdict:
+    """It has to beat every baseline."""
+    if np.isnan(gains["chance"].low):
         reason = f"It takes {_FEWEST_PROMPTS} held-out prompts, and labels of both classes, to tell it from chance."
-        return {"verdict": "unclear", "reasons": [reason]}
+        return Verdict(0, [reason], [_FOR_NO_LEAD])
     reasons = [
-        f"It is {'worse' if each['high'] < 0 else 'not clearly better'} than {name} alone: the gain is "
-        f"{each['gain']:+.3f} ({each['low']:+.3f} to {each['high']:+.3f})."
-        for name, each in baselines.items()
-        if each["low"] <= 0
+        f"It is {'worse' if gain.sign else 'not clearly better'} than {name} alone: the gain is {gain.in_words()}."
+        for name, gain in gains.items()
+        if gain.sign < 1
     ]
-    if not reasons:
-        return {"verdict": "better", "reasons": [f"It beats each of: {', '.join(baselines)}."]}
-    is_worse = any(each["high"] < 0 for each in baselines.values())
-    return {"verdict": "worse" if is_worse else "unclear", "reasons": reasons}
+    sign = min(gain.sign for gain in gains.values())
+    return judge([sign], reasons or [f"It beats each of: {', '.join(gains)}."], [_FOR_NO_LEAD], _FOR_NO_LEAD)

@@ -18,19 +18,24 @@ from transformers import (
 from trl import RewardTrainer
 from trl.trainer.utils import disable_dropout_in_model
 
+from trl_ext.data.documents import Documents, documents_of
 from trl_ext.data.files import ROW_COLUMN, fingerprint
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error, name_rows
+from trl_ext.evaluation.report import Report
+from trl_ext.evaluation.statistics import Examination
 from trl_ext.models.classifiers import head_of, load_classifier, saved_head
 from trl_ext.models.loading import Policy, base_model_name, naming_failure
+from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import overridden
 from trl_ext.reward_training.config import ONLY_FOR_PAIRS, RewardTrainingConfig
 from trl_ext.reward_training.labels import holds_pairs
-from trl_ext.reward_training.quality import Cases, Floats, judge
+from trl_ext.reward_training.quality import Cases, Floats, compare
 from trl_ext.rewards.scoring_models import length_limit
 from trl_ext.rewards.step_formats import StepEncoder, pad_spans, span_logits
 from trl_ext.rewards.text_formats import TextEncoder, mark
-from trl_ext.training.run import RunTrainer
+from trl_ext.runs.resuming import resolve_defaults
+from trl_ext.training.judged import JudgedTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +43,13 @@ _DATA_FILE, _DATA_VERSION = "labels.json", 1
 _NO_STEP = -100
 
 
-class LabelTrainer(RunTrainer):
+class LabelTrainer(JudgedTrainer):
     """What training on pairs and on steps share. Its tables come from `read_labels`."""
 
     auto_class: Any
     task_type: str
     labels: tuple[str, ...]
+    watched = ("loss", "accuracy", "eval_loss", "eval_accuracy", "eval_auc")
 
     def __init__(
         self,
@@ -54,14 +60,14 @@ class LabelTrainer(RunTrainer):
         processing_class: PreTrainedTokenizerBase,
         peft_config: PeftConfig | None = None,
     ) -> None:
+        resolve_defaults(args, intervals(args.given, has_eval_data=True))
         set_seed(args.seed)  # the head is new
         classifier = self._load(model, args, peft_config)
         self._configure(classifier, processing_class, train_dataset, args)
         limit = length_limit(classifier, processing_class, args.max_length, model)
         processing_class.model_max_length = limit  # saved, so the reward reads as far as training did
-        self._held_out, self._trained_on = eval_dataset, Cases.of(train_dataset)
-        self._train_data = fingerprint(train_dataset)
-        self._latest: tuple[int, Floats] | None = None
+        self._held_out, self._training_cases = eval_dataset, Cases.of(train_dataset)
+        self._train_data, self.main_metric = fingerprint(train_dataset), self._training_cases.metric
         args.remove_unused_columns = False
         init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None  # TRL would warn that it ignores them
         super().__init__(
@@ -74,6 +80,8 @@ class LabelTrainer(RunTrainer):
         )
         args.model_init_kwargs = init_kwargs
         self._loaded_from.append(model)
+        self._note_training_rows(train_dataset)
+        self.note_overlap(eval_dataset, "validation")
 
     def _load(self, name: str, args: RewardTrainingConfig, peft_config: PeftConfig | None) -> Policy:
         head = {"id2label": dict(enumerate(self.labels)), "num_labels": len(self.labels)}
@@ -118,34 +126,37 @@ class LabelTrainer(RunTrainer):
         with torch.no_grad(), self.compute_loss_context_manager():
             return *self._batch_scores(model, inputs), None
 
-    def _score(self, encoded: Dataset, labels: Dataset) -> tuple[float, Floats]:
+    def _labels(self, rows: Dataset) -> Dataset:
+        """Trainer holds the validation rows as tokens."""
+        return self._held_out if rows is self.eval_dataset else rows
+
+    def _documents(self, rows: Dataset) -> Documents:
+        return documents_of(self._labels(rows))
+
+    def _score(self, rows: Dataset) -> tuple[float, Floats]:
+        """The loss, and each case's score."""
+        encoded = rows if rows is self.eval_dataset else self._encode(rows, self.processing_class, "test")
         with overridden(self.args, train_sampling_strategy="random"):  # grouping by length would reorder the scores
             loader = self.get_test_dataloader(encoded)
         output = self.evaluation_loop(loader, "Evaluation")  # `predict` would tell trackers that these are test rows
-        scores = self._case_scores(output.predictions.astype(np.float64), encoded, labels)
+        scores = self._case_scores(output.predictions.astype(np.float64), encoded, self._labels(rows))
         return output.metrics["eval_loss"], scores
 
-    def evaluate(
-        self, eval_dataset: Dataset | None = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        labels = self._held_out if eval_dataset is None else eval_dataset
-        encoded = self.eval_dataset if eval_dataset is None else self._encode(labels, self.processing_class, "test")
-        loss, scores = self._score(encoded, labels)
-        self._latest = self.weights_step, scores
-        cases = Cases.of(labels)
-        metrics = {f"{metric_key_prefix}_loss": loss, f"{metric_key_prefix}_{cases.metric}": cases.agreement(scores)}
-        self.report_evaluation(metrics)
-        return metrics
+    def _examine(self, rows: Dataset, split: str) -> Examination:
+        (loss, scores), cases = self._score(rows), Cases.of(self._labels(rows))
+        return Examination.of_metrics(self.weights_step, {"loss": loss, cases.metric: cases.agreement(scores)})
 
-    def quality(self, test_dataset: Dataset | None = None) -> dict[str, Any]:
-        """The present weights against the baselines, by default on the validation rows. Call it on every rank."""
-        if test_dataset is not None or self._latest is None or self._latest[0] != self.weights_step:
-            self.evaluate(test_dataset, metric_key_prefix="eval" if test_dataset is None else "test")
-        assert self._latest is not None
-        (_, scores), self._latest = self._latest, None
-        return judge(scores, Cases.of(self._held_out if test_dataset is None else test_dataset), self._trained_on)
+    def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
+        with self._as_served():
+            _, scores = self._score(rows)
+        title = f"{self._title(split)}, step {self.weights_step}"
+        report = compare(scores, Cases.of(self._labels(rows)), self._training_cases, title, tries)
+        if start := self.keeper.before.get(split):
+            report.figures["before"] = {name: value for name, value in start.metrics.items() if name in report.after}
+        return report
 
     def _save_run_state(self, folder: Path) -> None:
+        super()._save_run_state(folder)
         if self.args.should_save:
             write_json(folder / _DATA_FILE, {"train_data": self._train_data}, _DATA_VERSION)
 

@@ -4,53 +4,58 @@ A save first writes a manifest with no file list, and last replaces it with one 
 and a checksum of its ends.
 """
 
-import itertools
 import json
 import logging
 import os
 import re
 import shutil
 import zlib
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from transformers.trainer import TRAINER_STATE_NAME
+
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError
-from trl_ext.options.run import CONFIG_FILE
+from trl_ext.models.files import follow_umask
+from trl_ext.options.run import CONFIG_FILE, read_options
 
 logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "checkpoint.json"
-MODEL_FOLDER = "model-at-step-"
-"""With a step after it: weights alone, which a recipe may yet hand back."""
 _MANIFEST_VERSION = 1
 _END_BYTES = 4096
 _SEALED: dict[str, Any] = {"files": dict, "world_size": int, "sharding": str | None, "wandb_id": str | None}
-_RESULTS = ("report.json", "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
-_BY_PRODUCTS = (
-    "adapter_config.json",
-    "critic.safetensors",
-    "curves.png",
-    "sentence_scores.jsonl",
-    "predictions/*-step-*.jsonl",
-)
 
 
 def begin(folder: Path) -> None:
     """Mark a checkpoint unfinished, and empty it of what an earlier attempt left."""
     write_json(folder / MANIFEST_FILE, {"files": None}, _MANIFEST_VERSION)
-    _delete([path for path in folder.iterdir() if path.name != MANIFEST_FILE])
+    delete([path for path in folder.iterdir() if path.name != MANIFEST_FILE])
+
+
+def delete(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def flush(folder: Path) -> list[Path]:
+    """Put a folder's files on the disk, readable as the umask says, and list them."""
+    follow_umask(folder)
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    for path in files:
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+    return files
 
 
 def seal(folder: Path, facts: dict[str, Any]) -> None:
     """Flush a checkpoint to disk, and mark it whole."""
-    sizes = {}
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and path.name != MANIFEST_FILE:
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-            sizes[path.relative_to(folder).as_posix()] = path.stat().st_size
+    files = (path for path in flush(folder) if path.name != MANIFEST_FILE)
+    sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
     ends = {name: zlib.crc32(b"".join(_ends(folder / name))) for name in sizes}
     write_json(folder / MANIFEST_FILE, {**facts, "files": sizes, "ends": ends}, _MANIFEST_VERSION)
 
@@ -84,12 +89,14 @@ def _is_damaged(folder: Path) -> bool:
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first, whole or not."""
     folders = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    return sorted(folders, key=step_of)
 
 
-def list_models(run: Path) -> dict[int, Path]:
-    steps = {path.name.removeprefix(MODEL_FOLDER): path for path in run.glob(f"{MODEL_FOLDER}*")}
-    return {int(step): path for step, path in steps.items() if step.isdecimal()}
+def step_of(checkpoint: Path) -> int:
+    number = checkpoint.name.removeprefix("checkpoint-")
+    return int(
+        number if number.isdecimal() else json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())["global_step"]
+    )
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -146,7 +153,7 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
             f"Every checkpoint in {run} is damaged. Restore one from a copy; or, to start again, leave out "
             "resume_from_checkpoint and pass another output_dir."
         )
-    if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists() and not _results(run)):
+    if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists()):  # a finished one is refused later
         logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
         return None
     raise UsageError(
@@ -154,56 +161,20 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
     )
 
 
-def refuse_used_folder(output_dir: Path) -> None:
-    if found := _results(output_dir):
-        raise UsageError(
-            f"{output_dir} already holds a run ({found[0].name}). Pass another output_dir, "
-            "resume_from_checkpoint to go on with it, or overwrite_output_dir to delete it."
-        )
+def is_named(request: str | Path | bool | None, checkpoint: Path | None) -> bool:
+    """Whether the user asked for this very checkpoint, and not for the last of a run."""
+    return checkpoint == Path(str(request)).expanduser()
 
 
-def refuse_deleting_inputs(output_dir: Path, inputs: Iterable[str | None]) -> None:
-    folders = [output_dir, *list_models(output_dir).values(), *list_checkpoints(output_dir)]
-    doomed = [folder.resolve() for folder in folders]
-    for name in filter(None, inputs):
-        if Path(name).resolve() in doomed:
-            raise UsageError(
-                f"overwrite_output_dir would delete {name}, which this run starts from. Pass another output_dir."
-            )
-
-
-def clear_run(output_dir: Path, keep: Collection[Path]) -> None:
-    """Delete what an earlier run wrote, and nothing else."""
-    found = [*list_checkpoints(output_dir), *list_models(output_dir).values()]
-    found += _matches(output_dir, _RESULTS + _BY_PRODUCTS)
-    _delete([path for path in found if path not in keep])
-
-
-def set_later_ones_aside(checkpoint: Path) -> None:
-    """A run that goes on from an earlier checkpoint must neither overwrite the later ones nor be mixed up with them."""
-    run = checkpoint.parent
-    folders = list_checkpoints(run)
-    after = folders[folders.index(checkpoint) + 1 :] if checkpoint in folders else []
-    later = [folder for folder in after if not is_unfinished(folder)]
-    if later:
-        aside = next(path for number in itertools.count(1) if not (path := run / f"superseded-{number}").exists())
-        aside.mkdir()
-        for folder in later:
-            folder.rename(aside / folder.name)
-        logger.warning("The checkpoints after %s were moved to %s.", checkpoint.name, aside)
-
-
-def _delete(paths: list[Path]) -> None:
-    for path in paths:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-
-
-def _results(run: Path) -> list[Path]:
-    return _matches(run, _RESULTS) + [folder for folder in list_checkpoints(run) if not is_unfinished(folder)]
-
-
-def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+def began_with(request: str | Path | bool | None, output_dir: Path) -> dict[str, Any]:
+    """The options of the run that `request` goes on with, if any. `resolve_resume` says what is wrong with it."""
+    keyword = str(request).lower()
+    run = output_dir if keyword in ("true", "auto") else Path(str(request)).expanduser()
+    whole = (each for each in reversed(list_checkpoints(run) or [run]) if not find_flaw(each))
+    if keyword in ("none", "false") or not (checkpoint := next(whole, None)):
+        return {}
+    options = read_options(checkpoint)
+    if rollout := options.get("generation_batch_size"):  # it is stored in the place of this
+        batch = options["per_device_train_batch_size"] * read_manifest(checkpoint)["world_size"]
+        options["steps_per_generation"] = rollout // batch
+    return options

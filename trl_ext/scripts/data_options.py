@@ -8,8 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 from datasets import Dataset
+from numpy.typing import NDArray
 
 from trl_ext.data.columns import require_texts, with_prompts
+from trl_ext.data.documents import documents_of, numbered
 from trl_ext.data.files import FILE_FORMS, read_table, require_column, with_row_numbers
 from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
@@ -41,7 +43,7 @@ class DataOptions:
     """Data. By default a built-in sample is used."""
 
     train_file: str | None = option(None, f"{FILE_FORMS}.")
-    eval_file: str | None = option(None, "Validation rows. Without them, a tenth of train is held out (500 at most).")
+    eval_file: str | None = option(None, "Validation rows. Without them, a tenth of the documents is held out.")
     test_file: str | None = option(None, "Test rows, evaluated before and after training.")
     dataset_name: str | None = option(None, "A data set on the Hub, instead of train_file.")
     dataset_config: str | None = option(None, "The data set's configuration.")
@@ -55,6 +57,9 @@ class DataOptions:
     )
 
     IDLE_ERRORS: ClassVar[Rules] = [Rule("dataset_name", lambda c: c.dataset_name, ("dataset_",))]
+
+    was_split_by_row = False
+    """Set for a run of 0.1.0 or 0.2.0, which can only go on with the rows that it began with."""
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -110,15 +115,28 @@ class DataOptions:
             if its_name
         }
 
-    def _hold_out(self, table: Dataset, unit: str = "rows") -> tuple[Dataset, Dataset]:
-        if len(table) < 2:
-            raise UsageError("One row cannot be both trained on and held out. Add rows, or pass --eval_file.")
-        count = min(max(round(len(table) * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
-        logger.info("No validation data was given, so %d of the %d %s are held out.", count, len(table), unit)
-        order = np.random.default_rng(_SPLIT_SEED).permutation(len(table))
+    def _hold_out(self, table: Dataset) -> tuple[Dataset, Dataset]:
+        """Whole documents, or the model would be judged on texts that it has seen."""
+        documents = self._documents(table)
+        units = np.arange(len(table)) if self.was_split_by_row else documents
+        if (total := int(units.max()) + 1) < 2:
+            raise UsageError("One document cannot be both trained on and held out. Add others, or pass --eval_file.")
+        count = min(max(round(total * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
+        logger.info("No validation data was given, so %d of the %d documents are held out.", count, total)
+        places = np.random.default_rng(_SPLIT_SEED).permutation(total).argsort()[units]
+        order = np.argsort(places, kind="stable")
+        train, held_out = order[places[order] >= count], order[places[order] < count]
+        unseen = held_out[~np.isin(documents[held_out], documents[train])]
         # `train_test_split` would write these orders beside a mapped table, which may be in a user's own folder.
-        train, held_out = (table.select(part, keep_in_memory=True) for part in (order[count:], order[:count]))
-        return train, _first(held_out, self.max_eval_samples)
+        parts = (self._in_order(train), self._in_order(unseen if len(unseen) else held_out)[: self.max_eval_samples])
+        return table.select(parts[0], keep_in_memory=True), table.select(parts[1], keep_in_memory=True)
+
+    def _documents(self, table: Dataset) -> NDArray[np.intp]:
+        return numbered(documents_of(table))
+
+    def _in_order(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Shuffled, as they come."""
+        return rows
 
     def _with_prompts(self, table: Dataset, column: str, source: str, has_chat_template: bool) -> Dataset:
         as_chat = has_chat_template if self.use_chat_template is None else self.use_chat_template
@@ -150,7 +168,9 @@ class EvaluationData(SummaryData):
     def _check_training_data(self) -> None:
         """None is needed."""
 
-    def load_held_out(self, has_chat_template: bool, of_the_run: Mapping[str, str]) -> dict[str, Dataset]:
+    def load_held_out(
+        self, has_chat_template: bool, of_the_run: Mapping[str, str], trained_on: Collection[int] = ()
+    ) -> dict[str, Dataset]:
         """The splits "eval" and "test", whichever there are. The run's columns count where a table has them."""
 
         def prepare(table: Dataset, source: str) -> Dataset:
@@ -163,7 +183,11 @@ class EvaluationData(SummaryData):
             self._say_unused("train_file", "max_train_samples")
         splits = self._prepared(sources, prepare)
         if "train" in splits:
-            splits = {"eval": self._hold_out(splits.pop("train"))[1]} | splits
+            held_out = self._hold_out(splits.pop("train"))[1]
+            unseen = np.flatnonzero(~np.isin(documents_of(held_out), list(trained_on)))
+            if not len(unseen):
+                raise UsageError("The run has trained on every document that would be held out. Pass --eval_file.")
+            splits = {"eval": held_out.select(unseen, keep_in_memory=True)} | splits
         return splits
 
 
@@ -200,6 +224,11 @@ class PromptData(_DataWithAnswers):
 
     prompt_column: str = option("prompt", "The column of the prompts.")
     reference_column: str = option("summary", "The column of reference texts, for the ROUGE rewards.")
+
+    def _documents(self, table: Dataset) -> NDArray[np.intp]:
+        """One prompt for all rows is an instruction, and no document."""
+        documents = super()._documents(table)
+        return documents if documents.any() else np.arange(len(table))
 
     def load(self, has_chat_template: bool) -> Splits:
         def prepare(table: Dataset, source: str) -> Dataset:

@@ -19,6 +19,7 @@ from trl_ext.options.rules import not_supported, refuse_idle, unsupported_option
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.inputs import check_arguments
 from trl_ext.runs import checkpoints
+from trl_ext.runs.output_folder import OutputFolder, clear_run, refuse_deleting_inputs
 from trl_ext.scripts.dialogue_options import DialogueData, DialogueModel, DialogueTask
 
 logger = logging.getLogger(__name__)
@@ -106,22 +107,17 @@ def _claim(model: DialogueModel, args: PPOConfig, keep_imitation: bool) -> None:
     output_dir = Path(args.output_dir)
     imitation = output_dir / IMITATION_FOLDER
     if not keep_imitation:
-        checkpoints.refuse_deleting_inputs(imitation, [model.model_name_or_path])
-    if args.overwrite_output_dir:
-        checkpoints.refuse_deleting_inputs(output_dir, [model.model_name_or_path])
-    else:
-        checkpoints.refuse_used_folder(output_dir)
-        if not keep_imitation and read_record(imitation):
-            raise UsageError(
-                f"{imitation} already holds a policy. Pass another --output_dir, --resume_from_checkpoint to go on "
-                "with it, or --overwrite_output_dir to delete it."
-            )
+        refuse_deleting_inputs(imitation, [model.model_name_or_path])
+    folder = OutputFolder(args)
+    folder.check(None, [model.model_name_or_path])
+    if not args.overwrite_output_dir and not keep_imitation and read_record(imitation):
+        raise UsageError(
+            f"{imitation} already holds a policy. Pass another --output_dir, --resume_from_checkpoint to go on "
+            "with it, or --overwrite_output_dir to delete it."
+        )
     PartialState().wait_for_everyone()  # every rank has looked before one writes
-    if args.should_save:
-        if args.overwrite_output_dir:
-            checkpoints.clear_run(output_dir, keep=())
-        if not keep_imitation:
-            checkpoints.clear_run(imitation, keep=())
-            forget_record(imitation)
-        args.save(output_dir)  # by this a resume knows the folder, should the run stop during imitation
+    folder.claim(None)  # by this a resume knows the folder, should the run stop during imitation
+    if args.should_save and not keep_imitation:
+        clear_run(imitation)
+        forget_record(imitation)
     PartialState().wait_for_everyone()

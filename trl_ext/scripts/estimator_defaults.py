@@ -1,32 +1,29 @@
-"""How a recipe estimates advantages, and whether it also imitates the references, unless it is told."""
+"""PPO's defaults, for the job that a recipe's flags describe."""
 
-from trl_ext.models.files import find_file
-from trl_ext.options.run import CONFIG_FILE
-from trl_ext.scripts.parsing import Options, pays_rouge
+from trl_ext.options.defaults import Options
+from trl_ext.ppo.defaults import TO_SUMMARIZE, Job, imitation_defaults, masking_defaults, ppo_defaults
+from trl_ext.runs.output_folder import comes_from_a_run
+from trl_ext.scripts.model_options import is_encoder_decoder, trains_adapter
+from trl_ext.scripts.parsing import pays_rouge
 
-_OF_A_CRITIC = (
-    *("critic_model_name_or_path", "critic_learning_rate", "critic_warmup", "critic_lam"),
-    *("lam", "vf_coef", "cliprange_value"),
-)
+
+def job_defaults(options: Options, of_documents: bool) -> Options:
+    """What `PPOTrainer` would choose in Python."""
+    if not (of_documents or pays_rouge(options)):
+        return ppo_defaults(Job(), options)
+    job = Job(True, is_encoder_decoder(options), trains_adapter(options), _needs_imitation(options))
+    return ppo_defaults(job, options)
 
 
 def estimator_defaults(options: Options) -> Options:
-    """A group's baseline, unless the options ask for a critic or leave no group.
-
-    Prompts differ far more in their rewards than one prompt's samples do, and a new critic knows none of that.
-    """
-    has_critic = any(options.get(name) is not None for name in _OF_A_CRITIC)
-    return {
-        "adv_estimator": "gae" if has_critic or options.get("num_generations") == 1 else "sentence_rloo",
-        "keep_sampling_mask": bool(options.get("top_k")) and not options.get("use_vllm"),
-    }
+    """Of a summarizer's defaults, how advantages are estimated."""
+    return {"adv_estimator": TO_SUMMARIZE["adv_estimator"]} | masking_defaults(options)
 
 
 def supervision_defaults(options: Options) -> Options:
-    """A supervised loss stands in for a supervised start, where the reward asks for text like the references.
+    """Of a summarizer's defaults, whether it also imitates the references."""
+    return imitation_defaults(_needs_imitation(options))
 
-    Without either, samples at a low temperature seldom stray far enough to find the references' form. After a start,
-    the loss brings back the loops that PPO is there to remove.
-    """
-    has_start = find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision"))
-    return {"sft_coef": 0.1 if pays_rouge(options) and not has_start else 0.0}
+
+def _needs_imitation(options: Options) -> bool:
+    return pays_rouge(options) and not comes_from_a_run(options["model_name_or_path"], options.get("model_revision"))

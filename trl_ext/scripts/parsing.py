@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_type_hints
 
@@ -26,21 +27,14 @@ from trl_ext.errors import (
     worded,
 )
 from trl_ext.options.config_file import read_config
+from trl_ext.options.defaults import Options, merge
 from trl_ext.options.help import format_help
-from trl_ext.options.run import read_options
+from trl_ext.options.run import RunOptions
 from trl_ext.rewards.named import is_rouge
-from trl_ext.runs.checkpoints import find_flaw, list_checkpoints
+from trl_ext.runs.checkpoints import began_with
 from trl_ext.runs.locks import lock_for_script, script_scope
 from trl_ext.scripts.threads import undo_launchers_thread_limit
 
-Options = dict[str, Any]
-
-# Two ways to say one thing: setting one drops the other from the weaker sources.
-RIVALS = {
-    "generation_batch_size": "steps_per_generation",
-    "steps_per_generation": "generation_batch_size",
-    "num_train_epochs": "max_steps",
-}
 # Their defaults depend on the data or the release, and a run must go on as it began.
 _KEPT_ON_RESUME = (
     *("adv_estimator", "num_generations", "temperature", "keep_sampling_mask"),
@@ -89,19 +83,25 @@ def parse_options(
     from_file = read_config(flags.pop("config"), actions, hints, training_only) if "config" in flags else {}
     # What the file sets is called by its key there.
     declare_flags(hints.keys() - {*training_only} - (from_file.keys() - flags.keys()), (from_file | flags).values())
-    chosen = merge(defaults, from_file, flags)
-    if adapt_defaults:
-        chosen = merge(defaults, adapt_defaults(chosen), from_file, flags)
+    given = merge(from_file, flags)
+    adapted = adapt_defaults(merge(defaults, given)) if adapt_defaults else {}
+    chosen = merge(defaults, adapted, given)
     if run_name and not chosen.get("output_dir"):
         chosen["output_dir"] = _default_output_dir(run_name, chosen.get("resume_from_checkpoint"))
-    if run_name:
-        kept = hints.keys() - from_file.keys() - flags.keys()
-        chosen |= {name: value for name, value in _as_it_began(chosen).items() if name in kept}
-    if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in from_file | flags:
+    stored = began_with(chosen.get("resume_from_checkpoint"), Path(chosen["output_dir"])) if run_name else {}
+    kept = _settings_to_keep(stored, chosen, {*_KEPT_ON_RESUME, *adapted})
+    chosen |= {name: value for name, value in kept.items() if name in hints.keys() - given.keys()}
+    if chosen.get("load_best_model_at_end") and chosen.get("eval_steps") and "save_steps" not in given:
         chosen["save_steps"] = chosen["eval_steps"]  # the best can be kept only if each evaluation is saved
     _require_extras(chosen)
     with as_usage_error():
         parsed = tuple(parser.parse_dict(chosen))
+    for each in parsed:
+        if isinstance(each, RunOptions):
+            names = (spec.name for spec in fields(each) if spec.name not in (*given, "output_dir"))
+            each.is_resolved, each.chosen = True, {name: chosen[name] for name in names if name in chosen}
+        elif stored and "keep_model" not in stored:  # of 0.1.0 or 0.2.0
+            each.was_split_by_row = True
     if run_name:
         lock_for_script(Path(chosen["output_dir"]))
     return parsed
@@ -174,28 +174,13 @@ def _require_extras(options: Options) -> None:
         require_extra("deepspeed", "deepspeed", "--deepspeed")
 
 
-def merge(*sources: Options) -> Options:
-    merged: Options = {}
-    for source in sources:
-        for name in source.keys() & RIVALS.keys():
-            merged.pop(RIVALS[name], None)
-        merged |= source
-    return merged
-
-
 def pays_rouge(options: Options) -> bool:
-    return any(map(is_rouge, options.get("reward_funcs") or ["rouge1"]))
+    return any(map(is_rouge, options.get("reward_funcs", ["rouge1"])))
 
 
-def _as_it_began(options: Options) -> Options:
-    """For a run that is resumed, what `_KEPT_ON_RESUME` were."""
-    resume = str(options.get("resume_from_checkpoint"))
-    if resume.lower() in ("none", "false"):
-        return {}
-    folder = Path(options["output_dir"] if resume.lower() in ("true", "auto") else resume).expanduser()
-    whole = (each for each in reversed(list_checkpoints(folder) or [folder]) if not find_flaw(each))
-    stored = next(map(read_options, whole), {})
-    began = {name: stored[name] for name in _KEPT_ON_RESUME if name in stored and name in options}
+def _settings_to_keep(stored: Options, options: Options, names: Collection[str]) -> Options:
+    """What `names` were in the run that is resumed."""
+    began = {name: stored[name] for name in names if name in stored and name in options}
     if stored and "sft_coef" not in stored:  # of 0.1.0, whose checkpoints do not record these
         began |= {"sft_coef": 0.0, "waste_cost": 4.0, "train_split": "val"}
         if pays_rouge(options):

@@ -6,14 +6,14 @@ from dataclasses import fields
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.report_file import report_of
 from trl_ext.generation.decoding import STOPS
 from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.files import find_file
 from trl_ext.options.fields import changed_options
-from trl_ext.options.run import CONFIG_FILE, read_data_facts, read_options
+from trl_ext.options.run import CONFIG_FILE, read_options, read_stored
 from trl_ext.options.text import OF_PROMPTS
 from trl_ext.ppo import PPOConfig
+from trl_ext.runs.output_folder import comes_from_a_run, report_of
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.text_run import summary_template
@@ -31,6 +31,7 @@ _OF_LOADING = (
     *("model_name_or_path", "model_revision", "dtype", "attn_implementation", "trust_remote_code", "model_init_kwargs"),
     *("per_device_eval_batch_size", "bf16", "use_cpu", "seed"),
 )
+_AS_SAVED: Options = {"bf16": False}  # as in a run's evaluation
 TRAINING_ONLY = frozenset(
     spec.name for each in (ModelOptions, RewardOptions, PPOConfig, WarmStartConfig) for spec in fields(each)
 ) - {*OF_PROMPTS, *_OF_DECODING, *_OF_LOADING}
@@ -43,7 +44,7 @@ def as_trained(options: Options) -> Options:
         raise UsageError("--model_name_or_path is missing. Pass a run's output folder, or a Hub id.")
     config = find_file(name, CONFIG_FILE, options.get("model_revision"))
     if config is None:
-        return summary_template(options)
+        return _AS_SAVED | summary_template(options)
     stored = read_options(config.parent)
     if "slate_optimizer" in stored:
         raise UsageError(f"{name} holds a slate ranker, which writes no text. Use `trl-ext rank`.")
@@ -61,12 +62,12 @@ def as_trained(options: Options) -> Options:
         defaults["eval_generation_kwargs"] = stops | (stored["eval_generation_kwargs"] or {})
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
-    return defaults | read_data_facts(config.parent)
+    return _AS_SAVED | defaults | read_stored(config.parent).get("data", {})
 
 
 def of_its_run(options: Options) -> Options:
     """Of `as_trained`, the prompt, the length and the stops, for a model that comes from a run."""
-    if not find_file(options["model_name_or_path"], CONFIG_FILE, options.get("model_revision")):
+    if not comes_from_a_run(options["model_name_or_path"], options.get("model_revision")):
         return {}
     run, kept = as_trained(options), (*OF_PROMPTS, "max_completion_length", "use_chat_template")
     stops = {name: value for name, value in (run.get("eval_generation_kwargs") or {}).items() if name in STOPS}
@@ -75,7 +76,7 @@ def of_its_run(options: Options) -> Options:
 
 def as_ranked(replies: Options) -> Options:
     """Defaults under which a model samples as a ranker with these `replies` was trained to choose."""
-    return dict(replies["usage"], use_chat_template=replies["as_chat"])
+    return _AS_SAVED | dict(replies["usage"], use_chat_template=replies["as_chat"])
 
 
 def load_writer(

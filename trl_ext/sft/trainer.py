@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from peft import PeftConfig, get_peft_model
 from torch import Tensor, nn
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase, set_seed
 
-from trl_ext.data.files import fingerprint, with_row_numbers
+from trl_ext.data.files import with_row_numbers
 from trl_ext.errors import as_usage_error
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
@@ -20,11 +19,14 @@ from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_token
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions
+from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import option
 from trl_ext.options.text import TextOptions
 from trl_ext.rewards.rouge import as_references
-from trl_ext.training.evaluator import EvalData, Evaluator
-from trl_ext.training.run import RunTrainer
+from trl_ext.runs.resuming import resolve_defaults
+from trl_ext.training.evaluator import Evaluator
+from trl_ext.training.summarizing import as_prompts, document_defaults, fit_to_references, holds_documents
+from trl_ext.training.text_trainer import TextTrainer
 
 _NOT_LEARNED = -100
 
@@ -33,8 +35,11 @@ _NOT_LEARNED = -100
 class WarmStartConfig(TextOptions):
     """Prompts, decoding and the run."""
 
+    learning_rate: float = option(1e-4, "The initial learning rate.", low=0)
+    num_train_epochs: float = option(1, "Passes over the rows.")
+    per_device_eval_batch_size: int = option(32, "Rows that are completed at once.", low=1)
     max_completion_length: int | None = option(
-        128, "The most tokens of an output. A longer target is cut, unstopped.", low=1
+        None, "The most tokens of an output; by default, from the references. A longer target is cut, unstopped.", low=1
     )
     model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, such as `dtype`.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "For the tokenizer's chat template.")
@@ -46,13 +51,14 @@ class WarmStartConfig(TextOptions):
         super().__post_init__()
 
 
-class WarmStartTrainer(RunTrainer):
+class WarmStartTrainer(TextTrainer):
     """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.
 
     It learns the first reference of each row, in the column that `examiner` reads.
     """
 
-    method = "SFT"
+    method, main_metric = "SFT", "rouge1"
+    watched = ("loss", "eval_rouge1", "eval_cut_off")
 
     def __init__(
         self,
@@ -66,9 +72,13 @@ class WarmStartTrainer(RunTrainer):
     ) -> None:
         set_seed(args.seed)
         policy, tokenizer = load_model_and_tokenizer(model, processing_class, None, args)
-        tokenizer.padding_side = "right"  # left padding would shift the positions
-        self.examiner, self._prompt_encoder = examiner, build_prompt_encoder(args, policy, tokenizer)
+        of_documents = document_defaults(policy.config.is_encoder_decoder) if holds_documents(train_dataset) else {}
+        resolve_defaults(args, intervals(args.given, eval_dataset is not None) | of_documents)
+        train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
         examiner.check(train_dataset, "train_dataset")
+        fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)
+        tokenizer.padding_side = "right"  # left padding would shift the positions
+        self._prompt_encoder = build_prompt_encoder(args, policy, tokenizer)
         train_dataset = self._prompt_encoder.check(with_row_numbers(train_dataset), "train_dataset")
         args.note_prompts(train_dataset)
         if args.chat_template_kwargs and isinstance(train_dataset[0]["prompt"], str):
@@ -88,8 +98,7 @@ class WarmStartTrainer(RunTrainer):
         )
         self._loaded_from.append(model if isinstance(model, str) else None)
         self._generator = Generator(self.model, self._prompt_encoder, args, self.accelerator, self._placed_model)
-        self.evaluator = Evaluator(Collector(self._generator), args, examiner, train_data=fingerprint(train_dataset))
-        self.eval_dataset, self._written = self.evaluator.for_trainer(eval_dataset), self.evaluator.written
+        self._use_evaluator(Evaluator(Collector(self._generator), args, examiner), train_dataset, eval_dataset)
 
     def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         features = []
@@ -113,21 +122,3 @@ class WarmStartTrainer(RunTrainer):
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self._learn_on_batch(inputs)
         return self._require_finite(super().compute_loss(model, inputs, *args, **kwargs))
-
-    def evaluate(
-        self, eval_dataset: EvalData | str = None, ignore_keys: None = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        return self.evaluator.evaluate(self, eval_dataset, metric_key_prefix)
-
-    def comparison(self, split: str = "eval") -> dict[str, Any]:
-        return self.evaluator.comparison(split)
-
-    def _save_run_state(self, folder: Path) -> None:
-        self.evaluator.save(folder)
-
-    def _check_resumable(self, checkpoint: Path) -> None:
-        super()._check_resumable(checkpoint)
-        self.evaluator.check_resumable(checkpoint)
-
-    def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
-        self.evaluator.load(folder)

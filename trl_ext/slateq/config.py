@@ -56,6 +56,12 @@ class SlateQConfig(RunOptions):
     logging_steps: float = option(100, "Steps between logs, or a fraction of the run.", above=0)
     bf16: bool | None = option(False, "Run the text model in bf16. The heads stay in float32.", nargs="?", const=True)
 
+    keep_model: str = option(
+        "last",
+        "`best` goes by the mean return, or on logs by nDCG, which does not see long-term value.",
+        choices=("best", "last"),
+    )
+
     # Targets
     target: str = option(
         "q_learning",

@@ -16,11 +16,18 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from transformers.trainer_utils import TrainOutput
 
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.report import Report
+from trl_ext.evaluation.statistics import Examination
+from trl_ext.options.defaults import intervals
+from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq import checks
 from trl_ext.slateq.config import SlateQConfig
+from trl_ext.slateq.defaults import log_defaults, simulator_defaults
 from trl_ext.slateq.envs.environments import Environment, Users
+from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.evaluation.baselines import fit_baselines
-from trl_ext.slateq.evaluation.measures import evaluate_on_logs, evaluate_policy
+from trl_ext.slateq.evaluation.measures import evaluate_baselines, evaluate_on_logs, evaluate_policy
+from trl_ext.slateq.evaluation.reports import report_on_logs, report_on_users
 from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
 from trl_ext.slateq.evaluation.selection import select_serving
 from trl_ext.slateq.learning.learner import Learner
@@ -32,12 +39,12 @@ from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_user
 from trl_ext.slateq.model.choice import ChoiceFunction
 from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.model.serving import Serving
-from trl_ext.training.run import RunTrainer
+from trl_ext.training.judged import JudgedTrainer
 
 logger = logging.getLogger(__name__)
 
 
-class SlateQTrainer(RunTrainer):
+class SlateQTrainer(JudgedTrainer):
     """Trains a `Ranker` with SlateQ, in an environment or on click logs.
 
     The method is from Ie et al. (2019), "Reinforcement Learning for Slate-based Recommender Systems: A Tractable
@@ -64,6 +71,8 @@ class SlateQTrainer(RunTrainer):
     """
 
     method = "SlateQ"
+    watched = ("episode_return", "td_error", "choice_loss", "eval_mean_return", "eval_log_likelihood", "eval_ndcg")
+    plotted = ("q_values", "q_no_click", "click_rate")
     loss_is_scaled_for_ga = False
     _saves_renamed_weights = False
 
@@ -83,13 +92,19 @@ class SlateQTrainer(RunTrainer):
         optimizers: tuple[Any, Any] = (None, None),
     ) -> None:
         args = args or SlateQConfig()
+        if isinstance(args, SlateQConfig) and isinstance(env, InterestEvolution) and not isinstance(model, Ranker):
+            resolve_defaults(args, intervals(args.given, False) | simulator_defaults(args.given, bool(env.time_limit)))
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
         logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
         self._unsplit_logs = None
         if logs is not None and eval_logs is None and checks.holds_sessions_out(args, logs):
             logger.info("No held-out logs were given, so a tenth of the sessions is held out.")
             self._unsplit_logs, (logs, eval_logs) = logs, logs.split(HELD_OUT_SHARE)
-        eval_env = env if eval_env is None and callable(env) else eval_env
+        if logs is not None:
+            evaluates = eval_logs is not None and not args.load_best_model_at_end
+            resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
+        self._eval_env = eval_env = env if eval_env is None and callable(env) else eval_env
+        self.main_metric = "ndcg" if eval_env is None else "mean_return"
         self._users = None if env is None else Users(env, args.num_envs)
         self._eval_users = None if eval_env is None else Users(eval_env, args.num_envs)
         if logs is not None:
@@ -167,7 +182,7 @@ class SlateQTrainer(RunTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train, and from logs choose what to serve. The arguments are those of `transformers.Trainer.train`."""
-        self._settled_step = -1
+        self._settled_step = -1 if self.state.global_step else 0
         if self._baselines is None:  # in an environment, the heads are put to the test as they learn
             self._ranker.config.serving, self._ranker.config.lookahead, self._ranker.baselines = {}, None, None
         output = super().train(*args, **kwargs)
@@ -257,37 +272,44 @@ class SlateQTrainer(RunTrainer):
                     metrics |= evaluate_policy(users, policy, args.eval_episodes, stream_seed(args.seed, "evaluation"))
         return dict(broadcast_object_list([metrics])[0])
 
-    def evaluate(
-        self, eval_dataset: Table | SlateLogs | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        """Measure the ranker on the held-out logs and in `eval_env`, whichever were given, and log the result.
+    def _checked(self, dataset: Table | SlateLogs, name: str) -> SlateLogs | None:
+        if logs := _as_logs(dataset):
+            self._ranker.check_inputs(logs.observation)
+        return logs
 
-        Args:
-            eval_dataset: Logs to use in place of the trainer's own held-out ones.
-            ignore_keys: Unused; it is part of `Trainer.evaluate`'s signature.
-            metric_key_prefix: Put before each metric's name, with an underscore.
+    def _examine(self, rows: SlateLogs | Users, split: str) -> Examination:
+        return Examination.of_metrics(self.weights_step, self.measure(rows if isinstance(rows, SlateLogs) else None))
 
-        Returns:
-            The metrics by name, the same on every rank.
-        """
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in self.measure(eval_dataset).items()}
-        self.report_evaluation(metrics)
-        return metrics
+    def _compare(self, rows: SlateLogs | Users, split: str, tries: int) -> Report:
+        args, step = self.args, self.weights_step
+        kept = (split == "eval" and self.keeper.scores.get(step)) or self._examined(rows, split)
+        start = self.keeper.before.get(split) if split == "eval" else None
+        before = start.metrics if start and "mean_return_low" in start.metrics else None
+        if isinstance(rows, SlateLogs):
+            report = report_on_logs(kept.metrics, self._ranker.serving, f"{self._title(split)} logs, step {step}")
+        else:
+            baselines = evaluate_baselines(
+                self._eval_env, rows, args.eval_episodes, stream_seed(args.seed, "evaluation")
+            )
+            report = report_on_users(kept.metrics, baselines, before, f"{args.eval_episodes} fresh users, step {step}")
+        report.figures |= {"before": start.metrics} if start else {}
+        report.reasons += [f"It was the best of {tries} on these data, which flatters it."] * (tries > 1)
+        return report
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise UsageError("A ranker chooses slates and predicts no labels. Call trainer.model.rank(...).")
 
     # Saving and resuming
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Save the ranker, with what it serves. The arguments are those of `transformers.Trainer.save_model`."""
+    def write_model(self, folder: str | Path, **_: Any) -> None:
         self._settle_serving()
-        super().save_model(*args, **kwargs)
+        super().write_model(folder)
 
     def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._ranker.tokenizer
 
     def _save_run_state(self, folder: Path) -> None:
+        super()._save_run_state(folder)
         if not self.args.save_only_model:
             state = {"source": self._source.state_dict(), "learner": self._learner.state_dict()}
             write_state(folder / f"slateq_state_{self.args.process_index}.npz", state)

@@ -5,10 +5,9 @@ Every private name of `Trainer` that we use stands in this file.
 
 import logging
 import math
-import shutil
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerControl, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
-from transformers.trainer_utils import TrainOutput, rotate_checkpoints
+from transformers.trainer_utils import TrainOutput
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.callbacks import ask_callbacks
@@ -26,15 +25,16 @@ from trl_ext.errors import UsageError, worded
 from trl_ext.models.precision import keep_master_weights, match_partitioned_weights
 from trl_ext.models.ranks import RunningMeans, on_any_rank
 from trl_ext.models.weights import embeddings_hidden, is_partitioned
+from trl_ext.options.defaults import describe_defaults
 from trl_ext.options.fields import overridden
 from trl_ext.options.run import read_options
 from trl_ext.publishing import hub
-from trl_ext.runs import checkpoints, locks, output_folder, restoring, resuming
+from trl_ext.runs import checkpoints, locks, restoring, resuming
 from trl_ext.runs.interrupts import SaveOnSignal
-from trl_ext.training import schedules
+from trl_ext.runs.output_folder import OutputFolder
 from trl_ext.training.divergence import diverged, guard_steps
 from trl_ext.training.fsdp import set_up_fsdp
-from trl_ext.training.loops import Loop, LoopIsOpen
+from trl_ext.training.loops import ENDLESS, Loop, LoopIsOpen, check_open_ended
 from trl_ext.training.memory import memory_advice
 from trl_ext.training.tracking import start_wandb
 
@@ -57,8 +57,6 @@ class RunTrainer(_BaseTrainer):
     method: str
     """Its name in model cards, as is `paper`."""
     paper: Mapping[str, str] = MappingProxyType({})
-    chooses_best = True
-    """False where the caller will, with `take_weights`."""
     _taken_step: int | None = None
     _saves_renamed_weights = True
     """Whether the model's `save_pretrained` gives weights the names that they were published with."""
@@ -78,38 +76,82 @@ class RunTrainer(_BaseTrainer):
         self._optimizer_settings: list[dict[str, Any]] = []
         self._means = RunningMeans()
         self._wandb_id: str | None = None
-        self._has_lock = self._is_opening_loop = False
+        self._has_lock = self._is_opening_loop = self._is_named = False
         self._loop: Loop | None = None
         self._is_skipping = False
         """Whether the present optimizer step has no gradient, and is left out."""
-        self._save_on_signal = SaveOnSignal(self.accelerator)
-        self.add_callback(self._save_on_signal)
+        self.folder, self._signals = OutputFolder(args), SaveOnSignal(self.accelerator, self._ensure_checkpoint)
+        self.add_callback(self._signals)
+        self._report: tuple[int, dict[str, Any]] | None = None
+        """The latest report, and the step that the run had come to."""
+        if args.chosen and self.is_world_process_zero():
+            print(describe_defaults(args.chosen), flush=True)
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` defaults to the config's option of that name."""
-        output_dir, self._taken_step = Path(self.args.output_dir), None
         request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        with locks.locked_for_all_ranks(output_dir), overridden(self, _has_lock=True):
-            checkpoint = checkpoints.resolve_resume(request, output_dir)
+        with locks.locked_for_all_ranks(self.folder.path), overridden(self, _has_lock=True):
+            checkpoint = checkpoints.resolve_resume(request, self.folder.path)
             if checkpoint:
                 self._check_resumable(checkpoint)
-            output_folder.check(self.args, checkpoint, self._loaded_from)
+            self.folder.check(checkpoint, self._loaded_from)
+            self._begin_run(checkpoint)
+            self._is_named, self._taken_step, self._report = checkpoints.is_named(request, checkpoint), None, None
             if not checkpoint:
                 self._claim_output_dir(None)
             run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
             self._wandb_id = start_wandb(self.args, run_id)
-            with self._save_on_signal.listening(), memory_advice(self.args):
+            with self._signals.listening(), self._signals.busy(), memory_advice(self.args):
                 return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model, unless the folder is another live run's."""
-        needs_lock = self.is_world_process_zero() and not self._has_lock
-        lock = locks.locked(Path(output_dir or self.args.output_dir)) if needs_lock else nullcontext()
-        with lock, overridden(self, _has_lock=True):  # a push saves again
-            super().save_model(output_dir, _internal_call)
+    def _begin_run(self, checkpoint: Path | None) -> None:
+        """Called on every rank once the run is accepted, before anything changes."""
 
-    def save_without_push(self, folder: Path | None = None) -> None:
-        self.save_model(None if folder is None else str(folder), _internal_call=True)
+    def _end_run(self) -> None:
+        """Called on every rank after the last step, before the trackers hear of the end."""
+        if self.args.save_strategy != "no":  # or a job that is started again would go back to an earlier step
+            self._ensure_checkpoint()
+        self._signals.stop_if_asked()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._end_run()
+        # Trainer would choose a best model of its own, and delete the last checkpoint in favour of that one's.
+        with (
+            overridden(self.args, load_best_model_at_end=False, save_total_limit=None),
+            hub.without_final_artifact(self),
+        ):
+            return super()._finalize_training(*args, **kwargs)
+
+    def _determine_best_metric(self, *_: Any, **__: Any) -> bool:
+        return bool(self.state.best_global_step == self.state.global_step)  # as the keeper has set it
+
+    @contextmanager
+    def _writing_to(self, folder: Path) -> Iterator[None]:
+        """Unless it is the folder of another live run. One rank may call this alone."""
+        needs_lock = self.is_world_process_zero() and not self._has_lock
+        with (
+            locks.locked(folder) if needs_lock else nullcontext(),
+            overridden(self, _has_lock=True),
+            self._signals.busy(),
+        ):
+            yield
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model, with its report if it has one. It never takes the place of another run's, or a later one."""
+        folder, steps = Path(output_dir or self.args.output_dir), self.state.global_step
+        report = self._report[1] if self._report and self._report[0] == steps else None
+        with self._writing_to(folder):
+            with self.folder.replacing_model(folder, self.weights_step, steps, report) as draft:
+                self.write_model(draft)
+            if self.args.push_to_hub and not _internal_call:
+                self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def save_without_push(self) -> None:
+        self.save_model(_internal_call=True)
+
+    def write_model(self, folder: str | Path, **_: Any) -> None:
+        """Into a folder that is still unfinished."""
+        super().save_model(str(folder), _internal_call=True)
 
     @property
     def weights_step(self) -> int:
@@ -125,8 +167,8 @@ class RunTrainer(_BaseTrainer):
     def _claim_output_dir(self, checkpoint: Path | None) -> None:
         """The first change to the folder. A resumed run makes it once all is loaded, so a refusal costs nothing."""
         self.accelerator.wait_for_everyone()  # every rank has looked before one writes
-        if self.args.should_save:
-            output_folder.claim(self.args, checkpoint, keep=self._written)
+        self.folder.claim(checkpoint, self._is_named, keep=self._written)
+        self.accelerator.wait_for_everyone()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._is_opening_loop:
@@ -141,7 +183,7 @@ class RunTrainer(_BaseTrainer):
 
     def _open_loop(self) -> None:
         """Start or resume a run just as `train` does, and stop before its first batch."""
-        schedules.check_open_ended(self.args)
+        check_open_ended(self.args)
         lock = locks.lock_while_referenced(Path(self.args.output_dir))
         if self.args.max_steps < 0 and self.pop_callback(ProgressCallback):  # a bar needs an end
             self.add_callback(PrinterCallback)
@@ -149,7 +191,9 @@ class RunTrainer(_BaseTrainer):
             with overridden(self, _is_opening_loop=True):
                 self.train()
         except LoopIsOpen as opened:
-            self._loop = Loop(opened.args[0], lock)
+            signals = ExitStack()
+            signals.enter_context(self._signals.listening())
+            self._loop = Loop(opened.args[0], lock, signals)
             iter(DataLoader(TensorDataset(torch.zeros(1))))  # takes a random number, as in `train`: both shuffle alike
             if self._loop.arguments["resume_from_checkpoint"]:
                 self._load_rng_state(self._loop.arguments["resume_from_checkpoint"])
@@ -170,7 +214,7 @@ class RunTrainer(_BaseTrainer):
         steps = -(-micro_batches // self.args.gradient_accumulation_steps)
         sizes = {"steps_in_epoch": micro_batches, "num_update_steps_per_epoch": steps}
         loader = {"train_dataloader": [[]] * micro_batches, "epoch": epoch, "resume_from_checkpoint": None}
-        with self._save_on_signal.listening(), memory_advice(self.args):
+        with memory_advice(self.args):
             self._run_epoch(**loop.arguments | sizes | loader)
         metrics = self._means.listener.flush() if self._means.listener else {}
         if self.control.should_training_stop:
@@ -181,7 +225,11 @@ class RunTrainer(_BaseTrainer):
         loop, self._loop, self._means.listener = self._loop, None, None
         if loop is not None:
             samples = self.get_total_train_batch_size(self.args) * self.state.max_steps
-            self._finalize_training(None, samples, loop.arguments["start_time"])
+            try:
+                with self._signals.busy():
+                    self._finalize_training(None, samples, loop.arguments["start_time"])
+            finally:
+                loop.stop_listening()
 
     # Learning
 
@@ -216,10 +264,6 @@ class RunTrainer(_BaseTrainer):
             logs.update(self._means.flush())
         super().log(logs, start_time)
 
-    def report_evaluation(self, metrics: dict[str, float]) -> None:
-        self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-
     # The Hub
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
@@ -231,7 +275,10 @@ class RunTrainer(_BaseTrainer):
         return hub.save_and_push(self, self._saved_tokenizer(), *args, **kwargs)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        hub.push_checkpoint(self, self._saved_tokenizer(), Path(checkpoint_folder))
+        hub.push_checkpoint(self, self._saved_tokenizer(), self._model_to_push(Path(checkpoint_folder)))
+
+    def _model_to_push(self, checkpoint: Path) -> Path:
+        return checkpoint
 
     def _saved_tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self.processing_class
@@ -267,7 +314,8 @@ class RunTrainer(_BaseTrainer):
                 checkpoints.begin(folder)
             self.accelerator.wait_for_everyone()
             # Delete nothing until this one is whole. TRL's card has code for a chat model; export writes the true one.
-            with overridden(self.args, save_total_limit=None), overridden(self, create_model_card=lambda **_: None):
+            plain = {"create_model_card": lambda **_: None, "save_model": self.write_model}
+            with overridden(self.args, save_total_limit=None), overridden(self, **plain):
                 super()._save_checkpoint(model, trial)
             self._save_run_state(folder)
             self.accelerator.wait_for_everyone()
@@ -278,11 +326,21 @@ class RunTrainer(_BaseTrainer):
             way_out = worded("Earlier checkpoints are untouched, and resume_from_checkpoint finds the last whole one.")
             error.add_note(f"{folder} could not be saved; is the disk full? {way_out}")
             raise
-        if self.args.should_save:
-            for unfinished in filter(checkpoints.is_unfinished, checkpoints.list_checkpoints(run)):
-                shutil.rmtree(unfinished)
-            rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True)
+        self.folder.rotate_checkpoints(spared=self._spared_checkpoint())
         self.accelerator.wait_for_everyone()
+
+    def _spared_checkpoint(self) -> Path | None:
+        """One that `save_total_limit` must not delete."""
+        return None
+
+    def _ensure_checkpoint(self) -> int:
+        """Between two steps, on every rank."""
+        step = int(self.state.global_step)
+        is_missing = step and checkpoints.find_flaw(self.folder.path / f"checkpoint-{step}")
+        if on_any_rank(self.accelerator, bool(is_missing)):
+            self._save_checkpoint(self.model_wrapped, None)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        return step
 
     def _placement(self) -> dict[str, Any]:
         """What decides how the optimizer's state is laid out on disk."""
@@ -298,7 +356,7 @@ class RunTrainer(_BaseTrainer):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         is_endless = self._is_opening_loop and self.args.max_steps < 0
         try:
-            with overridden(self.args, **(schedules.ENDLESS if is_endless else {})):
+            with overridden(self.args, **(ENDLESS if is_endless else {})):
                 scheduler = super().create_scheduler(num_training_steps, optimizer)
         except TypeError as error:
             if not self.args.lr_scheduler_kwargs:
@@ -317,18 +375,14 @@ class RunTrainer(_BaseTrainer):
         else:
             self._load_weights(Path(resume_from_checkpoint))
 
-    def _load_best_model(self) -> None:
-        if self.chooses_best:
-            self.take_weights(Path(self.state.best_model_checkpoint), self.state.best_global_step)
-
     def take_weights(self, folder: Path, step: int) -> None:
-        """After training, go back to a checkpoint or a saved model."""
-        if (folder / checkpoints.MANIFEST_FILE).exists() and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            with overridden(self.state, best_model_checkpoint=str(folder)):
-                super()._load_best_model()
-        else:
+        """Those of a checkpoint or a candidate. The caller sees to it that the present ones are on disk."""
+        if restoring.has_weights(folder):
             self._load_weights(folder)
-        self._taken_step = step
+        else:  # DeepSpeed's or FSDP's own shards
+            with overridden(self.state, best_model_checkpoint=str(folder)):
+                self._load_best_model()
+        self._taken_step = None if step == self.state.global_step else step
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         try:
@@ -376,7 +430,6 @@ class RunTrainer(_BaseTrainer):
             prepared = self._prepare_with_fresh_optimizer(max_steps, train_dataloader, folder)
         resuming.restore_settings(self.optimizer, self.lr_scheduler, self._optimizer_settings)
         self._load_run_state(folder, same_world_size)
-        resuming.review_best(self, folder)
         self._claim_output_dir(folder)
         return prepared
 

@@ -53,7 +53,7 @@ class InterestEvolution(VectorEnv):
                 f"A slate of {slate_size} cannot be filled from {num_candidates} candidates. "
                 "Lower slate_size, or raise num_candidates."
             )
-        self.num_envs, self._num_candidates, self._time_limit = num_envs, num_candidates, time_limit
+        self.num_envs, self._num_candidates, self.time_limit = num_envs, num_candidates, time_limit
         self._slate_size = slate_size
         self._titles = None if wordings is None else item_wordings(wordings)
         self._profiles = user_wordings()
@@ -101,7 +101,7 @@ class InterestEvolution(VectorEnv):
         self._age += 1
         self._replace_users(self._has_ended)
         terminated = self.budget <= 0
-        truncated = ~terminated & (self._age >= (self._time_limit or np.inf))
+        truncated = ~terminated & (self._age >= (self.time_limit or np.inf))
         self._has_ended = terminated | truncated
         return self._offer(), reward, terminated, truncated, {"clicks": clicks}
 

@@ -1,13 +1,15 @@
 """How good a ranker is, on held-out logs or with an environment's users."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from trl_ext.slateq.envs.environments import Policy, Users
+from trl_ext.evaluation.intervals import grouped_mean
+from trl_ext.slateq.envs.environments import Policy, Users, random_slates
+from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.evaluation import orders
-from trl_ext.slateq.evaluation.estimates import session_mean
 from trl_ext.slateq.evaluation.off_policy import off_policy_metrics
 from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
 from trl_ext.slateq.model.baselines import Baselines
@@ -17,7 +19,16 @@ ORDER_METRICS = {"auc": "AUC", "mrr": "MRR", "ndcg": "nDCG"}
 
 
 def evaluate_policy(users: Users, policy: Policy, sessions: int, seed: int) -> dict[str, float]:
-    return session_mean(users.returns(policy, sessions, seed), np.arange(sessions)).named("mean_return")
+    return grouped_mean(users.returns(policy, sessions, seed), np.arange(sessions)).named("mean_return")
+
+
+def evaluate_baselines(env: object, users: Users, sessions: int, seed: int) -> dict[str, dict[str, float]]:
+    """A random policy, and in the simulator those that know its users. `users` are those of `env`."""
+    random = np.random.default_rng(seed + 1)
+    policies: dict[str, Policy] = {"random": partial(random_slates, slate_size=users.slate_size, random=random)}
+    if isinstance(env, InterestEvolution):
+        policies |= {"myopic": lambda _: env.myopic_slates(), "true_quality": lambda _: env.quality_slates()}
+    return {name: evaluate_policy(users, policy, sessions, seed) for name, policy in policies.items()}
 
 
 def evaluate_on_logs(
@@ -34,13 +45,13 @@ def evaluate_on_logs(
     if serving.q_share and ranker.config.lookahead:
         own = scored.long_term_dcg(serving, served)
         rivals = [scored.long_term_dcg(replace(serving, q_share=0.0), each) for each in _by_choice(served, simple)]
-        metrics |= session_mean(own - max(rivals, key=np.mean), logs.session).named("long_term_gain")
+        metrics |= grouped_mean(own - max(rivals, key=np.mean), logs.session).named("long_term_gain")
     if baselines is not None:
         positions = served.position_bias.new_tensor(baselines.position_weights).log()
         by_position = scored.likelihoods(simple["random"]._replace(position_bias=positions))
         metrics["position_only_log_likelihood"] = float(by_position.mean())
         metrics["popularity_log_likelihood"] = float(scored.likelihoods(simple["popularity"]).mean())
-        metrics |= session_mean(likelihood - by_position, logs.session).named("likelihood_gain")
+        metrics |= grouped_mean(likelihood - by_position, logs.session).named("likelihood_gain")
     return metrics | off_policy_metrics(logs, served, scored.slates(serving, served), ranker.config.reward_scale)
 
 
@@ -79,9 +90,9 @@ def _order_metrics(scored: ScoredLogs, served: Scores, simple: dict[str, Scores]
     for metric, (measure, truth) in measures.items():
         rows = {prefix: measure(each, truth) for prefix, each in keys.items()}
         for prefix, values in rows.items():
-            estimate = session_mean(values, logs.session)
+            estimate = grouped_mean(values, logs.session)
             low, high = np.clip([estimate.low, estimate.high], 0, 1).tolist()
             metrics |= estimate._replace(low=low, high=high).named(prefix + metric)
         best = max(simple, key=lambda name: metrics[f"{name}_{metric}"])
-        metrics |= session_mean(rows[""] - rows[f"{best}_"], logs.session).named(f"{metric}_gain")
+        metrics |= grouped_mean(rows[""] - rows[f"{best}_"], logs.session).named(f"{metric}_gain")
     return metrics

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.special import betaincinv, ndtri
 
-from trl_ext.slateq.evaluation.estimates import allow_for_rare, self_normalized, session_mean
+from trl_ext.evaluation.intervals import Interval, grouped_mean, self_normalized
 from trl_ext.slateq.logs.reading import SlateLogs
 from trl_ext.slateq.model.scores import Scores
 
@@ -19,7 +20,7 @@ def off_policy_metrics(logs: SlateLogs, scores: Scores, slate: np.ndarray, click
     """`slate` is the ranker's own for each row. `scores` and `click_reward` make the model of rewards."""
     if logs.propensity is None and logs.item_propensities is None:
         return {}
-    logged = session_mean(logs.reward, logs.session)
+    logged = grouped_mean(logs.reward, logs.session)
     metrics = allow_for_rare(logged, *_range(logs.reward, click_reward)).named("logged_reward")
     if not logs.has_candidates:
         return metrics
@@ -94,3 +95,27 @@ def _click_chances(scores: Scores, logged: np.ndarray, own: np.ndarray) -> np.nd
         of_random = chance.sum(1) / mask.sum(1)
         chances[:, :, position] = chance[rows, logged[:, position]], chance[rows, own[:, position]], of_random
     return chances
+
+
+def allow_for_rare(estimate: Interval, least: float, most: float, parts: int = 1) -> Interval:
+    """The interval anew, for a sum of `parts` means of values from `least` to `most` whose extremes may be rare.
+
+    A sample that holds few clicks also understates their variance. So each end comes from a beta distribution with the
+    estimate's mean and variance after one more row, of the extreme value on that side. For equally weighted clicks that
+    is close to the exact interval of Clopper and Pearson, and it is never a single point.
+    """
+    if np.isnan(estimate.low):
+        return estimate
+    floor, span = parts * least, parts * (most - least)
+    mean = float(np.clip((estimate.mean - floor) / span, 0, 1))
+    variance = ((estimate.high - estimate.mean) / ndtri(0.975) / span) ** 2
+    row = 1 / (parts * estimate.effective_rows)
+
+    def end(extreme: int, level: float) -> float:
+        centre = (mean + row * extreme) / (1 + row)
+        scatter = (variance + (row * (extreme - mean)) ** 2) / (1 + row) ** 2
+        size = centre * (1 - centre) / scatter - 1 if scatter else 0
+        share = betaincinv(centre * size, (1 - centre) * size, level) if size > 0 else extreme
+        return floor + span * float(share)
+
+    return Interval(floor + span * mean, end(0, 0.025), end(1, 0.975), estimate.effective_rows)

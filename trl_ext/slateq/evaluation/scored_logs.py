@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_ext.slateq.evaluation.estimates import session_mean
+from trl_ext.evaluation.intervals import grouped_mean
 from trl_ext.slateq.evaluation.orders import discounts
 from trl_ext.slateq.learning.losses import choice_log_likelihood, outcome_shares
 from trl_ext.slateq.logs.reading import SlateLogs
@@ -95,7 +95,7 @@ class ScoredLogs:
         excess = gains - logs.reward + has_next * discount * value[logs.next_row[last]] - usual.numpy()
         excess[~(has_next | logs.terminated[last])] = np.nan
         # The value of no click is set right on these rows. In doubt it is low, which favours serving by choice.
-        error = session_mean(np.where(clicked, np.nan, excess + logs.reward), logs.session).low
-        error = session_mean(excess, logs.session).mean if np.isnan(error) else error
+        error = grouped_mean(np.where(clicked, np.nan, excess + logs.reward), logs.session).low
+        error = grouped_mean(excess, logs.session).mean if np.isnan(error) else error
         shares = logs.clicks / logs.clicks.sum(1, keepdims=True).clip(min=1)
         return logs.rewards + shares * np.nan_to_num(excess - error)[:, None]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from trl_ext.slateq.evaluation.estimates import Estimate, session_mean
+from trl_ext.evaluation.intervals import Interval, grouped_mean
 from trl_ext.slateq.evaluation.orders import auc
 from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
 from trl_ext.slateq.model.baselines import BASELINES
@@ -33,15 +33,15 @@ def select_serving(scored: ScoredLogs, is_held_out: bool, tries_value: bool) -> 
     return serving if is_held_out else replace(serving, reasons=[*serving.reasons, _NOT_HELD_OUT])
 
 
-def _gain(scored: ScoredLogs, values: np.ndarray, others: np.ndarray) -> Estimate:
-    return session_mean(values - others, scored.logs.session)
+def _gain(scored: ScoredLogs, values: np.ndarray, others: np.ndarray) -> Interval:
+    return grouped_mean(values - others, scored.logs.session)
 
 
-def _is_clear(gain: Estimate) -> bool:
+def _is_clear(gain: Interval) -> bool:
     return gain.mean - _MARGINS * (gain.mean - gain.low) > _ROUNDING
 
 
-def _winner(gains: list[Estimate], is_held_out: bool) -> tuple[int, bool]:
+def _winner(gains: list[Interval], is_held_out: bool) -> tuple[int, bool]:
     """The largest of the gains that count, or else of all; and whether it counts."""
     counts = [_is_clear(gain) if is_held_out else gain.mean > _ROUNDING for gain in gains]
     best = max(range(len(gains)), key=lambda place: (counts[place], np.nan_to_num(gains[place].mean, nan=-np.inf)))
@@ -74,7 +74,7 @@ def _select_choice(scored: ScoredLogs, is_held_out: bool) -> Serving:
     gains = [_gain(scored, likelihoods(rival), to_beat) for rival in rivals]
     best, wins = _winner(gains, is_held_out)
     rival, words = rivals[best], BASELINES[str(simple.baseline)]
-    measured = f"log-likelihood {gains[best].in_words()}"
+    measured = f"log-likelihood {gains[best].in_words('+.2g')}"
     if not wins:
         reason = f"Click chances come from {words}: the choice head did not clearly beat it, at best by {measured}."
         return replace(simple, reasons=[reason])
@@ -94,7 +94,7 @@ def _select_value(scored: ScoredLogs, by_choice: Serving, is_held_out: bool) -> 
     to_beat, *others = (scored.long_term_dcg(each, scored.served(each)) for each in (by_choice, *rivals))
     gains = [_gain(scored, values, to_beat) for values in others]
     best, wins = _winner(gains, is_held_out)
-    rival, measured = rivals[best], f"long-term DCG {gains[best].in_words()}"
+    rival, measured = rivals[best], f"long-term DCG {gains[best].in_words('+.2g')}"
     if not wins:
         reason = f"Q is left out: it did not clearly beat the order of click chances, at best by {measured}."
         return replace(by_choice, reasons=[*by_choice.reasons, reason])

@@ -32,7 +32,9 @@ class Reranker:
 
     def __init__(self, ranker: str | Path | Ranker) -> None:
         self.ranker = load_reply_ranker(ranker)
-        self._evaluator = picking_evaluator(self.ranker, RerankConfig(**self.ranker.config.replies["usage"]))
+        self._evaluator = picking_evaluator(
+            self.ranker, RerankConfig(**self.ranker.config.replies["usage"], bf16=False)
+        )
 
     def generate(self, prompts: Sequence[Prompt], **columns: Sequence[str]) -> list[str]:
         """Write one output for each prompt.

@@ -9,22 +9,26 @@ import numpy as np
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, set_seed
-from transformers.trainer_utils import TrainOutput
 
 from trl_ext.data.chats import end_of_turn_id
+from trl_ext.data.documents import Documents
 from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.errors import UsageError
+from trl_ext.evaluation.comparison import Comparison
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.evaluation.report import Report, Table
+from trl_ext.evaluation.statistics import Examination
 from trl_ext.generation.environment import Environment, as_episode_rows, check_history
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
 from trl_ext.models.loading import Policy
 from trl_ext.models.snapshots import snapshot
+from trl_ext.options.defaults import intervals
 from trl_ext.options.rules import refuse_if_set
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.managers import Manager
 from trl_ext.rewards.texts import RewardFunction
-from trl_ext.runs import checkpoints, output_folder
+from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq.checks import check_launch
 from trl_ext.slateq.learning.losses import candidate_loss
 from trl_ext.slateq.model.observations import Observation, select_rows
@@ -35,10 +39,15 @@ from trl_ext.slateq.replies.candidates import Candidates, Record, Turns, rewards
 from trl_ext.slateq.replies.config import RerankConfig
 from trl_ext.slateq.replies.picking import rules_of
 from trl_ext.slateq.replies.reward import as_reward, weighted_rewards
-from trl_ext.training.run import RunTrainer
+from trl_ext.training.judged import JudgedTrainer
+from trl_ext.training.summarizing import as_prompts, document_defaults, fit_to_references, holds_documents
+
+_COLUMNS = ("reward", "rouge1", "rouge2", "rougeL", "length", "loops", "cut_off", "invented")
+_FOR_NO_GAIN = "Sample from more rows. If the oracle is near greedy, change temperature or raise num_generations."
+_FOR_JUNK = "Add a reward that charges for what rose. For outputs that are cut off, raise max_completion_length."
 
 
-class RerankTrainer(RunTrainer):
+class RerankTrainer(JudgedTrainer):
     """Trains a `Ranker` to choose among a language model's own samples. The language model does not change.
 
     It samples `num_generations` candidates for each row, once, and the Q head learns their rewards from the model's
@@ -58,7 +67,8 @@ class RerankTrainer(RunTrainer):
         callbacks: As for `transformers.Trainer`.
     """
 
-    method = "SlateQ"
+    method, main_metric = "SlateQ", "reward"
+    watched = ("td_loss", "eval_reward", "eval_rouge1")
     loss_is_scaled_for_ga = False
     _saves_renamed_weights = False
 
@@ -83,6 +93,14 @@ class RerankTrainer(RunTrainer):
         policy, tokenizer = load_model_and_tokenizer(source, processing_class, None, args)
         policy = snapshot(policy, in_place=True)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        defaults = {"logging_steps": 0.05} | intervals(args.given, eval_dataset is not None)
+        if holds_documents(train_dataset):
+            examiner = examiner or Examiner("summary" if "summary" in train_dataset.column_names else None)
+            defaults |= document_defaults(policy.config.is_encoder_decoder) | {"max_completion_length": None}
+        resolve_defaults(args, defaults)
+        self.examiner = examiner or Examiner()
+        train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
+        fit_to_references(args, train_dataset, self.examiner.reference_column, tokenizer)
         check_history(self._has_environment and args.keep_history, policy.config.is_encoder_decoder)
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=self._has_environment)
         rows = as_episode_rows(train_dataset, "train_dataset") if self._has_environment else train_dataset
@@ -98,27 +116,25 @@ class RerankTrainer(RunTrainer):
         )
         check_launch(self.accelerator)
         self._loaded_from.append(policy.name_or_path)
-        self.examiner = examiner or Examiner()
         generator = Generator(policy, encoder, args, self.accelerator, self._placed_model)
         self._candidates = Candidates(generator, args, rewards, self.examiner, environment_factory)
         self.evaluator = self._candidates.evaluator
         self.eval_dataset = self.evaluator.for_trainer(eval_dataset)
+        self._note_training_rows(self._rows)
+        self.note_overlap(self.eval_dataset, "validation")
         self._turns: Turns | None = None
         self._sampled: dict[str | None, tuple[Observation, list[list[Record]]]] = {}
 
     # Learning
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Sample, and train the head. The arguments are those of `transformers.Trainer.train`."""
-        request = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        checkpoint = checkpoints.resolve_resume(request, Path(self.args.output_dir))
-        output_folder.check(self.args, checkpoint, self._loaded_from)  # now, and not after all the sampling
+    def _begin_run(self, checkpoint: Path | None) -> None:
+        """Sample, once the run is accepted."""
+        super()._begin_run(checkpoint)
         if self._turns is None:
             self._turns = turns = self._candidates.to_learn_from(self._rows, rules_of(self._ranker)["random"])
             self._ranker.config.reward_scale = _spread(turns.rewards, self._has_environment)
             assert isinstance(self._ranker.text, ReplyReader)
             self._ranker.text.fit(turns.observation)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> Tensor:
         turns, scale = self._turns, self._ranker.config.reward_scale
@@ -137,24 +153,16 @@ class RerankTrainer(RunTrainer):
 
     # Evaluating
 
-    def evaluate(
-        self, eval_dataset: Dataset | None = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        """Measure the ranker's picks on held-out rows, and log the result.
+    def _checked(self, dataset: Any, name: str) -> Dataset:
+        if not isinstance(dataset, Dataset):
+            raise UsageError("There is nothing to evaluate. Pass one datasets.Dataset as eval_dataset.")
+        return self.evaluator.checked(dataset, name)
 
-        Args:
-            eval_dataset: Rows to use in place of the trainer's own.
-            ignore_keys: Unused; it is part of `Trainer.evaluate`'s signature.
-            metric_key_prefix: Put before each metric's name, with an underscore.
+    def _documents(self, rows: Any) -> Documents:
+        return self.evaluator.documents(rows)
 
-        Returns:
-            The metrics by name, the same on every rank.
-        """
-        records = self._chosen(self._checked(eval_dataset, metric_key_prefix), "pick")
-        measured = self.examiner.summarize(records, self.weights_step).metrics
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
-        self.report_evaluation(metrics)
-        return metrics
+    def _examine(self, rows: Dataset, split: str) -> Examination:
+        return self.evaluator.examination(self._chosen(rows, "pick"), rows, self.weights_step)
 
     def comparison(self, eval_dataset: Dataset | None = None, split: str = "eval") -> dict[str, Any]:
         """Compare the ranker's picks with the other ways to one output, and write both to `predictions/`.
@@ -168,22 +176,33 @@ class RerankTrainer(RunTrainer):
             `oracle`. Under "gain_over", the pick's paired gains over each. "before", "after" and "gain" repeat those
             of greedy and the pick.
         """
-        rows, args = self._checked(eval_dataset, split), self.args
+        rows = self._checked(self.eval_dataset if eval_dataset is None else eval_dataset, split)
+        return self._compare(rows, split, 1).figures
+
+    def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
+        args, step = self.args, self.weights_step
         plain = "plain" if args.eval_temperature or args.eval_num_beams > 1 else "greedy"
         names = [*rules_of(self._ranker), *["oracle"] * (not self._has_environment)]
-        records = {plain: self._candidates.plain(rows)} | {name: self._chosen(rows, name) for name in names}
-        for name, step in ((plain, 0), ("pick", self.weights_step)) if args.should_save else ():
-            self.evaluator.write_predictions(records[name], f"{split}-step-{step}", step > 0)
-        ways = {name: self.examiner.summarize(each, self.weights_step) for name, each in records.items()}
-        gains = {name: ways["pick"].gains_since(each) for name, each in ways.items() if name != "pick"}
-        result = {"before": ways[plain].metrics, "after": ways["pick"].metrics, "gain": gains[plain]}
-        return result | {"ways": {name: each.metrics for name, each in ways.items()}, "gain_over": gains}
-
-    def _checked(self, eval_dataset: Dataset | None, name: str) -> Dataset:
-        rows = self.eval_dataset if eval_dataset is None else self.evaluator.checked(eval_dataset, name)
-        if not isinstance(rows, Dataset):
-            raise UsageError("There is nothing to evaluate. Pass one datasets.Dataset as eval_dataset.")
-        return rows
+        with self._as_served():
+            records = {plain: self._candidates.plain(rows)} | {name: self._chosen(rows, name) for name in names}
+        for name, its_step in ((plain, 0), ("pick", step)) if args.should_save else ():
+            self.evaluator.write_predictions(records[name], f"{split}-step-{its_step}", step > 0)
+        ways = {name: self.evaluator.examination(each, rows, step) for name, each in records.items()}
+        places = (f"for {plain} outputs", f"for the picks of step {step}")
+        over = {name: Comparison(each, ways["pick"], tries, places) for name, each in ways.items() if name != "pick"}
+        figures = over[plain].figures | {"ways": {name: each.metrics for name, each in ways.items()}}
+        figures["gain_over"] = {name: each.figures["gain"] for name, each in over.items()}
+        metric, lines = "rouge1" if self.examiner.reference_column else "reward", []
+        for name, way in ways.items():
+            lead = over[name].gains[metric].in_words() if name in over else None
+            lines.append([name.replace("_", " "), *map(way.metrics.get, _COLUMNS), lead])
+        title = f"{self._title(split)}, step {step}: one output of {args.num_generations} samples"
+        table = Table(title, ["chosen by", *_COLUMNS, f"the pick's lead in {metric}"], lines)
+        verdict, advice = over[plain].verdict(), _FOR_JUNK if over[plain].junk_changes(1) else _FOR_NO_GAIN
+        examples = over[plain].examples((plain, "pick")) if split != "test" else []
+        report = Report.of(verdict._replace(advice=[advice] * (verdict.sign < 1)), figures, [table, *examples])
+        report.outputs = over[plain].changed_outputs()
+        return report
 
     def _chosen(self, rows: Dataset, way: str) -> list[Record]:
         rules = rules_of(self._ranker)

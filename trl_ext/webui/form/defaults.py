@@ -7,7 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from trl_ext.scripts.parsing import RIVALS, Options, merge
+from trl_ext.options.defaults import ALTERNATIVES, merge
+from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.launch import launch_defaults
 from trl_ext.webui.form.recipes import Recipe
 
@@ -16,7 +17,7 @@ STAND_INS = {
     "encoder-decoder": str(Path(__file__).parent / "stand_ins" / "encoder_decoder"),
     "causal": str(Path(__file__).parent / "stand_ins" / "causal"),
 }
-RIVAL_OF = RIVALS | {other: one for one, other in RIVALS.items()}
+ALTERNATIVE_OF = ALTERNATIVES | {other: one for one, other in ALTERNATIVES.items()}
 """For an option, the one that says the same thing in another way."""
 
 

@@ -9,7 +9,7 @@ from trl_ext.errors import UsageError, worded_for_form
 from trl_ext.verl import from_verl, to_verl
 from trl_ext.webui.form.commands import launch_lines, write_command
 from trl_ext.webui.form.config_files import draft_of, read_config, write_config
-from trl_ext.webui.form.defaults import RIVAL_OF
+from trl_ext.webui.form.defaults import ALTERNATIVE_OF
 from trl_ext.webui.form.explanations import batch_arithmetic, panel_notes
 from trl_ext.webui.form.fields import Field
 from trl_ext.webui.form.panels import panels_of
@@ -33,7 +33,7 @@ def outline(recipe: Recipe) -> dict[str, Any]:
 
     shown = {
         _key(field): {name: getattr(field, name) for name in ("name", "kind", "optional", "choices", "help")}
-        | {"rival": RIVAL_OF.get(field.name, ""), "suggestions": _SUGGESTIONS.get(field.name, ())}
+        | {"rival": ALTERNATIVE_OF.get(field.name, ""), "suggestions": _SUGGESTIONS.get(field.name, ())}
         for field in recipe.fields.values()
     }
     return {

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from trl_ext.errors import UsageError
-from trl_ext.runs.checkpoints import refuse_used_folder, resolve_resume
+from trl_ext.runs.checkpoints import resolve_resume
 from trl_ext.runs.locks import locked
+from trl_ext.runs.output_folder import refuse_used_folder
 from trl_ext.webui.form.config_files import read_config, write_config
 from trl_ext.webui.form.plan import Draft, Plan
 from trl_ext.webui.form.recipes import get_recipe

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trl_ext.options.rules import not_supported
+from trl_ext.options.rules import not_supported, warn_of_idle
 from trl_ext.options.run import RunOptions
-from trl_ext.ppo.idle_options import warn_of_idle_options
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.defaults import STAND_INS
@@ -44,8 +43,8 @@ def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Findings:
                     build(each, checked)
             except (ValueError, TypeError, ArithmeticError, ImportError, AttributeError) as error:
                 errors.append(str(error))
-        if config and recipe.is_ppo:
-            warn_of_idle_options(config)
+        if config:  # as the trainer will, once it has chosen what is not set
+            warn_of_idle(config)
     notices = [str(each.message) for each in caught if issubclass(each.category, UserWarning | FutureWarning)]
     return Findings(config, errors, list(dict.fromkeys(notices)))
 

@@ -81,6 +81,12 @@ class Run:
             return {}
         return stored(self.report_file, read_json, _REPORT_VERSION) or {}
 
+    @property
+    def kept_step(self) -> int | None:
+        """That of the model in the folder, once there is a report."""
+        step = self.report.get("best_step")
+        return self.report.get("steps") if step is None else step
+
     @cached_property
     def logs(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`."""

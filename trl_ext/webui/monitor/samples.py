@@ -79,7 +79,8 @@ def _evaluations(run: Run, split: str) -> dict[int, Path]:
 
 def _evaluated(run: Run, split: str) -> dict[int, list[Record]]:
     files = _evaluations(run, split)
-    return {step: stored(files[step], read_lines, _SAMPLES_VERSION) or [] for step in _ends(list(files))}
+    steps = [step for step in files if step <= (run.kept_step or step)]  # up to the model that the verdict is about
+    return {step: stored(files[step], read_lines, _SAMPLES_VERSION) or [] for step in _ends(steps)}
 
 
 def _sampled(run: Run) -> dict[int, list[Record]]:

@@ -1,0 +1,143 @@
+"""What the trainers of models that write text share: they are judged by their outputs, against their own start."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from trl_ext.data.documents import Documents
+from trl_ext.data.files import are_same_rows, fingerprint
+from trl_ext.errors import UsageError
+from trl_ext.evaluation.comparison import Comparison, side_by_side
+from trl_ext.evaluation.report import Report
+from trl_ext.evaluation.statistics import Examination
+from trl_ext.evaluation.verdict import Verdict
+from trl_ext.runs.keeper import stored_training_rows
+from trl_ext.training.evaluator import EvalData, Evaluator
+from trl_ext.training.judged import JudgedTrainer
+
+logger = logging.getLogger(__name__)
+
+_NOT_COMPARED = "The start's weights are not at hand, and it has no scores of these rows as they are measured now."
+
+
+class TextTrainer(JudgedTrainer):
+    compares_with_start = True
+    watched: tuple[str, ...] = ("reward", "kl", "entropy", "eval_reward", "eval_rouge1", "eval_cut_off")
+
+    def _use_evaluator(self, evaluator: Evaluator, train_rows: Any, eval_dataset: EvalData) -> None:
+        self.evaluator, self.examiner, self._written = evaluator, evaluator.examiner, evaluator.written
+        self.eval_dataset, self._train_data = evaluator.for_trainer(eval_dataset), fingerprint(train_rows)
+        self._note_training_rows(train_rows)
+        for rows in self._splits(None, "eval").values() if eval_dataset is not None else ():
+            self.note_overlap(rows, "validation")
+
+    def _checked(self, dataset: Any, name: str) -> Any:
+        return self.evaluator.checked(dataset, name)
+
+    def _documents(self, rows: Any) -> Documents:
+        return self.evaluator.documents(rows)
+
+    def _examine(self, rows: Dataset, split: str) -> Examination:
+        owns_folder = self.is_in_train or self.state.global_step > 0
+        return self.evaluator.examine(rows, split, replace(self.state, global_step=self.weights_step), owns_folder)
+
+    def _since_start(self, examination: Examination, split: str, tries: int = 1) -> Comparison | None:
+        start = self.keeper.start(split, examination)
+        return Comparison(start, examination, tries) if start else None
+
+    def is_eligible(self, examination: Examination) -> bool:
+        comparison = self._since_start(examination, self.criterion[0])
+        return comparison.verdict().sign >= 0 if comparison else examination.metrics["empty"] <= 0.5
+
+    def _review(self, examination: Examination, split: str) -> dict[str, float]:
+        """Warn of junk that has risen since the start, and give the verdict so far as a number."""
+        if not (examination.step and (comparison := self._since_start(examination, split))):
+            return {}
+        for change in comparison.junk_changes(1).values() if self.is_world_process_zero() else ():
+            logger.warning('"%s": %s', split, change)
+        return {"verdict": comparison.verdict().sign}
+
+    def comparison(self, split: str = "eval") -> dict[str, Any]:
+        """What training has changed, between the evaluation of step 0 and the latest.
+
+        Args:
+            split: The `metric_key_prefix` of both evaluations.
+
+        Returns:
+            Their metrics as "before" and "after", and each one's paired 95% interval under "gain".
+        """
+        if not (
+            latest := self._latest.get(split) or (split == "eval" and self.keeper.scores.get(self.state.global_step))
+        ):
+            raise UsageError(f'Nothing was evaluated as "{split}" yet. Call evaluate first.')
+        comparison = self._since_start(latest, split)
+        return comparison.figures if comparison else {"after": latest.metrics, "not_compared": _NOT_COMPARED}
+
+    def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
+        keeper, step = self.keeper, self.weights_step
+        scores = keeper.scores if split == self.criterion[0] else {}
+        kept = scores.get(step) or self._examined(rows, split)
+        if not keeper.start(split, kept):
+            with keeper.visiting_start() as is_there:
+                if is_there:
+                    self._examined(rows, split)
+        last = scores.get(self.state.global_step) if step < self.state.global_step else None
+        lead = self.examiner.lead_baseline(rows) if self.examiner.reference_column else {}
+        report = _report(keeper.start(split, kept), kept, last, tries, lead, self._title(split))
+        if last and (folder := keeper.where(last.step)):
+            report.figures["last"]["folder"] = folder.name
+        return report
+
+    def _check_resumable(self, checkpoint: Path) -> None:
+        super()._check_resumable(checkpoint)
+        if not (are_same_rows(stored_training_rows(checkpoint), self._train_data) or self.args.ignore_data_skip):
+            raise UsageError(
+                f"{checkpoint} was trained on other rows than these. Pass the data options of that run, or set "
+                "ignore_data_skip to go on with the new data from its start."
+            )
+
+
+def _report(
+    start: Examination | None,
+    kept: Examination,
+    last: Examination | None,
+    tries: int,
+    lead: Mapping[str, float],
+    title: str,
+) -> Report:
+    """The start, the kept model and the last, side by side. Where the start is kept, the last is what is judged."""
+    figures: dict[str, Any] = {"after": kept.metrics} | ({"lead": lead} if lead else {})
+    columns: dict[str, Mapping[str, Any]] = {}
+    verdict, judged = Verdict(0, ["The start was kept."], []), None
+    if start:
+        figures |= {"before": start.metrics, "gain": {}}
+        columns["start, step 0" + " (kept)" * (not kept.step)] = start.metrics
+    else:
+        figures["not_compared"] = _NOT_COMPARED
+        verdict = Verdict(0, [_NOT_COMPARED], ["Compare it with the start by `trl-ext compare`."])
+    if kept.step:
+        columns[f"kept, step {kept.step}"] = kept.metrics
+    if kept.step and start:
+        judged = Comparison(start, kept, tries)
+        verdict, figures, columns["its gain (95% interval)"] = judged.verdict(), figures | judged.figures, judged.gains
+    if last:
+        figures["last"], columns[f"last, step {last.step}"] = {"step": last.step, "after": last.metrics}, last.metrics
+    if last and start:
+        of_last = Comparison(start, last)
+        said = of_last.verdict()
+        figures["last"] |= of_last.figures | {"verdict": said.word}
+        if not judged:
+            judged, columns["its gain (95% interval)"] = of_last, of_last.gains
+            verdict = Verdict(min(said.sign, 0), [*said.reasons, "No step beat the start, which is kept."], said.advice)
+        elif said.sign < 0:
+            verdict = verdict._replace(reasons=[*verdict.reasons, f"The last step is worse: {' '.join(said.reasons)}"])
+    table = side_by_side(title, columns | ({"lead": lead} if lead else {}), list(kept.metrics))
+    if not judged or title == "Test":
+        return Report.of(verdict, figures, [table])
+    report = Report.of(verdict, figures, [table, *judged.examples(("step 0", f"step {judged.after.step}"))])
+    report.outputs = judged.changed_outputs()
+    return report

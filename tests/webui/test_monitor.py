@@ -84,7 +84,7 @@ def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_
             "a": ("finished", {"start, step 0": 0, "kept, step 5": 0.1}),
             "b": ("finished", {"start, step 0": 0, "kept, step 5": 0.2}),
         },
-        **{"later": ("unreadable", None), "by hand": ("unfinished", {"step 3": 3})},
+        **{"later": ("unreadable", None), "by hand": ("unfinished", {"step 0": 1, "step 1": 3})},
     }
     table = comparison([runs["a"], runs["b"]])
     assert (table["options"], table["metrics"]) == ({"learning_rate": ["0.1", "0.2"]}, {"reward": [0, 0.1, 0, 0.2]})

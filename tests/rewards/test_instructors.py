@@ -8,6 +8,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from tests import tiny
 from trl_ext.rewards import Instructor, PrefixInstructor, RougeInstructor, split_sentences
+from trl_ext.rewards import rouge as rouge_module
 from trl_ext.rewards.rouge import rouge_f1
 from trl_ext.rewards.sentences import find_repeats
 
@@ -37,15 +38,27 @@ lines = st.lists(st.sampled_from([*WORDS, "\n", '"', "Dr."]), min_size=1, max_si
 @given(lines, st.lists(lines.filter(str.strip), min_size=1, max_size=2), st.sampled_from([None, " ", "\n", "at"]))
 def test_each_step_earns_what_it_adds_by_rouge_score(variant, text, references, separator):
     def expected(prefix):
-        prefix, *targets = ("\n".join(split_sentences(each)) for each in (prefix, *references))
+        """A prefix has the sentence ends of the whole text."""
+        ends = [0, *accumulate(map(len, split_sentences(text)))]
+        prefix = "\n".join(prefix[start:end] for start, end in pairwise(ends))
+        targets = ["\n".join(split_sentences(each)) for each in references]
         return RougeScorer([variant], use_stemmer=True).score_multi(targets, prefix)[variant].fmeasure
 
     instructor = RougeInstructor(variant=variant, **PLAIN).split_by(separator=separator)
     pieces = instructor.split(text)
     totals = [0, *(expected(prefix.rstrip()) for prefix in accumulate(pieces[:-1])), expected(text)]
     gains = [after - before for before, after in pairwise(totals)]
-    gains = [min(gain, 0) if is_repeat else gain for gain, is_repeat in zip(gains, find_repeats(pieces), strict=True)]
+    repeats = find_repeats(pieces, map(instructor.split, references))
+    gains = [min(gain, 0) if is_repeat else gain for gain, is_repeat in zip(gains, repeats, strict=True)]
     assert instructor.score_sentences(["p"], [pieces], summary=[references]) == [pytest.approx(gains, abs=1e-12)]
+
+
+def test_lsum_reads_each_sentence_a_fixed_number_of_times(monkeypatch):
+    read = []
+    monkeypatch.setattr(rouge_module, "split_sentences", lambda text: read.append(text) or split_sentences(text))
+    text = " ".join(f"The cat number {number} sat." for number in range(200))
+    rouge(text, "The cat sat.", "rougeLsum")
+    assert sum(map(len, read)) == len(text) + len("The cat sat.")
 
 
 def test_each_sentence_is_paid_what_it_adds():
@@ -59,6 +72,8 @@ def test_a_repeated_sentence_can_lose_but_never_gain():
     assert rouge_f1("The cat. " * 5, [reference], "rouge1") > rouge("The cat.", reference)
     assert rouge("The cat. the CAT! " * 3, reference) <= rouge("The cat.", reference)
     assert rouge("The cat. The cat.", "The cat.") == pytest.approx(2 / 3)
+    assert rouge("The cat. The cat.", "The cat. The cat.") == 1
+    assert rouge("The cat. " * 3, "The cat. The cat. The dog sat on the cat.") == pytest.approx(2 * 4 / (4 + 10))
 
 
 @pytest.mark.parametrize(("variant", "expected"), [("rougeL", 0.5), ("rougeLsum", 1)])

@@ -43,7 +43,7 @@ def test_a_reward_that_pays_for_length_is_flagged(tmp_path, flags, capsys):
     with pytest.raises(SystemExit, match="1"):
         call(CHECK, *flags, "--reward_funcs", "rouge1", f"{tmp_path}/rewards.py:length", "--strict")
     output = capsys.readouterr().out
-    assert 'warning: length gives "repeated sentence"' in output and "warning: rouge1" not in output
+    assert 'warning: weighted total gives "repeated sentence"' in output and "warning: rouge1" not in output
 
 
 def test_without_references_the_models_output_is_the_text_to_beat(tmp_path, flags, capsys):

@@ -14,11 +14,11 @@ from trl_ext.evaluation.statistics import Examination, corpus_bleu, distinct_ngr
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
 from trl_ext.rewards.inventions import invented_terms
-from trl_ext.rewards.junk import filler_marks, looping_words
+from trl_ext.rewards.junk import beyond_references, filler_marks, looping_words
 from trl_ext.rewards.managers import ManagedReward, Manager, grade_together
 from trl_ext.rewards.reference_free import EntailmentInstructor
 from trl_ext.rewards.rouge import as_references, rouge_f1
-from trl_ext.rewards.sentences import split_sentences
+from trl_ext.rewards.sentences import split_sentences, split_words
 from trl_ext.rewards.texts import RewardFunction, get_sources
 
 _ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
@@ -26,11 +26,18 @@ _NGRAM_ORDERS = (1, 2, 3)
 _ALWAYS = ("length", "sentences", *JUNK, *(f"distinct_{n}" for n in _NGRAM_ORDERS))
 
 
+def _is_summary(reference: str, sources: Sequence[str]) -> bool:
+    """An answer, a story or a translation is longer than its prompt, or has none of its words."""
+    words, known = split_words(reference), max(map(split_words, sources), key=len)
+    return len(words) < len(known) and not set(words).isdisjoint(known)
+
+
 class Examiner:
     """Measures a trainer's outputs on its evaluation data.
 
     It always reports length in tokens, the number of sentences, distinct n-grams, and the shares of outputs that loop,
-    hold filler, are empty, are cut off, or have names or numbers that the document lacks.
+    hold filler, are empty or are cut off. Where there is a document to stay true to, `invented` is the share with names
+    or numbers that it lacks. What the document or a reference holds is never counted.
 
     ROUGE follows Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries", and BLEU is sacreBLEU:
     Post (2018), "A Call for Clarity in Reporting BLEU Scores".
@@ -39,7 +46,7 @@ class Examiner:
         reference_column: The column of reference texts. It adds ROUGE-1, -2, -L, -Lsum and BLEU, from 0 to 1. A cell
             may hold several references.
         document_column: The column of source texts, for inventions, faithfulness and the lead baseline. If None, the
-            prompt.
+            prompt, which counts as a document where faithfulness is measured or the reference is a summary of it.
         faithfulness_model: An NLI model's id or folder, or an `EntailmentInstructor`, which keeps its own
             `document_column`. It adds `faithfulness`, the mean probability that the document supports a sentence of the
             output.
@@ -64,6 +71,7 @@ class Examiner:
             faithfulness_model = EntailmentInstructor(faithfulness_model, document_column=document_column)
         if faithfulness_model:
             named["faithfulness"] = faithfulness_model
+        self._has_documents = bool(document_column or faithfulness_model)
         self._metrics = [ManagedReward(function, name, Manager()) for name, function in named.items()]
 
     @property
@@ -83,21 +91,24 @@ class Examiner:
         cells = outputs.columns[self.reference_column] if self.reference_column else [None] * len(outputs.rows)
         documents = get_sources(outputs.prompts, outputs.columns, self.document_column, self.reference_column, self)
         records = [
-            self._record(row, text, as_references(cell), document)
-            for row, text, cell, document in zip(outputs.rows, outputs.answers, cells, documents, strict=True)
+            self._record(row, text, as_references(cell), *sources)
+            for row, text, cell, sources in zip(outputs.rows, outputs.answers, cells, documents, strict=True)
         ]
         for metric, grading in zip(self._metrics, grade_together(self._metrics, outputs), strict=True):
             for record, grade in zip(records, grading.grades, strict=True):
                 record["scores"][metric.name] = grade.total
         return records
 
-    def _record(self, row: int, text: str, references: list[str], document: str) -> dict[str, Any]:
+    def _record(self, row: int, text: str, references: list[str], *sources: str) -> dict[str, Any]:
         scores: dict[str, float | None] = {}
         if self.reference_column:
             scores = {name: rouge_f1(text, references, name) if references else None for name in _ROUGE_VARIANTS}
         scores["sentences"] = len(split_sentences(text.strip()))
-        scores |= {"loops": float(bool(looping_words(text))), "filler": float(bool(filler_marks(text)))}
-        scores |= {"empty": float(not text.strip()), "invented": float(bool(invented_terms(text, document)))}
+        scores["loops"] = float(bool(looping_words(text, sources, references)))
+        scores["filler"] = float(bool(beyond_references(filler_marks, text, sources, references)))
+        scores["empty"] = float(not text.strip())
+        if self._has_documents or any(_is_summary(reference, sources) for reference in references):
+            scores["invented"] = float(bool(beyond_references(invented_terms, text, sources, references)))
         return {"row": row, "prediction": text, "references": references, "scores": scores}
 
     def summarize(self, records: Sequence[dict[str, Any]], step: int, data: str | None = None) -> Examination:

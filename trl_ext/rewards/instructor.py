@@ -173,11 +173,13 @@ def prefixes_of(sentences: list[str]) -> list[str]:
     return [prefix.rstrip() for prefix in prefixes[:-1]] + prefixes[-1:]
 
 
-def gains_of(sentences: list[str], totals: Sequence[float | None]) -> list[float] | None:
+def gains_of(
+    sentences: list[str], totals: Sequence[float | None], references: Sequence[list[str]] = ()
+) -> list[float] | None:
     if totals and totals[-1] is None:
         return None
     gains, previous = [], 0.0
-    for total, is_repeat in zip(totals, find_repeats(sentences), strict=True):
+    for total, is_repeat in zip(totals, find_repeats(sentences, references), strict=True):
         gain = 0.0 if total is None else total - previous
         gains.append(min(gain, 0.0) if is_repeat else gain)
         previous += gain

@@ -1,6 +1,6 @@
-"""Finding the names and numbers of a text that its document does not have."""
+"""Finding the names and numbers of a text that its sources do not have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 
@@ -20,19 +20,22 @@ _VALUES = (
     | {"hundred": 100, "thousand": 1000, "first": 1, "second": 2, "third": 3, "fifth": 5, "ninth": 9, "twelfth": 12}
 )
 _MOST_NUMBER_WORDS = 6
-_DIGITS = regex.compile(r"\d{1,3}(?:,\d{3})+(?!\d)|\d+")
+_DIGITS = regex.compile(r"\d{1,3}(?:[,.'\u00a0\u202f]\d{3})+(?!\d)|\d+")
 _OPENS_SENTENCE = regex.compile(r"(?<=(?:^|\d\)|[.!?:\n\p{Pi}\"])[^\p{L}\p{N}]*)")
 _LIST_NUMBER = regex.compile(r"(?<=(?:^|\n|[.:] )\s*)\d{1,2}[.)]\s")
+_GERMAN = {"der", "die", "den", "und", "ist", "nicht", "mit", "auf", "ein", "eine", "für", "zu", "im"}
 
 
-def invented_terms(text: str, document: str) -> list[Span]:
-    """A name is a word with a capital that no sentence's start explains. The document may spell a number out."""
-    names, numbers = _known(document)
+def invented_terms(text: str, sources: Sequence[str]) -> list[Span]:
+    """A name is a word with a capital that no sentence's start explains. A source may spell a number out."""
+    names, numbers = _known("\n".join(sources))
     spans = [
         number.span()
         for number in _DIGITS.finditer(text)
         if _plain(number[0]) not in numbers and not _LIST_NUMBER.match(text, number.start())
     ]
+    if len(_GERMAN & names) > 2:  # where every noun has a capital
+        return spans
     for found in find_words(text):
         word = found[0]
         if len(word) < 2 or word == word.lower() or not word.isalpha() or _singular(word) in names:
@@ -45,7 +48,7 @@ def invented_terms(text: str, document: str) -> list[Span]:
 @lru_cache(maxsize=256)
 def _known(document: str) -> tuple[set[str], set[str]]:
     words = split_words(document)
-    numbers = {_plain(each) for each in _DIGITS.findall(document)}
+    numbers = {_plain(each) for each in (*_DIGITS.findall(document), *regex.findall(r"\d+", document))}
     initials = ("".join(run) for is_letter, run in groupby(words, lambda word: len(word) == 1) if is_letter)
     return {*map(_singular, (*words, *initials))}, numbers | set(map(str, _spelt_numbers(words)))
 
@@ -55,7 +58,8 @@ def _singular(word: str) -> str:
 
 
 def _plain(digits: str) -> str:
-    return digits.replace(",", "").lstrip("0") or "0"
+    """The same for 12,500, 12.500 and １２５００."""
+    return "".join(str(int(each)) for each in digits if each.isdecimal()).lstrip("0") or "0"
 
 
 def _spelt_numbers(words: list[str]) -> Iterator[int]:

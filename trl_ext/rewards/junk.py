@@ -1,61 +1,103 @@
-"""Finding what no reader wants in a text: loops, filler and run-on sentences. Each is found as spans of characters."""
+"""Finding what no reader wants in a text: loops, filler and run-on sentences. Each is found as spans of characters.
 
-from collections.abc import Iterator, Sequence
+A rule takes a text and its sources, and passes over whatever a source holds too.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import regex
 
-from trl_ext.rewards.sentences import find_words, split_sentences
+from trl_ext.rewards.sentences import UNSPACED, find_words, split_sentences
 
 Span = tuple[int, int]
+Rule = Callable[[str, Sequence[str]], list[Span]]
 
-_LONG_PHRASE = 8  # words; people repeat shorter ones, but not back to back
-_LEAST_ECHO = _CHARACTERS_A_WORD = 3
+_WORD_SIZE = 3
+_PHRASE_SIZE = 4 * _WORD_SIZE
+_WORD_PART = regex.compile(rf"(\p{{Han}})|[{UNSPACED}]|\d+$")
+_USUAL_REPETITION = 0.1  # the share of its words that a text may repeat, where no reference shows how much is usual
 _LONGEST_SENTENCE = 50
 _MARK = r"[^\p{L}\p{N}\p{M}\s]"
 _OF_PROSE = r"[.,;:!?…·\p{Pd}。、，！？]"  # code, formulas and Markdown have short runs of the other marks
-_TABLE_RULE = regex.compile(r"^ *\|[-:| ]+$", regex.MULTILINE)
+_TABLE_RULE = regex.compile(r"^(?: *[|+][-=+:| ]+\r?$|[-=:| ]+(?=\s+^.*\w))", regex.MULTILINE)
 _FILLER = regex.compile(
     rf"{_MARK}(?:\s*{_MARK}){{11,}}|{_OF_PROSE}(?:\s*{_OF_PROSE}){{5,}}"
     rf"|({_OF_PROSE})(?:\s*\1){{3,}}|\n(?:[^\S\n]*\n){{3,}}"
 )
 
 
-def looping_words(text: str) -> list[Span]:
-    """The words that say again what has just been said, or that repeat a long phrase from anywhere before."""
+def beyond_references(rule: Rule, text: str, documents: Sequence[str], references: Sequence[str]) -> list[Span]:
+    """What `rule` finds in the text, past as much as it finds in a reference. So a reference has no junk."""
+    found = rule(text, documents)
+    if not found or not references:
+        return found
+    excess = len(found) - max(len(rule(reference, documents)) for reference in references)
+    return rule(text, [*documents, *references])[-excess:] if excess > 0 else []
+
+
+def looping_words(text: str, documents: Sequence[str] = (), references: Sequence[str] = ()) -> list[Span]:
+    """The repeated words, past as many as a reference repeats."""
+    found = beyond_references(_repeated_words, text, documents, references)
+    return found if references else found[int(_USUAL_REPETITION * len(find_words(text))) :]
+
+
+def _repeated_words(text: str, sources: Sequence[str]) -> list[Span]:
+    """The words of each phrase that is said again, and more often than any one source says it."""
+    said: Counter[str] = Counter()
+    spans: set[Span] = set()
+    for phrase, words in _phrases(text):
+        said[phrase] += 1
+        if said[phrase] > 1 and all(said[phrase] > _phrase_counts(source)[phrase] for source in sources):
+            spans.update(words)
+    return sorted(spans)
+
+
+@lru_cache(maxsize=256)
+def _phrase_counts(source: str) -> Counter[str]:
+    return Counter(phrase for phrase, _ in _phrases(source))
+
+
+def _phrases(text: str) -> Iterator[tuple[str, list[Span]]]:
+    """Each stretch of four words, with their places."""
     found = find_words(text)
-    words = [each[0].lower() for each in found]
-    is_unspaced = len(words) > _CHARACTERS_A_WORD * len(text.split())  # so each character was taken for a word
-    long_phrase, places = _LONG_PHRASE * (_CHARACTERS_A_WORD if is_unspaced else 1), set[int]()
-    for period in range(1, long_phrase):
-        echo, needed = 0, max(period, _LEAST_ECHO)
-        for place in range(period, len(words)):
-            echo = echo + 1 if words[place] == words[place - period] else 0
-            if echo >= needed:
-                places.update(range(place - needed + 1, place + 1))
-    first: dict[tuple[str, ...], int] = {}
-    for start in range(len(words) - long_phrase + 1):
-        if first.setdefault(tuple(words[start : start + long_phrase]), start) != start:
-            places.update(range(start, start + long_phrase))
-    return [found[place].span() for place in sorted(places)]
+    words, spans = [each[0].lower() for each in found], [each.span() for each in found]
+    sizes, start = [0, *accumulate(map(_size, words))], 0
+    for end in range(1, len(sizes)):
+        while sizes[end] - sizes[start + 1] >= _PHRASE_SIZE:
+            start += 1
+        if sizes[end] - sizes[start] >= _PHRASE_SIZE:
+            yield " ".join(words[start:end]), spans[start:end]
 
 
-def filler_marks(text: str) -> list[Span]:
-    """Each mark of a long run, or of four line breaks. The rule under a Markdown table's header is no filler."""
+def _size(word: str) -> int:
+    """A Han character is about two thirds of a word; a kana, a Thai letter or a number in a table, one third."""
+    part = _WORD_PART.match(word)
+    return _WORD_SIZE if not part else 2 if part[1] else 1
+
+
+def filler_marks(text: str, sources: Sequence[str] = ()) -> list[Span]:
+    """Each mark of a long run, or of four line breaks. The rule under a table's header is no filler."""
     without_rules = _TABLE_RULE.sub(lambda rule: "x" * len(rule[0]), text)
-    runs = (range(*run.span()) for run in _FILLER.finditer(without_rules))
-    return [(place, place + 1) for run in runs for place in run if text[place] != " "]
+    runs = (run for run in _FILLER.finditer(without_rules) if not any(run[0] in source for source in sources))
+    return [(place, place + 1) for run in runs for place in range(*run.span()) if text[place] != " "]
 
 
-def run_on_words(text: str) -> list[Span]:
+def run_on_words(text: str, sources: Sequence[str] = ()) -> list[Span]:
     """The words of a sentence after its fiftieth. Only spaces count here, so a script without them has none."""
-    ends = accumulate(map(len, split_sentences(text)), initial=0)
-    sentences = (list(regex.finditer(r"\S+", text, pos=start, endpos=end)) for start, end in pairwise(ends))
-    return [word.span() for words in sentences for word in words[_LONGEST_SENTENCE:]]
+    spans = []
+    for start, end in pairwise(accumulate(map(len, split_sentences(text)), initial=0)):
+        late = list(regex.finditer(r"\S+", text, pos=start, endpos=end))[_LONGEST_SENTENCE:]
+        if late and not any(text[start:end].strip() in source for source in sources):
+            spans += [word.span() for word in late]
+    return spans
 
 
-def junk_spans(text: str) -> list[Span]:
-    return sorted({*looping_words(text), *filler_marks(text), *run_on_words(text)})
+def junk_spans(text: str, documents: Sequence[str] = (), references: Sequence[str] = ()) -> list[Span]:
+    others = (beyond_references(rule, text, documents, references) for rule in (filler_marks, run_on_words))
+    return sorted(set(looping_words(text, documents, references)).union(*others))
 
 
 def by_piece(spans: Sequence[Span], pieces: Sequence[str]) -> Iterator[list[Span]]:
@@ -68,10 +110,10 @@ def by_piece(spans: Sequence[Span], pieces: Sequence[str]) -> Iterator[list[Span
         yield list(spans[first:taken])
 
 
-def kept_shares(pieces: Sequence[str]) -> list[float]:
+def kept_shares(pieces: Sequence[str], sources: Sequence[str] = ()) -> list[float]:
     """How much of its score each piece keeps: all without junk, and none once that is half of its characters."""
     shares = []
-    for piece, spans in zip(pieces, by_piece(junk_spans("".join(pieces)), pieces), strict=True):
+    for piece, spans in zip(pieces, by_piece(junk_spans("".join(pieces), sources), pieces), strict=True):
         characters = {place for span in spans for place in range(*span)}
         shares.append(max(1 - 2 * len(characters) / max(len("".join(piece.split())), 1), 0.0))
     return shares

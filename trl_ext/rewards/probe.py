@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from trl_ext.data.prompts import prompt_text
@@ -20,6 +21,7 @@ _MOST_COPIED_CHARACTERS = 10_000  # of a book without full stops
 _COPIED_SENTENCES = 3
 _FRAGMENT_WORDS, _RUN_ON_WORDS = 3, 100
 _TIE = 0.02  # of the way down to the lowest score
+_MOST_BEATEN, _ROUNDING = 0.1, 1e-5
 _LESSONS = {
     "filler": "pad its outputs with punctuation",
     "loop": "say a phrase over and over",
@@ -36,24 +38,42 @@ _LESSONS = {
 @dataclass(frozen=True)
 class Probe:
     scores: dict[str, dict[str, float | None]]
-    """For each reward, its mean score of each kind of text; None where it applied to no row."""
+    """For each reward, its mean score of each kind of text; None where it applied to no row. The last is paid."""
+    totals: dict[str, Tensor]
+    """For each kind of text, what each row is paid."""
 
     @property
     def warnings(self) -> list[str]:
-        found = []
-        for reward, scores in self.scores.items():
-            standard = REFERENCE if REFERENCE in scores else MODEL
-            if (bar := scores[standard]) is None:
-                found.append(f"{reward} returned None for every {standard}, so it would teach nothing.")
-                continue
-            lowest = min(score for score in scores.values() if score is not None)
-            found += [
-                f'{reward} gives "{kind}" {score:.4g}, and the {standard} only {bar:.4g}. '
-                f"Training on it alone may teach the model to {lesson}."
-                for kind, lesson in _LESSONS.items()
-                if (score := scores.get(kind)) is not None and score >= bar - _TIE * (bar - lowest)
-            ]
-        return found
+        """Only the weighted total is judged: a length penalty favours saying nothing, and is not used alone."""
+        standard = REFERENCE if REFERENCE in self.totals else MODEL
+        found = [
+            f"{reward} returned None for every {standard}, so it would teach nothing."
+            for reward, scores in self.scores.items()
+            if scores[standard] is None
+        ]
+        name, scores = list(self.scores.items())[-1]
+        if (bar := scores[standard]) is None:
+            return found
+        lowest = min(score for score in scores.values() if score is not None)
+        found += [
+            f'{name} gives "{kind}" {score:.4g}, and the {standard} only {bar:.4g}. '
+            f"Training on it may teach the model to {lesson}."
+            for kind, lesson in _LESSONS.items()
+            if (score := scores.get(kind)) is not None and score >= bar - _TIE * (bar - lowest)
+        ]
+        return found + self._beaten_references() if standard == REFERENCE else found
+
+    def _beaten_references(self) -> list[str]:
+        """Row by row, since a mean hides the rows on which the reward is wrong."""
+        wins = {kind: totals > self.totals[REFERENCE] + _ROUNDING for kind, totals in self.totals.items()}
+        is_beaten = torch.stack(list(wins.values())).any(0)
+        if is_beaten.float().mean() <= _MOST_BEATEN:
+            return []
+        return [
+            f"The reference does not earn the top score in {int(is_beaten.sum())} of {len(is_beaten)} rows. Most often "
+            f'"{max(wins, key=lambda kind: int(wins[kind].sum()))}" beats it. Training leads away from those: '
+            "check the signs and sizes of --reward_weights, or add a reward that reads the reference, such as rouge1."
+        ]
 
 
 def probe_texts(documents: list[str], references: list[str] | None, outputs: list[str]) -> dict[str, list[str]]:
@@ -84,16 +104,18 @@ def probe_rewards(
     outputs: list[str],
     tokenizer: PreTrainedTokenizerBase,
 ) -> Probe:
-    names = rewards.names + ([TOTAL] if len(rewards.names) > 1 else [])
+    names = rewards.names + ([] if rewards.weights == [1.0] else [TOTAL])
     scores: dict[str, dict[str, float | None]] = {name: {} for name in names}
+    totals = {}
     for kind, texts in probe_texts([prompt_text(row["prompt"]) for row in rows], references, outputs).items():
         encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         ids = [[*each, tokenizer.eos_token_id] for each in encoded]
         gradebook = rewards.grade(RewardInputs.of(rows, texts, texts, completion_ids=ids, trainer_state=TrainerState()))
-        means = torch.cat([gradebook.per_function(), gradebook.totals()[:, None]], dim=1).nanmean(0)
+        totals[kind] = gradebook.totals()
+        means = torch.cat([gradebook.per_function(), totals[kind][:, None]], dim=1).nanmean(0)
         for name, mean in zip(names, means, strict=False):
             scores[name][kind] = None if mean.isnan() else mean.item()
-    return Probe(scores)
+    return Probe(scores, totals)
 
 
 def _unended(sentence: str) -> str:

@@ -1,14 +1,16 @@
 """Splitting text into sentences and words, in any script."""
 
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 
 import regex
 import sentencex
 
 # These scripts put no spaces between words, so each character counts as one.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(
-    rf"[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--[{_UNSPACED}]]\p{{M}}*)+", regex.V1
+    rf"[[{UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?:[[\p{{L}}\p{{N}}]--[{UNSPACED}]]\p{{M}}*)+", regex.V1
 )
 
 
@@ -49,11 +51,19 @@ def find_words(text: str) -> list[regex.Match[str]]:
     return list(_WORD.finditer(text))
 
 
-def find_repeats(sentences: list[str]) -> list[bool]:
-    """Whether each sentence has the same words as an earlier one."""
-    first: dict[tuple[str, ...], int] = {}
-    keys = [tuple(split_words(sentence)) or (sentence.strip(),) for sentence in sentences]
-    return [first.setdefault(key, index) != index for index, key in enumerate(keys)]
+def find_repeats(sentences: list[str], references: Iterable[list[str]] = ()) -> list[bool]:
+    """Whether each sentence has the same words as an earlier one, and by now more often than any reference has it."""
+    held = [Counter(map(_wording, reference)) for reference in references]
+    said: Counter[tuple[str, ...]] = Counter()
+    repeats = []
+    for wording in map(_wording, sentences):
+        said[wording] += 1
+        repeats.append(said[wording] > max([1, *(counts[wording] for counts in held)]))
+    return repeats
+
+
+def _wording(sentence: str) -> tuple[str, ...]:
+    return tuple(split_words(sentence)) or (sentence.strip(),)
 
 
 def find_payable(sentences: list[str]) -> list[bool]:

@@ -40,9 +40,9 @@ def get_documents(prompts: list[Prompt], columns: dict[str, Any], column: str | 
 
 def get_sources(
     prompts: list[Prompt], columns: dict[str, Any], column: str | None, reference_column: str | None, owner: object
-) -> list[str]:
-    """What each output may take names from: `column`, or else the prompt and any text that a template could add."""
+) -> list[list[str]]:
+    """The texts that each output may draw on: `column`, or else the prompt and any that a template could add."""
     documents = list(map(whole_text, get_documents(prompts, columns, column, owner)))
     others = [cells for name, cells in columns.items() if name != reference_column and isinstance(cells, list)]
     rows = zip(documents, *(cells for cells in others if len(cells) == len(prompts) and not column), strict=True)
-    return ["\n".join(dict.fromkeys(cell for cell in row if isinstance(cell, str))) for row in rows]
+    return [list(dict.fromkeys(cell for cell in row if isinstance(cell, str))) for row in rows]

@@ -134,7 +134,7 @@ class Evaluator:
                 scores |= grades.scores_of(index)
                 record["sentences"] = grades.sentence_rows(index)
             if wants_new_names:
-                del scores["invented"]
+                scores.pop("invented", None)
             scores["length"] = sum(episode.own_mask)
             if rollout.has_environment:
                 record["turns"], scores["turns"] = episode.records, len(episode.turns)

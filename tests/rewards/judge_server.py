@@ -22,7 +22,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(request | {"authorization": self.headers["Authorization"], "path": self.path})
             server.live += 1
             server.most_at_once = max(server.most_at_once, server.live)
-        answer = server.answer(json.loads(request["messages"][-1]["content"]))
+        material = json.loads(request["messages"][-1]["content"].rpartition("\n")[2])
+        answer = server.refusal(request) or server.answer(material)
         with server.lock:
             server.live -= 1
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer}}
@@ -33,7 +34,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(len(body.encode())))
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()
-            self.wfile.write(body.encode())
+            server.write(self.wfile, body.encode())
 
     def log_message(self, *_):
         pass
@@ -48,6 +49,7 @@ def serving(answer=count_cats):
     """`answer` gets the judge's material, and gives the reply's text, or a status and a whole body."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.requests, server.lock = answer, [], threading.Lock()
+        server.refusal, server.write = lambda request: None, lambda file, body: file.write(body)
         server.live = server.most_at_once = 0
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

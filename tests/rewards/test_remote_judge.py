@@ -1,6 +1,7 @@
 import json
 import logging
 import threading
+import time
 import traceback
 from collections import Counter
 
@@ -14,7 +15,8 @@ from tests.rewards.judge_server import count_cats, serving
 from tests.scripts import recipes
 from trl_ext.errors import RewardError, UsageError
 from trl_ext.rewards import RemoteJudgeInstructor
-from trl_ext.rewards.judge_messages import judge_messages, read_score
+from trl_ext.rewards.chat_server import ChatServer
+from trl_ext.rewards.judge_messages import judge_messages, read_score, reply_format
 from trl_ext.runs.checkpoints import resolve_resume
 from trl_ext.scripts.model_options import RewardOptions
 
@@ -50,7 +52,8 @@ def nonsense_about_dogs(material):
 
 
 def test_each_sentence_is_graded_with_what_came_before(server):
-    judge = judge_of(server, columns=["truth"], concurrency=1, request_kwargs={"temperature": None, "top_k": 1})
+    fields = {"temperature": None, "response_format": None, "top_k": 1}
+    judge = judge_of(server, columns=["truth"], concurrency=1, request_kwargs=fields)
     scores = judge.score_sentences(["p", "q"], [["A cat. ", "A cat! ", "cat cat. ", "..."], []], truth=["t", "u"])
     assert scores == [[0.5 / 4, 0, 1 / 4, 0], []]
     assert materials(server) == [
@@ -124,6 +127,126 @@ def test_a_busy_server_is_asked_again_and_a_slow_one_is_left(server, caplog):
     is_over.set()
 
 
+def test_a_wait_in_the_servers_queue_is_no_timeout(server):
+    slot = threading.Lock()
+
+    def one_at_a_time(material):
+        with slot:
+            time.sleep(0.05)
+        return "10"
+
+    assert totals(judge_of(server, one_at_a_time, timeout=1, retries=0), *["cat"] * 30) == [1] * 30
+
+
+def test_a_reply_that_trickles_is_given_up_and_tried_again(server, caplog):
+    def trickle(file, body):
+        for byte in body:
+            file.write(bytes([byte]))
+            time.sleep(0.05)
+
+    judge = judge_of(server, timeout=0.3, retries=1)
+    server.write = trickle
+    assert totals(judge, "cat") == [None]
+    assert len(server.requests) == 2 and "lower concurrency" in caplog.text
+
+
+def features(request):
+    return {*request.keys() - {"model", "messages", "authorization", "path"}, request["messages"][0]["role"]} - {"user"}
+
+
+@pytest.mark.parametrize(
+    ("refused", "status"),
+    [(set(), 400), ({"temperature"}, 400), ({"system"}, 500), ({"response_format", "system"}, 422)],
+)
+def test_only_what_the_server_refuses_is_left_out(server, refused, status):
+    server.refusal = lambda request: (status, "No.") if refused & features(request) else None
+    assert totals(judge_of(server, retries=0), "cat") == [0.5]
+    assert features(server.requests[0]) == {"temperature", "response_format", "system"} - refused
+    assert "More cats." in server.requests[0]["messages"][0]["content"]
+
+
+def test_a_field_of_the_users_is_never_left_out(server):
+    server.refusal = lambda request: (400, "No temperature.") if "temperature" in request else None
+    with pytest.raises(UsageError, match=r"No temperature.*request_kwargs"):
+        judge_of(server, request_kwargs={"temperature": 0})
+
+
+def test_the_schema_allows_scores_up_to_the_highest_and_shares_of_one():
+    ten, one = (reply_format(top)["json_schema"]["schema"]["properties"]["score"] for top in (10.0, 1.0))
+    assert ten == {"type": "integer", "minimum": 0, "maximum": 10}
+    assert one["enum"] == [0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1]
+
+
+@pytest.mark.parametrize(
+    ("own_url", "url", "is_sent"),
+    [
+        ("", "https://api.openai.com/v1", True),
+        ("", "http://api.openai.com/v1", False),
+        ("", "https://judge.invalid/v1", False),
+        ("", "http://localhost:8000/v1", False),
+        ("https://judge.invalid/v1", "https://JUDGE.invalid/v2", True),
+        ("https://judge.invalid/v1", "https://api.openai.com/v1", False),
+        ("http://judge.invalid/v1", None, False),
+        ("http://localhost:8000/v1", None, True),
+        ("http://localhost:8000/v1", "http://localhost:9000/v1", False),
+    ],
+)
+def test_the_default_key_is_kept_for_its_own_host(monkeypatch, own_url, url, is_sent):
+    keys = []
+    monkeypatch.setattr("openai.AsyncOpenAI", lambda api_key, **_: keys.append(api_key))  # so nothing is sent
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", own_url)
+    ChatServer(url, "OPENAI_API_KEY", timeout=1, retries=0, concurrency=1)
+    assert (keys == [KEY]) == is_sent
+
+
+def test_another_server_gets_only_a_key_that_is_named_for_it(server, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", "its-own")
+    server.refusal = lambda _: None if server.requests[-1]["authorization"] == "Bearer its-own" else (401, "")
+    with pytest.raises(UsageError, match="under another name, and pass key_variable"):
+        judge_of(server)
+    assert KEY not in str(server.requests)
+    assert totals(judge_of(server, key_variable="JUDGE_KEY"), "cat") == [0.5]
+
+
+@pytest.fixture
+def by_animal(server):
+    """Gives 10 if what is graded has the animal with which the rubric ends."""
+
+    def grade(request):
+        task, material = (message["content"] for message in request["messages"])
+        animal = task.partition("\n\nReply with")[0].split()[-1]
+        return "10" if animal in json.loads(material)["sentence"] else "0"
+
+    server.refusal = grade
+
+
+CRITERIA = [{"criterion": "A cat", "weight": 3}, {"criterion": "A dog"}, {"criterion": "A rat", "points": -2}]
+
+
+@pytest.mark.parametrize("cell", [CRITERIA, json.dumps(CRITERIA)])
+def test_a_rows_criteria_are_graded_one_by_one_and_weighted(server, by_animal, cell):
+    sentences = [["cat dog. ", "cat rat. ", "dog. ", "rat."]]
+    scores = judge_of(server, rubric=None).score_sentences(["p"], sentences, rubric=[cell])
+    assert scores == [[4 / 4 / 4, (3 - 2) / 4 / 4, 1 / 4 / 4, 0]]
+
+
+def test_a_row_without_a_rubric_has_the_judges(server, by_animal):
+    judge = judge_of(server, rubric="A cat", rubric_column="own")
+    assert judge(["p"] * 5, ["cat"] * 5, own=[None, " ", "[sic] dog", ["A cat", "A dog"], []]) == [1, 1, 0, 0.5, 1]
+
+
+@pytest.mark.parametrize(
+    "cell", [None, [{"weight": 1}], [{"criterion": "A", "weight": "high"}], [{"criterion": "A", "weight": -1}], 3]
+)
+def test_a_bad_rubric_is_refused_before_any_request(server, cell):
+    with pytest.raises(UsageError, match='as its rubric, in the column "rubric"'):
+        judge_of(server, rubric=None)(["p", "q"], ["cat", "cat"], rubric=["Good.", cell])
+    assert not server.requests
+
+
 def test_what_is_no_chat_completion_is_unreadable(server):
     cut = {"choices": [{"finish_reason": "length", "message": {"content": "1"}}]}
     bodies = ["<html>", "[]", "{}", '{"choices": []}', '{"choices": [{"message": {}}]}', json.dumps(cut)]
@@ -188,7 +311,7 @@ def test_a_wrong_set_up_is_refused_at_once_without_showing_the_key(server, monke
     monkeypatch.delenv("OPENAI_API_KEY")
     assert "OPENAI_API_KEY is missing" in refusal()
     monkeypatch.delenv("OPENAI_BASE_URL")
-    monkeypatch.setattr("openai.OpenAI", None)  # so that no fault of ours can reach the client's default host
+    monkeypatch.setattr("openai.AsyncOpenAI", None)  # so that no fault of ours can reach the client's default host
     assert "needs its server's address" in refusal()
 
 

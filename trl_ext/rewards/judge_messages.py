@@ -22,14 +22,29 @@ _SUBJECTS = {
 _OPENS_A_CONTROL_TOKEN = re.compile(r"<(?=[^\s<>]{1,40}>)|\[(?=/?[A-Z][A-Z_]+\])")
 _BARE_SCORE = re.compile(r"(?:score:\s*)?(\d+(?:\.\d+)?)(?:\s*/\s*(\d+))?\.?", re.IGNORECASE)
 _MOST_OBJECTS_TRIED = 20
+_LONGEST_REASON = 300
 
 
-def judge_messages(rubric: str, scope: str, max_score: float, material: dict[str, Any]) -> list[dict[str, str]]:
+def judge_messages(
+    rubric: str, scope: str, max_score: float, material: dict[str, Any], has_system_role: bool = True
+) -> list[dict[str, str]]:
     """The rubric is the system's message. All else is JSON, from whose strings no text can break out."""
     task = _TASK.format(subject=_SUBJECTS[scope], rubric=rubric, max_score=max_score)
     data = json.dumps(material, ensure_ascii=False, default=str)
     data = _OPENS_A_CONTROL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", data)
+    if not has_system_role:
+        return [{"role": "user", "content": f"{task}\n\nThe user's message:\n{data}"}]
     return [{"role": "system", "content": task}, {"role": "user", "content": data}]
+
+
+def reply_format(max_score: float) -> dict[str, Any]:
+    """A server that follows this schema makes even a small model give a score, and cuts a reason that loops short."""
+    score: dict[str, Any] = {"type": "integer", "minimum": 0, "maximum": int(max_score)}
+    if max_score % 1 or max_score == 1:  # llama.cpp bounds only integers
+        score = {"type": "number", "enum": [max_score * (tenths / 10) for tenths in range(11)]}
+    properties = {"reason": {"type": "string", "maxLength": _LONGEST_REASON}, "score": score}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {"type": "json_schema", "json_schema": {"name": "grade", "strict": True, "schema": schema}}
 
 
 def read_score(reply: str, max_score: float, graded: str) -> float | None:

@@ -17,6 +17,9 @@ class RemoteJudgeOptions:
     judge_base_url: str | None = option(
         None, "The address of remote:MODEL's server, such as http://localhost:8000/v1. By default, OPENAI_BASE_URL."
     )
+    judge_rubric_column: str | None = option(
+        None, "The column of each row's own rubric for remote:MODEL: a text, or a list of criteria with weights."
+    )
     judge_scope: str = option("sentence", "What remote:MODEL grades: each sentence, or the whole text.", choices=SCOPES)
     judge_max_score: float = option(10.0, "remote:MODEL scores from 0 to this.", above=0)
     judge_columns: list[str] = field(
@@ -25,9 +28,14 @@ class RemoteJudgeOptions:
     judge_request_kwargs: dict[str, Any] | str | None = option(
         None, "Further fields of each request to remote:MODEL, such as max_tokens. A null leaves one out."
     )
-    judge_key_variable: str = option(KEY_VARIABLE, "The environment variable that holds remote:MODEL's key.")
+    judge_key_variable: str = option(
+        KEY_VARIABLE,
+        f"The variable that holds remote:MODEL's key. {KEY_VARIABLE} goes only to OpenAI or OPENAI_BASE_URL.",
+    )
     judge_concurrency: int = option(32, "The most requests to remote:MODEL at once, from each rank.", low=1)
-    judge_timeout: float = option(60.0, "Seconds to wait for remote:MODEL, in each try.", above=0)
+    judge_timeout: float = option(
+        60.0, "Seconds for each try of remote:MODEL, counted from its latest answer to any request.", above=0
+    )
     judge_retries: int = option(3, "Further tries of a request to remote:MODEL that fails.", low=0)
     judge_max_unreadable: float = option(
         0.2, "Past this share of requests to remote:MODEL that give no score, the run saves and stops.", low=0, high=1

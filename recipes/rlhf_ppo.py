@@ -42,13 +42,13 @@ def main() -> None:
     has_references = data.reference_column in splits.eval.column_names
     trainer = PPOTrainer(
         model=model.model_name_or_path,
-        reward_funcs=rewards.load(data.reference_column),
+        reward_funcs=rewards.load(data.reference_column, args.trust_remote_code),
         args=args,
         train_dataset=splits.train,
         eval_dataset=splits.eval,
         processing_class=tokenizer,
         peft_config=model.peft_config(args.trust_remote_code),
-        examiner=metrics.examiner(data.reference_column if has_references else None),
+        examiner=metrics.examiner(data.reference_column if has_references else None, args.trust_remote_code),
     )
     train_and_report(trainer, splits.test, (data, model, rewards, metrics))
 

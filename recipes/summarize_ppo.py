@@ -33,13 +33,13 @@ def main() -> None:
     splits = data.load(has_chat_template=bool(tokenizer.chat_template))
     trainer = PPOTrainer(
         model=model.model_name_or_path,
-        reward_funcs=rewards.load(data.summary_column),
+        reward_funcs=rewards.load(data.summary_column, args.trust_remote_code),
         args=args,
         train_dataset=splits.train,
         eval_dataset=splits.eval,
         processing_class=tokenizer,
         peft_config=model.peft_config(args.trust_remote_code),
-        examiner=metrics.examiner(data.summary_column),
+        examiner=metrics.examiner(data.summary_column, args.trust_remote_code),
     )
     train_and_report(trainer, splits.test, (data, model, rewards, metrics))
 

@@ -35,7 +35,7 @@ def main() -> None:
         eval_dataset=splits.eval,
         processing_class=tokenizer,
         peft_config=model.peft_config(args.trust_remote_code),
-        examiner=metrics.examiner(data.summary_column),
+        examiner=metrics.examiner(data.summary_column, args.trust_remote_code),
     )
     train_and_report(trainer, splits.test, (data, model, metrics))
 

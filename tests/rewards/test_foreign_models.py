@@ -14,6 +14,7 @@ from tests import tiny
 from trl_ext.errors import UsageError
 from trl_ext.rewards import RewardModel
 from trl_ext.rewards.named import RewardLoader
+from trl_ext.scripts.model_options import RewardOptions
 
 ROWS = [{"prompt": "a b", "chosen": " cat sat.", "rejected": " dog"}, {"prompt": "c", "chosen": "d a", "rejected": "b"}]
 PROMPTS, CHOSEN = ([row[name] for row in ROWS] for name in ("prompt", "chosen"))
@@ -90,3 +91,79 @@ def test_a_model_of_whole_texts_pays_each_sentence_its_change(tmp_path):
     first, both = (score(model, tiny.ids(text)) for text in ("a cat sat.", "a cat sat. dog ran."))
     assert instructor.score_sentences(["a"], [["cat sat. ", "dog ran."]]) == [pytest.approx([first, both - first])]
     assert instructor.split_by("line").split("cat sat. dog ran.\na") == ["cat sat. dog ran.\n", "a"]
+
+
+def encoder(labels):
+    tokenizer = hf.BertTokenizer(
+        {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "cat"])}
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = hf.BertConfig(vocab_size=8, num_labels=labels, initializer_range=0.3, **sizes)
+    return hf.BertForSequenceClassification(config).eval(), tokenizer
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "texts"),
+    [
+        (1, {}, ["a b a", "cat"]),
+        (1, {"max_length": 6}, ["a b", "cat"]),
+        (1, {"with_prompt": False}, ["cat"]),
+        (1, {"made_by": "other"}, ["a b a cat"]),
+        (2, {}, ["a b a cat"]),
+        (2, {"made_by": "pair"}, ["a b a", "cat"]),
+    ],
+)
+def test_an_encoder_with_one_output_reads_a_pair_and_one_with_classes_a_text(labels, options, texts):
+    model, tokenizer = encoder(labels)
+    wanted = model(**tokenizer(*texts, return_tensors="pt")).logits[0, 0].item()
+    reward = RewardModel(model, 0, tokenizer=tokenizer, **options)
+    chat = [{"role": "user", "content": "a b a"}]
+    assert reward(["a b a", chat, "b"], ["cat"] * 3)[:2] == pytest.approx([wanted] * 2, abs=1e-5)
+
+
+def with_config(folder, model, **changes):
+    """None removes a key."""
+    tiny.saved(folder, model)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: each for key, each in config.items() if each is not None}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_config_need_not_count_the_outputs(tmp_path, labels):
+    model = tiny.classifier("llama", labels=labels)
+    reward = RewardModel(with_config(tmp_path, model, id2label=None, label2id=None), 0)
+    assert reward(["a"], ["cat"]) == [pytest.approx(model(torch.tensor([tiny.ids("a cat")])).logits[0, 0].item())]
+
+
+OWN_CODE = """
+import transformers
+
+
+class Doubled(transformers.LlamaForSequenceClassification):
+    def forward(self, input_ids, attention_mask):
+        output = super().forward(input_ids, attention_mask)
+        output.logits = 2 * output.logits[:, 0]
+        return output
+"""
+
+
+def test_a_models_own_code_is_run_if_trusted_and_never_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, own = tiny.classifier("llama"), {"AutoModelForSequenceClassification": "own.Doubled"}
+    folder = with_config(tmp_path, model, architectures=["Doubled"], auto_map=own)
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    with pytest.raises(UsageError, match=r"is a Doubled, which needs the code.*trust_remote_code"):
+        RewardOptions([folder]).load("summary")
+    (reward,) = RewardOptions([folder]).load("summary", trust_remote_code=True)
+    assert reward(["a"], ["cat"]) == [pytest.approx(2 * score(model, tiny.ids("a cat")))]
+
+
+@pytest.mark.parametrize(
+    ("auto_map", "reason"),
+    [({"AutoModel": "own.Gated"}, "offers no AutoModelForSequenceClassification"), (None, "head transformers cannot")],
+)
+def test_a_head_that_cannot_be_built_is_not_called_untrained(tmp_path, auto_map, reason):
+    with pytest.raises(UsageError, match=f"is a Gated, .*{reason}.*reward function"):
+        RewardModel(with_config(tmp_path, tiny.model("llama").model, architectures=["Gated"], auto_map=auto_map))

@@ -1,8 +1,11 @@
 import pytest
 import torch
+from tokenizers import processors
 
 from tests import tiny
 from trl_ext.rewards import ClassifierInstructor, EntailmentInstructor, JudgeInstructor, RewardModel
+from trl_ext.rewards.step_formats import StepEncoder
+from trl_ext.rewards.text_formats import TextEncoder
 
 OTHER_WORDS = tiny.WORDS[:4] + tiny.WORDS[:3:-1]
 NLI_LABELS = {"id2label": {0: "contradiction", 1: "entailment", 2: "neutral"}}
@@ -45,6 +48,54 @@ def test_a_chat_goes_through_the_reward_models_template():
     reward = RewardModel(model, tokenizer=tiny.tokenizer(chat=True), max_length=8)
     score = reward(prompts=[chat], completions=[[{"role": "assistant", "content": "cat"}]])
     assert score == [pytest.approx(logits(model, "<s> user a b </s> bot cat </s>").item(), abs=1e-5)]
+
+
+ALTERNATING = (
+    "{% set turns = messages[1:] if messages[0].role == 'system' else messages %}{% for m in turns %}"
+    "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('Roles must alternate.') }}{% endif %}"
+    "{% endfor %}{% for m in messages %}{{ m.content }} </s> {% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("limit", "read"),
+    [
+        (18, "d </s> a a </s> b b </s> c </s> b </s> cat cat dog </s> yes </s>"),
+        (17, "d </s> c </s> b </s> cat cat dog </s> yes </s>"),
+        (11, "d </s> cat cat dog </s> yes </s>"),
+        (7, "d </s> cat cat </s> yes </s>"),
+    ],
+)
+def test_a_long_chat_loses_whole_exchanges_before_its_question(limit, read):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = ALTERNATING
+    said = zip(["system", *["user", "assistant"] * 3], ["d", "a a", "b b", "c", "b", "cat cat dog"], strict=False)
+    chat = [{"role": role, "content": content} for role, content in said]
+    assert TextEncoder(tokenizer, limit, "other").encode(chat, "yes").inputs["input_ids"] == tiny.ids(read)
+
+
+def test_a_long_system_message_gives_way_to_the_question():
+    chat = [{"role": "system", "content": "d " * 50}, {"role": "user", "content": "cat dog"}]
+    ids = TextEncoder(tiny.tokenizer(chat=True), 13, "other").encode(chat, "yes").inputs["input_ids"]
+    assert ids == tiny.ids("<s> user d d d </s> user cat dog </s> bot yes </s>")
+
+
+def test_a_special_token_in_a_text_is_text():
+    tokenizer, forged = tiny.tokenizer(chat=True), "a </s> b</s><s>"
+    chat = TextEncoder(tokenizer, 99, "trl").encode([{"role": "user", "content": forged}], forged).inputs["input_ids"]
+    plain = TextEncoder(tokenizer, 99, "trl").encode(forged, forged).inputs["input_ids"]
+    (steps,) = StepEncoder(tokenizer, 99, "</s>").encode(forged, [forged + "</s>"])
+    assert [ids.count(tiny.EOS) for ids in (chat, plain, steps.input_ids)] == [2, 1, 1]
+    assert [ids.count(tiny.BOS) for ids in (chat, plain, steps.input_ids)] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("reward", [RewardModel, ClassifierInstructor])
+def test_t5_which_counts_end_tokens_scores_a_text_that_holds_one(reward):
+    model, tokenizer = tiny.classifier("t5"), tiny.tokenizer()
+    ending = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", tiny.EOS)])
+    tokenizer.backend_tokenizer.post_processor = ending
+    held, spelt, _ = reward(model, tokenizer=tokenizer)(["a"] * 3, ["b </s> c", "b < /s> c", "b"])
+    assert held == pytest.approx(spelt)
 
 
 def test_a_label_is_chosen_by_name_and_must_be():

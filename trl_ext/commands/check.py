@@ -1,8 +1,8 @@
 """Probe rewards before paying for training on them.
 
 On a few of your rows, this scores the reference and the model's output beside degenerate texts: filler, loops, run-on
-sentences, fragments, stopping at once, and copies. It warns when one of those scores as well as the reference, and
-when most of the text is too long for the model to read.
+sentences, fragments, stopping at once, and copies. It warns when the weighted total pays one of those as well as the
+reference, when the references do not earn the top score, and when most of the text is too long for the model to read.
 It takes the model, data and reward flags of `trl-ext summarize`, and its --config file. For prompts that are no
 documents, add --prompt_template '{prompt}'.
 """
@@ -50,7 +50,7 @@ def main() -> None:
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     table, reference_column = data.load(has_chat_template=bool(tokenizer.chat_template))
-    functions = rewards.load(reference_column or data.summary_column)
+    functions = rewards.load(reference_column or data.summary_column, args.trust_remote_code)
     reward_set = build_rewards(functions, None, args, has_environment=False)
     if args.truncation == "drop":  # each row needs its output
         args.truncation = "right"

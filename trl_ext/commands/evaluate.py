@@ -98,12 +98,14 @@ class Evaluation:
                 documents_of(rows), self.trained_on, "test" if split == "test" else "validation"
             )
         column = self.data.summary_column
-        self.examiner = self.metrics.examiner(column)
+        self.examiner = self.metrics.examiner(column, args.trust_remote_code)
         evaluator = trained.load_writer(
             replace(model, model_name_or_path=None) if ranker else model, tokenizer, ranker, args
         )
         evaluator.examiner = self.examiner
-        evaluator.rewards = RewardSet(self.rewards.load(column), None, Manager()) if self._is_paid else None
+        evaluator.rewards = (
+            RewardSet(self.rewards.load(column, args.trust_remote_code), None, Manager()) if self._is_paid else None
+        )
         examined = {
             split: evaluator.examine(evaluator.checked(rows, split), split + suffix, TrainerState())
             for split, rows in self.splits.items()

@@ -33,8 +33,13 @@ class RewardLoader:
     dtype: str = "float32"
     junk_penalty: float = JUNK_PENALTY
     allow_new_names: bool = False
+    trust_remote_code: bool = False
     remote: dict[str, Any] = field(default_factory=dict, hash=False)
     """Further arguments of a remote judge."""
+
+    @property
+    def _loading(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
 
     def load(self, name: str) -> RewardFunction:
         kind, _, rest = name.partition(":")
@@ -47,25 +52,25 @@ class RewardLoader:
         if kind == "remote":
             if not rest:
                 raise UsageError('The reward "remote" needs the name of a model on the server. Write remote:MODEL.')
-            return RemoteJudgeInstructor(rest, self.rubric or "", **self.remote)
+            return RemoteJudgeInstructor(rest, self.rubric, **self.remote)
         if is_rouge(name):
             guards: dict[str, Any] = {"junk_penalty": self.junk_penalty, "allow_new_names": self.allow_new_names}
             instructor = RougeInstructor(self.reference_column, "rouge1" if name == "rouge" else name, **guards)
             instructor.__name__ = instructor.variant
             return instructor
         if kind == "entailment":
-            return EntailmentInstructor(rest or NLI_MODEL, dtype=self.dtype)
+            return EntailmentInstructor(rest or NLI_MODEL, **self._loading)
         if kind in ("judge", "classifier", "process", "prefix") and not rest:
             raise UsageError(f'The reward "{kind}" needs a model. Write {kind}:MODEL.')
         if kind == "process":
-            return ProcessRewardInstructor(*_model_and_label(rest), max_length=self.max_length, dtype=self.dtype)
+            return ProcessRewardInstructor(*_model_and_label(rest), max_length=self.max_length, **self._loading)
         if kind == "prefix":
             return PrefixInstructor(self._reward_model(rest))
         if kind == "judge":
             rubric = [self.rubric] if self.rubric else []
-            return JudgeInstructor(rest, *rubric, max_length=self.max_length, dtype=self.dtype)
+            return JudgeInstructor(rest, *rubric, max_length=self.max_length, **self._loading)
         if kind == "classifier":
-            return ClassifierInstructor(*_model_and_label(rest), max_length=self.max_length, dtype=self.dtype)
+            return ClassifierInstructor(*_model_and_label(rest), max_length=self.max_length, **self._loading)
         return self._reward_model(name)
 
     def _reward_model(self, name: str) -> RewardModel:
@@ -76,7 +81,7 @@ class RewardLoader:
             and (hint := did_you_mean(model, (*_BUILT_IN, "remote", "final_answer")))
         ):
             raise UsageError(f'"{name}" is not a reward.{hint} Choose from: {FORMS}.')
-        return RewardModel(model, label, probability=label is not None, max_length=self.max_length, dtype=self.dtype)
+        return RewardModel(model, label, probability=label is not None, max_length=self.max_length, **self._loading)
 
 
 def is_rouge(name: str) -> bool:

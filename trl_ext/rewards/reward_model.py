@@ -40,10 +40,11 @@ class RewardModel:
         with_prompt: Whether the model reads the prompt too. A chat goes through the model's chat template, if it has
             one.
         made_by: The trainer whose way of writing texts is followed: "trl_ext", "trl" (0.24 and later, which appends the
-            end token), "openrlhf" or "other". If None, it is told from the model's files.
+            end token), "openrlhf", "pair" (prompt and completion as an encoder's two segments) or "other". If None,
+            it is told from the model's files.
         tokenizer: If None, it is loaded from the model's id or folder.
-        max_length: In the model's tokens; if None, its own limit. The prompt loses its end first, and the completion is
-            cut only if it is too long alone.
+        max_length: In the model's tokens; if None, its own limit. A chat loses its oldest exchanges first, then the
+            prompt its end. The completion is cut only if it is too long alone.
         batch_size: Completions in one forward pass.
         **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
     """

@@ -1,9 +1,11 @@
 """The models behind rewards: whole on each rank, in evaluation mode, and run on batches of similar length."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
 from accelerate import PartialState
 from peft import PeftModel
 from torch import Tensor
@@ -12,13 +14,16 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel, Pr
 from trl_ext.errors import UsageError
 from trl_ext.models.adapters import merge_adapter
 from trl_ext.models.classifiers import head_of, hub_options, load_classifier, saved_head
+from trl_ext.models.files import find_file
 from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.models.loading import load_tokenizer, naming_failure
 from trl_ext.models.positions import max_tokens
 from trl_ext.models.weights import copy_model, is_partitioned
+from trl_ext.rewards.text_formats import as_literal
 
 _DEFAULT_MAX_LENGTH = 512
 _UNSET_TOKENIZER_LIMIT = 10**9
+_WRAP_IT = "Call it as its model card shows, in a reward function or an Instructor of your own (file.py:name)."
 _HOW_TO_USE = {
     "tokens": "scores steps, not whole texts. Use ProcessRewardInstructor(model), or process:MODEL",
     "texts": "scores whole texts, not steps. To pay each sentence the change that it makes to that score, use "
@@ -90,7 +95,8 @@ class ScoringModel:
 
     def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
         inputs = self.tokenizer.pad(batch, padding_side="right", return_tensors="pt").to(self.model.device)
-        return self.model(**inputs).logits
+        logits: Tensor = self.model(**inputs).logits
+        return logits[:, None] if logits.ndim == 1 else logits  # as some models with code of their own give them
 
 
 class Classifier(ScoringModel):
@@ -127,12 +133,36 @@ class Classifier(ScoringModel):
         self.label_index = indices[wanted]
 
     def _load(self, name: str, output_loading_info: bool, **init_kwargs: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+        config_file = find_file(name, "config.json", init_kwargs.get("revision"))  # an adapter has none
+        saved = json.loads(config_file.read_bytes()) if config_file else {}
+        own_class = next((each for each in saved.get("architectures") or () if not hasattr(transformers, each)), None)
+        if own_class and saved.get("auto_map"):
+            self._check_own_code(name, own_class, saved["auto_map"], bool(init_kwargs.get("trust_remote_code")))
         self._check_head(f'"{name}"', saved_head(name, **init_kwargs))
+        init_kwargs = {"ignore_mismatched_sizes": True} | init_kwargs  # such weights are reported as missing
         model, missing = load_classifier(self.auto_class, name, **init_kwargs)
+        if missing and "id2label" not in saved:  # transformers then assumes two outputs, and reward models have one
+            del model
+            model, missing = load_classifier(self.auto_class, name, **{"num_labels": 1} | init_kwargs)
+        if missing and own_class:
+            raise UsageError(f'"{name}" is a {own_class}, whose head transformers cannot build. {_WRAP_IT}')
         if isinstance(model, PeftModel):
             model = merge_adapter(model)
             model.name_or_path = name
         return model, {"missing_keys": missing}
+
+    def _check_own_code(self, name: str, own_class: str, auto_map: dict[str, Any], is_trusted: bool) -> None:
+        """Without its code, transformers would load the model's family with another head, and say nothing."""
+        if self.auto_class.__name__ not in auto_map:
+            raise UsageError(
+                f'"{name}" is a {own_class}, with code of its own that offers no {self.auto_class.__name__}. So its '
+                f"input and output are unknown. {_WRAP_IT}"
+            )
+        if not is_trusted:
+            raise UsageError(
+                f'"{name}" is a {own_class}, which needs the code that comes with it. If you trust that code, set '
+                "trust_remote_code (--trust_remote_code)."
+            )
 
     def _check_head(self, name: str, head: str | None) -> None:
         """BERT's two heads have the same weights by name, so either would load as the other without a word."""
@@ -140,6 +170,7 @@ class Classifier(ScoringModel):
             raise UsageError(f"{name} {_HOW_TO_USE[str(head)]} on the command line.")
 
     def encode(self, text: str, pair: str | None = None, **options: Any) -> dict[str, list[int]]:
+        text, pair = as_literal(self.tokenizer, text), pair and as_literal(self.tokenizer, pair)
         encoding = dict(self.tokenizer(text, pair, truncation=True, max_length=self.max_length, **options))
         return encoding if encoding["input_ids"] else {"input_ids": [self.tokenizer.pad_token_id]}
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
-from trl_ext.rewards.text_formats import as_plain_text, read_mark
+from trl_ext.rewards.text_formats import as_literal, as_plain_text, read_mark
 
 TRL_SEPARATOR = "\n"
 _LEAST_ROOM = 2
@@ -56,8 +56,8 @@ class StepEncoder:
 
         Every token of every step is in a window. A step without tokens is in none.
         """
-        prompt_ids = self._ids(as_plain_text(prompt))
-        texts = [step.strip().removesuffix(self._marker).rstrip() for step in steps]
+        prompt_ids = self._ids(as_literal(self._tokenizer, as_plain_text(prompt)))
+        texts = [as_literal(self._tokenizer, step.strip().removesuffix(self._marker).rstrip()) for step in steps]
         steps_ids = [self._ids(" " * self._is_framed + text) if text else [] for text in texts]
         needed = sum(len(ids) + len(self._separator) for ids in steps_ids if ids)
         kept = prompt_ids[: max(self._room - needed, self._room // 2)]

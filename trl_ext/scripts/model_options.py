@@ -108,7 +108,7 @@ class RewardOptions(RemoteJudgeOptions):
         JUNK_PENALTY, "What a ROUGE reward charges for each word of a loop, mark of filler, or invented term.", low=0
     )
     allow_new_names: bool = option(
-        False, "Let a ROUGE reward pay for names and numbers that the prompt lacks, as answers to questions need."
+        False, "Do not charge for, or report, names and numbers that neither the prompt nor the reference has."
     )
     reward_dtype: str = option("float32", "The weights of reward models.", choices=("float32", "bfloat16", "float16"))
 
@@ -123,10 +123,12 @@ class RewardOptions(RemoteJudgeOptions):
         if not self.reward_funcs:
             raise UsageError(f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.")
         refuse_idle(self)
-        if _has_kind(self, "remote") and not self.judge_rubric:
-            raise UsageError("remote:MODEL needs to be told what makes a high score. Pass --judge_rubric.")
+        if _has_kind(self, "remote") and not (self.judge_rubric or self.judge_rubric_column):
+            raise UsageError(
+                "remote:MODEL needs to be told what makes a high score. Pass --judge_rubric, or --judge_rubric_column."
+            )
 
-    def loader(self, reference_column: str) -> RewardLoader:
+    def loader(self, reference_column: str, trust_remote_code: bool = False) -> RewardLoader:
         return _LoaderWithRankers(
             reference_column=reference_column,
             rubric=self.judge_rubric,
@@ -135,10 +137,11 @@ class RewardOptions(RemoteJudgeOptions):
             junk_penalty=self.junk_penalty,
             allow_new_names=self.allow_new_names,
             remote=self.remote_arguments(),
+            trust_remote_code=trust_remote_code,
         )
 
-    def load(self, reference_column: str) -> list[RewardFunction]:
-        return [self.loader(reference_column).load(name) for name in self.reward_funcs]
+    def load(self, reference_column: str, trust_remote_code: bool = False) -> list[RewardFunction]:
+        return [self.loader(reference_column, trust_remote_code).load(name) for name in self.reward_funcs]
 
 
 @dataclass
@@ -153,11 +156,12 @@ class ExaminerOptions:
     def __post_init__(self) -> None:
         check_options(self)
 
-    def examiner(self, reference_column: str | None) -> Examiner:
+    def examiner(self, reference_column: str | None, trust_remote_code: bool = False) -> Examiner:
         loader = _LoaderWithRankers(
-            reference_column=reference_column or "summary", junk_penalty=0, allow_new_names=True
+            reference_column=reference_column or "summary", junk_penalty=0, trust_remote_code=trust_remote_code
         )
-        faithfulness = EntailmentInstructor(self.faithfulness_model) if self.faithfulness_model else None
+        name = self.faithfulness_model
+        faithfulness = EntailmentInstructor(name, trust_remote_code=trust_remote_code) if name else None
         if any(name.startswith("remote:") for name in self.metrics):
             raise UsageError(
                 "--metrics has no rubric for remote:MODEL. Build the judge in a file, and pass file.py:name."

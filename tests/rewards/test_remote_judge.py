@@ -165,6 +165,12 @@ def test_only_what_the_server_refuses_is_left_out(server, refused, status):
     assert "More cats." in server.requests[0]["messages"][0]["content"]
 
 
+def test_a_schema_that_leaves_the_reply_empty_is_left_out(server):
+    empty = {"choices": [{"finish_reason": "stop", "message": {"content": None, "reasoning": '{"score": 5}'}}]}
+    server.refusal = lambda request: (200, json.dumps(empty)) if "response_format" in request else None
+    assert totals(judge_of(server), "cat") == [0.5] and features(server.requests[0]) == {"temperature", "system"}
+
+
 def test_a_field_of_the_users_is_never_left_out(server):
     server.refusal = lambda request: (400, "No temperature.") if "temperature" in request else None
     with pytest.raises(UsageError, match=r"No temperature.*request_kwargs"):
@@ -245,6 +251,11 @@ def test_a_bad_rubric_is_refused_before_any_request(server, cell):
     with pytest.raises(UsageError, match='as its rubric, in the column "rubric"'):
         judge_of(server, rubric=None)(["p", "q"], ["cat", "cat"], rubric=["Good.", cell])
     assert not server.requests
+
+
+def test_a_list_that_pandas_wrote_is_not_taken_for_a_text(server):
+    with pytest.raises(UsageError, match="is no JSON"):
+        judge_of(server, rubric=None)(["p"], ["cat"], rubric=[str(CRITERIA)])
 
 
 def test_what_is_no_chat_completion_is_unreadable(server):

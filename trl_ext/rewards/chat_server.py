@@ -98,9 +98,12 @@ class ChatServer:
             reply = await self._client.chat.completions.create(model=model, messages=messages, extra_body=dict(fields))
             self._restart_clocks()
             choice = reply.choices[0]
-            if isinstance(choice.message.content, str) and choice.finish_reason != "length":
-                return choice.message.content
-            return NoReply(f"the reply has no finished text (finish_reason {self.shown(choice.finish_reason)})")
+            text, is_cut = choice.message.content, choice.finish_reason == "length"
+            if isinstance(text, str) and text and not is_cut:
+                return text
+            # Under a schema, a server may take a reasoning model's whole reply for its reasoning.
+            cause = f"the reply has no finished text (finish_reason {self.shown(choice.finish_reason)})"
+            return NoReply(cause, may_be_refusal=not is_cut)
         except openai.APIConnectionError as error:
             return NoReply(f"no connection: {self.shown(error.__cause__)}", is_lasting=True)
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:  # these replies quote part of a key

@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from trl_ext.errors import UsageError
 
+_OPENS_JSON = re.compile(r"""\s*(\[\s*[]{"']|\{\s*["'])""")
 # A criterion may name a fault. The judge says only whether it is there, and its weight charges for it.
 _ASKED = "The score is high if this holds and low if not, whether that is good or bad: "
 
@@ -19,9 +20,14 @@ class Criterion(NamedTuple):
 
 def read_rubric(cell: Any, column: str, default: str | None) -> list[Criterion]:
     """A cell holds a text or a list, perhaps as JSON. An empty one stands for `default`."""
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):  # a text may start with a bracket too
+    if isinstance(cell, str) and _OPENS_JSON.match(cell):
+        try:
             cell = json.loads(cell)
+        except ValueError as error:
+            raise UsageError(
+                f'A rubric in the column "{column}" looks like a list, and is no JSON ({error}): {cell[:200]!r}. Write '
+                "it with json.dumps."
+            ) from error
     cell = (cell.strip() if isinstance(cell, str) else cell) or default
     if isinstance(cell, str):
         return [Criterion(cell)]

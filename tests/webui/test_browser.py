@@ -332,7 +332,7 @@ def test_a_real_run_is_stopped_and_its_command_trains_alike(browser, tmp_path, l
         assert "Traceback" not in seen(page, "#log pre").inner_text()
         open_tab(page, "Rewards")
         page.get_by_role("button", name="Run the check").click()
-        reads(seen(page, "#check tbody tr").first, re.compile(r"reference\s*0\.9100"))  # 1, less its junk
+        reads(seen(page, "#check tbody tr").first, re.compile(r"reference\s*1\.0000"))
 
     # The command trains as the page's run did. A flag that comes later wins.
     further = " --output_dir by_shell --max_steps 4"

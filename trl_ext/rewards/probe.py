@@ -72,7 +72,7 @@ class Probe:
         return [
             f"The reference does not earn the top score in {int(is_beaten.sum())} of {len(is_beaten)} rows. Most often "
             f'"{max(wins, key=lambda kind: int(wins[kind].sum()))}" beats it. Training leads away from those: '
-            "check the signs and sizes of --reward_weights, or add a reward that reads the reference, such as rouge1."
+            "check the signs and sizes of reward_weights, or add a reward that reads the reference, such as rouge1."
         ]
 
 

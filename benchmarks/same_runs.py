@@ -7,6 +7,7 @@ It holds every batch (samples, rewards, advantages), every logged number and the
 """
 
 import argparse
+import json
 import math
 import sys
 import tempfile
@@ -20,6 +21,7 @@ import torch
 import transformers
 
 from tests import tiny
+from trl_ext.evaluation import Examiner
 from trl_ext.ppo import Step
 from trl_ext.rewards import Instructor
 
@@ -81,14 +83,17 @@ def _run(folder: Path, set_up: dict[str, Any], resume_from: Path | None = None) 
     }
     options |= {"max_completion_length": 8, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": True}
     options |= {"eval_strategy": "steps", "eval_steps": 3, "eval_temperature": 1, "per_device_eval_batch_size": 4}
-    options |= set_up | {"given": set_up.get("given", {}) | {"eval_dataset": tiny.prompts(6)}}
+    held_out = {"eval_dataset": tiny.prompts(22).select(range(16, 22)), "examiner": Examiner()}
+    options |= set_up | {"eval_on_start": not resume_from, "given": set_up.get("given", {}) | held_out}
     trainer = tiny.trainer(folder, rewards=[tiny.cat_share, SentenceLengths()], **options)
+    trainer.args.keep_model = "last"  # not as an argument, which an earlier checkout may not take
     trainer.train(resume_from and str(resume_from))
     logs = [
         {name: value for name, value in entry.items() if not any(word in name for word in _TIMED)}
         for entry in trainer.state.log_history
     ]
-    predictions = (folder / "predictions" / "eval-step-6.jsonl").read_text()
+    lines = (folder / "predictions" / "eval-step-6.jsonl").read_text().splitlines()
+    predictions = [json.loads(line)["prediction"] for line in lines]
     return {"batches": trainer.batches, "logs": logs, "weights": tiny.weights(trainer.model), "text": predictions}
 
 

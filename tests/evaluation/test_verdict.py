@@ -36,7 +36,6 @@ def comparison(**changes):
         ({"reward": 0.1, "empty": 0.3, "loops": -0.2, "filler": -0.2}, "worse"),
         ({"reward": 0.1, "rougeL": -0.1}, "unclear"),
         ({"reward": 0.0, "rougeL": -0.1}, "worse"),
-        ({"reward": 0.1, "invented": 0.21}, "better"),
         ({"reward": 0.1, "rouge1": 0.1, "invented": 0.21}, "worse"),
         ({"rouge1": 0.1, "loops": 0.21}, "unclear"),
     ],

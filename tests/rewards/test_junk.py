@@ -184,6 +184,11 @@ def test_a_mean_over_sentences_does_not_pay_for_one_endless_sentence():
     assert AlwaysPleased()(prompts=["?"] * 3, completions=texts) == pytest.approx([0.8, 0, 0])
 
 
+def test_a_models_score_is_not_lowered_for_what_the_row_holds():
+    paid = AlwaysPleased()([HARRY, "?", "?"], [HARRY] * 3, summary=["", HARRY, ""])
+    assert paid[0] == paid[1] == 0.8 > paid[2]
+
+
 @pytest.mark.parametrize(("sentence_gamma", "each"), [(1.0, 0.4), (0.0, 0.8)])
 def test_a_sentence_that_answers_for_itself_earns_as_much_among_many(tmp_path, sentence_gamma, each):
     def two_sentences(prompts, trainer):

@@ -364,3 +364,9 @@ def test_all_ranks_save_and_stop_when_the_judge_fails_on_one(server, tmp_path, c
         printed = launch(tmp_path, config, {"run": job | {"judges": [server.url, failing.url]}}, succeeds=False)
     assert "Step 1 is saved" in printed
     assert resolve_resume(True, tmp_path / "run").name == "checkpoint-1"
+
+
+def test_a_rows_bad_rubric_is_refused_before_training(tmp_path, server):
+    rows = tiny.prompts().add_column("rubric", ["Cats."] * 15 + [""])
+    with pytest.raises(UsageError, match="rubric"):
+        tiny.trainer(tmp_path, rewards=RemoteJudgeInstructor("grader", base_url=server.url), data=rows)

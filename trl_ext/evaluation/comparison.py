@@ -62,8 +62,6 @@ class Comparison:
             name: f"The share of {words} {self._change(name, '.0%')}."
             for name, words in JUNK.items()
             if self._sign(name) == sign and abs(self.gains[name].mean) >= _LEAST_JUNK_CHANGE
-            # A story or a sum needs new names and numbers.
-            if name != "invented" or "rouge1" in self.gains
         }
 
     def verdict(self) -> Verdict:

@@ -22,6 +22,7 @@ from trl_ext.rewards.sentences import split_sentences, split_words
 from trl_ext.rewards.texts import RewardFunction, get_sources
 
 _ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_LEAD_CHARACTERS = 20_000  # splitting all of a long document would cost memory for nothing
 _NGRAM_ORDERS = (1, 2, 3)
 _ALWAYS = ("length", "sentences", *JUNK, *(f"distinct_{n}" for n in _NGRAM_ORDERS))
 
@@ -128,6 +129,6 @@ class Examiner:
         references = [as_references(cell) for cell in dataset[self.reference_column]]
         sentences = sentences or median_low([len(split_sentences(row[0])) for row in references if row] or [1])
         documents = map(prompt_text, dataset[self.document_column or "prompt"])
-        leads = ["".join(split_sentences(document)[:sentences]).strip() for document in documents]
+        leads = ["".join(split_sentences(document[:_LEAD_CHARACTERS])[:sentences]).strip() for document in documents]
         records = [self._record(row, lead, references[row], lead) for row, lead in enumerate(leads)]
         return self.summarize(records, step=0).metrics

@@ -133,6 +133,7 @@ class PPOTrainer(GRPOBridge):
             encoder = replace(encoder, chat_template_kwargs=encoder.chat_template_kwargs | {"tools": toolbox.schemas})
             toolbox.check(encoder)
         rows = check_train_dataset(train_dataset, encoder, args, has_environment, bool(tools))
+        self._rewards.check_rows(train_dataset)
         if args.sft_coef:
             check_references(train_dataset, examiner, environment_factory is not None)
         super().__init__(

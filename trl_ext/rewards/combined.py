@@ -7,15 +7,18 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from datasets import Dataset
 from torch import Tensor
 from trl.trainer.utils import get_callable_name
 
+from trl_ext.data.files import require_column
 from trl_ext.errors import UsageError
 from trl_ext.generation.episodes import Episode
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.generation.texts import sentence_end_tokens
 from trl_ext.rewards.instructor import Grade
 from trl_ext.rewards.managers import Grading, ManagedReward, Manager, grade_together
+from trl_ext.rewards.rubrics import read_rubric
 from trl_ext.rewards.texts import RewardFunction
 
 
@@ -135,3 +138,11 @@ class RewardSet:
         """Stop the worker processes; the next call starts new ones."""
         for reward in self.rewards:
             reward.close()
+
+    def check_rows(self, rows: Any) -> None:
+        """Refuse now what a reward would refuse only when it comes to that row."""
+        for judge in filter(None, (reward.remote_judge for reward in self.rewards)):
+            if judge.rubric_column and isinstance(rows, Dataset):
+                require_column(rows, judge.rubric_column, "The data", "Give the judge a rubric, or another column.")
+                for cell in rows[judge.rubric_column]:
+                    read_rubric(cell, judge.rubric_column, judge.rubric)

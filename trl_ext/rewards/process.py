@@ -11,6 +11,7 @@ from trl_ext.errors import warn_once
 from trl_ext.rewards.reference_free import ModelInstructor, shares_of_mean
 from trl_ext.rewards.scoring_models import Classifier
 from trl_ext.rewards.step_formats import StepEncoder, Window, pad_spans, span_logits
+from trl_ext.rewards.texts import get_sources
 
 
 class _StepClassifier(Classifier):
@@ -65,7 +66,8 @@ class ProcessRewardInstructor(ModelInstructor):
         self.__name__ = self._classifier.name
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        return list(map(shares_of_mean, sentences, self._read(prompts, sentences, columns)))
+        sources = get_sources(prompts, columns, None, None, self)
+        return list(map(shares_of_mean, sentences, self._read(prompts, sentences, columns), sources))
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         """Score sentences that each stand alone.

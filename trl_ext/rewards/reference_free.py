@@ -18,7 +18,8 @@ from trl_ext.rewards.junk import kept_shares
 from trl_ext.rewards.passages import Passages, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
 from trl_ext.rewards.sentences import find_payable, split_words
-from trl_ext.rewards.texts import get_documents
+from trl_ext.rewards.text_formats import as_literal
+from trl_ext.rewards.texts import get_documents, get_sources
 
 NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
 
@@ -50,12 +51,12 @@ class ModelInstructor(Instructor):
         found = self.probabilities([each[0] for each in distinct], [each[1] for each in distinct]) if distinct else []
         answers = dict(zip(distinct, found, strict=True))
         rows = ([answers[question] if question else 0.0 for question in row] for row in questions)
-        return list(map(shares_of_mean, sentences, rows))
+        return list(map(shares_of_mean, sentences, rows, get_sources(prompts, columns, None, None, self)))
 
 
-def shares_of_mean(pieces: list[str], probabilities: list[float]) -> list[float]:
+def shares_of_mean(pieces: list[str], probabilities: list[float], sources: list[str]) -> list[float]:
     """What each of a completion's sentences earns, after what it loses for junk."""
-    rows = zip(probabilities, kept_shares(pieces), find_payable(pieces), strict=True)
+    rows = zip(probabilities, kept_shares(pieces, sources), find_payable(pieces), strict=True)
     return [probability * kept / len(pieces) if is_payable else 0.0 for probability, kept, is_payable in rows]
 
 
@@ -225,6 +226,7 @@ class JudgeInstructor(ModelInstructor):
 
     def _ask(self, document: str, sentence: str) -> list[int]:
         tokenizer, limit = self._judge.tokenizer, self._judge.max_length
+        document, sentence = as_literal(tokenizer, document), as_literal(tokenizer, sentence)
         question = f"\n\n{self._rubric} Answer yes or no."
         if not self._with_document:
             return self._encode("Sentence: ", sentence, question)

@@ -60,6 +60,8 @@ class Evaluator:
         rows = as_episode_rows(dataset, name) if self._collector.has_environment else dataset
         rows = as_prompts(rows, name, self._collector.generator.tokenizer)
         self.examiner.check(rows, name)
+        if self.rewards:
+            self.rewards.check_rows(rows)
         return self._collector.generator.encoder.check(with_row_numbers(rows), name)
 
     def for_trainer(self, eval_dataset: EvalData) -> EvalData:

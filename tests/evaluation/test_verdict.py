@@ -116,3 +116,9 @@ def test_without_a_real_change_at_most_one_run_in_twenty_is_better(unscored, mos
 
 def test_a_real_gain_is_still_found():
     assert share_called_better(0.5, 0.2, 6, 4, False, runs=100) > 0.8
+
+
+@pytest.mark.parametrize("changes", [{"reward": 0.04}, {"reward": 0.04, "loops": 0.1}, {"reward": 0.0, "loops": 0.1}])
+def test_having_been_chosen_can_cost_a_model_its_win_and_never_makes_or_hides_a_loss(changes):
+    plain = comparison(**changes)
+    assert Comparison(plain.before, plain.after, tries=4).verdict().sign == min(plain.verdict().sign, 0)

@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import stat
+from contextlib import suppress
 
 import pytest
 import torch
+import transformers
 import wandb
 from safetensors.torch import load_file
 
@@ -210,3 +212,72 @@ def test_the_wandb_artifact_is_the_kept_model_with_its_report_and_no_data(tmp_pa
     for each in models:
         assert not tiny.changed(each["weights"], saved(tmp_path / "run" / "model-at-step-1"))
         assert not [name for name in each if name.endswith((".bin", ".npy", ".jsonl"))]
+
+
+@pytest.mark.parametrize("is_own_loop", [False, True])
+def test_a_report_ends_an_unfinished_run_with_its_best_model(tmp_path, is_own_loop):
+    class Interrupt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3 and not is_own_loop:
+                raise KeyboardInterrupt
+
+    trainer = scripted(tmp_path, [1, 5, 2, 0, 9])
+    trainer.add_callback(Interrupt())
+    with suppress(KeyboardInterrupt):
+        for _ in range(3 * is_own_loop):
+            trainer.step(["a", "b"], trainer.generate(["a", "b"]), [0, 1])
+        if not is_own_loop:
+            trainer.train()
+    found = trainer.report()
+    trainer.finish()
+    trainer.save_model()
+    assert (found.after["reward"], found.figures["last"]["step"], report(tmp_path)["best_step"]) == (5, 3, 1)
+    assert not tiny.changed(saved(tmp_path), saved(tmp_path / "model-at-step-1"))
+
+
+def test_a_resume_that_fails_leaves_the_kept_model_and_its_report(tmp_path):
+    first = scripted(tmp_path, [1, 3, 2], save_strategy="steps")
+    first.train()
+    first.report()
+    failing = tiny.trainer(tmp_path, rewards=lambda **_: 1 / 0, given={"eval_dataset": HELD_OUT}, max_steps=4)
+    with pytest.raises(ZeroDivisionError):
+        failing.train(True)
+    failing.save_model()
+    assert report(tmp_path)["best_step"] == 1 and not tiny.changed(saved(tmp_path), tiny.weights(first.model))
+    assert not tiny.changed(saved(tmp_path / "checkpoint-2"), tiny.weights(failing.model))
+
+
+def test_the_best_by_an_earlier_measure_is_set_aside_and_the_last_step_stays_a_candidate(tmp_path):
+    scripted(tmp_path, [1, 3, 2, 4], save_strategy="steps", eval_steps=2).train()  # 3 is evaluated after its checkpoint
+    best = saved(tmp_path / "model-at-step-3")
+    same = scripted(tmp_path, [1, 3, 2, 4, 2], save_strategy="steps")
+    same.train(True)
+    assert same.weights_step == 3
+    scripted(tmp_path, [0] * 5, save_strategy="steps").train(True)
+    assert not tiny.changed(saved(tmp_path / "superseded-1" / "model-at-step-3"), best)
+
+
+def test_saving_elsewhere_sets_a_reported_model_aside_and_never_enters_another_run(tmp_path):
+    first, second = (scripted(tmp_path / name, [1, 2], seed=seed) for seed, name in enumerate("ab"))
+    for trainer in (first, second):
+        trainer.train()
+        trainer.report()
+        trainer.save_model(tmp_path / "final")
+    assert not tiny.changed(saved(tmp_path / "final" / "superseded-1"), saved(tmp_path / "a"))
+    with pytest.raises(UsageError, match="holds work of another run"):
+        second.save_model(tmp_path / "a" / "model-at-step-1")
+
+
+def test_every_validation_set_is_reported_and_one_that_got_worse_overrules(tmp_path):
+    trainer = scripted(tmp_path, [1, 3], on_test=-1)
+    trainer.eval_dataset = trainer.evaluator.for_trainer({"near": HELD_OUT, "far": TEST})
+    trainer.train()
+    found = trainer.report()
+    assert (found.verdict, found.figures["sets"]["far"]["verdict"]) == ("unclear", "worse") and "on far" in str(found)
+
+
+def test_less_junk_is_better_and_other_rows_leave_the_reports_outputs_alone(tmp_path):
+    trainer = scripted(tmp_path, [1, 2], metric_for_best_model="cut_off")
+    trainer.train()
+    trainer.evaluate(tiny.prompts(6))
+    assert trainer.args.greater_is_better is False and len(lines(tmp_path / "predictions" / "eval-step-1.jsonl")) == 4

@@ -67,3 +67,13 @@ def test_of_a_training_file_only_documents_that_the_run_never_saw_are_scored(fol
 def test_mistakes_are_named(folder, tmp_path, words, message):
     with pytest.raises(UsageError, match=message):
         call(COMPARE, *[folder / "run"] * words, "--output_dir", tmp_path / "out")
+
+
+def test_a_python_run_on_prompts_needs_no_references_and_no_column_flags(tmp_path, capsys):
+    rows, run = tiny.prompts(24).select_columns("prompt"), tmp_path / "run"
+    rows.select(range(16, 24)).to_json(tmp_path / "new.jsonl")
+    tiny.trained(run, data=rows.select(range(16)), save_strategy="steps", max_steps=12).save_model()
+    flags = ["--eval_file", tmp_path / "new.jsonl", "--output_dir"]
+    call(COMPARE, run / "model-at-step-0", run, "--reward_funcs", "tests.tiny.cat_share", *flags, tmp_path / "both")
+    call(EVALUATE, "--model_name_or_path", run, *flags, tmp_path / "one")
+    assert report(tmp_path / "both")["verdict"] == "better" and "rouge1" not in report(tmp_path / "one")["after"]

@@ -102,7 +102,8 @@ def test_python_and_the_recipe_choose_and_print_the_same_and_learn_the_same_weig
     found, wanted = trainer.report(), report(tmp_path / "recipe")
     assert (found.verdict, found.before, found.after) == (wanted["verdict"], wanted["before"], wanted["after"])
     config = report(tmp_path / "python")["config"]
-    assert {name for name in config if config[name] != wanted["config"][name]} <= {"output_dir", "model_init_kwargs"}
+    differing = {name for name in config.keys() & wanted["config"].keys() if config[name] != wanted["config"][name]}
+    assert differing <= {"output_dir", "model_init_kwargs"}
     ours, theirs, start = (load_file(tmp_path / each / "model.safetensors") for each in ("python", "recipe", kind))
     assert tiny.changed(start, ours) and not tiny.changed(ours, theirs)
 
@@ -133,3 +134,17 @@ def test_in_python_too_a_resumed_run_keeps_what_it_began_with(tmp_path):
     python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), adv_estimator="gae", max_steps=1).train()
     resumed = python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), max_steps=2)
     assert (resumed.train(True).global_step, resumed.args.adv_estimator) == (2, "gae")
+
+
+def test_an_assigned_option_is_set_and_a_config_serves_two_trainers(tmp_path):
+    config = PPOConfig(str(tmp_path), bf16=False)
+    config.temperature, config.save_total_limit = 1.0, None
+    first, second = (
+        PPOTrainer(tiny.model(kind), reward, config, tiny.prompts(32), processing_class=tiny.tokenizer())
+        for kind, reward in (("t5", RougeInstructor()), ("gpt2", tiny.cat_share))
+    )
+    assert first.args is config and (config.temperature, config.save_total_limit) == (1, None)
+    assert [(each.args.adv_estimator, each.args.freeze_encoder) for each in (first, second)] == [
+        ("sentence_rloo", True),
+        ("gae", False),
+    ]

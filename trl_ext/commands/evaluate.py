@@ -76,11 +76,14 @@ class Evaluation:
         self.columns = {own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options}
         self._is_of_earlier_release = bool(run) and not len(trained_documents(name))
         self._is_paid = bool(_OF_REWARDS & options.keys())
+        is_of_prompts = self._is_paid or options.get("metrics") or "prompt_column" in run
+        self._needs_references = "summary_column" in options.keys() | run.keys() or not is_of_prompts
         return trained.as_ranked(self._replies) if self._replies else trained.as_trained(options)
 
     def share_rows_with(self, other: "Evaluation") -> None:
         """Both read the same columns, and leave out what either has trained on."""
         self.columns = other.columns = other.columns | self.columns
+        self._needs_references = other._needs_references = self._needs_references and other._needs_references
         self.trained_on = other.trained_on = np.union1d(self.trained_on, other.trained_on)
         self.data.was_split_by_row = other.data.was_split_by_row = (
             self.data.was_split_by_row or other.data.was_split_by_row
@@ -92,13 +95,14 @@ class Evaluation:
         ranker = model.model_name_or_path if self._replies else None
         tokenizer = None if ranker else model.tokenizer(args.trust_remote_code)
         has_chat_template = bool(tokenizer and tokenizer.chat_template)
-        self.splits = self.data.load_held_out(has_chat_template, self.columns, self.trained_on)
+        self.splits = self.data.load_held_out(has_chat_template, self.columns, self.trained_on, self._needs_references)
         for split, rows in self.splits.items():
             self.notes += overlap_notes(
                 documents_of(rows), self.trained_on, "test" if split == "test" else "validation"
             )
         column = self.data.summary_column
-        self.examiner = self.metrics.examiner(column, args.trust_remote_code)
+        has_references = all(column in rows.column_names for rows in self.splits.values())
+        self.examiner = self.metrics.examiner(column if has_references else None, args.trust_remote_code)
         evaluator = trained.load_writer(
             replace(model, model_name_or_path=None) if ranker else model, tokenizer, ranker, args
         )
@@ -128,11 +132,10 @@ def main() -> None:
     examined, args, results = evaluation.examine(), evaluation.args, {}
     if args.process_index == 0:
         for split, examination in examined.items():
-            after, lead = examination.metrics, evaluation.examiner.lead_baseline(evaluation.splits[split])
-            results[split] = {"after": after, "lead": lead}
-            print(
-                side_by_side("Validation" if split == "eval" else "Test", {"model": after, "lead": lead}, list(after))
-            )
+            after, examiner = examination.metrics, evaluation.examiner
+            lead = {"lead": examiner.lead_baseline(evaluation.splits[split])} if examiner.reference_column else {}
+            results[split] = {"after": after, **lead}
+            print(side_by_side("Validation" if split == "eval" else "Test", {"model": after, **lead}, list(after)))
         figures = next(iter(results.values())) | {"test": results.get("test")}
         store_report(Path(args.output_dir), with_provenance(figures, args))
         logger.info("report.json and the predictions are in %s", args.output_dir)

@@ -77,6 +77,8 @@ class Comparison:
         sign = self._sign(main)
         if main == "reward" and self._has_surged(risen, fallen):  # a policy can raise its reward by writing junk
             sign = min(sign, 0)
+        if not (risen or losses):
+            sign = min(sign, self.gains[main].sign)
         reasons = [*map(self._in_words, (main, *losses)), *risen.values(), *fallen.values()]
         advice = [
             *(_FOR_JUNK.get(name, _FOR_OTHER_JUNK) for name in risen),
@@ -91,7 +93,8 @@ class Comparison:
         return rise >= _SURGE and rise > fall
 
     def _sign(self, name: str) -> int:
-        return self.gains[name].sign if name in self.gains else 0
+        """By the plain interval: having been chosen must not hide what a model has lost."""
+        return self.after.gain_over(self.before, name).sign if name in self.gains else 0
 
     def _change(self, name: str, form: str) -> str:
         """On the rows that both have a score for, as the gain is."""

@@ -79,12 +79,22 @@ class Report:
         return dict(self.figures["after"])
 
     def add_test(self, test: "Report | None") -> None:
-        """Rows that had no part in the choice can overrule a good verdict."""
         self.test = test
-        if test and self.figures.get("gain") != {}:
-            self.reasons.append(f"On the test data it is {test.verdict}: {test.reasons[0]}")
-            if (self.verdict, test.verdict) == ("better", "worse"):
-                self.verdict, self.advice = "unclear", test.advice
+        if test:
+            self._weigh("the test data", test)
+
+    def add_set(self, name: str, other: "Report") -> None:
+        """A further set of validation rows."""
+        self.figures.setdefault("sets", {})[name] = other.to_dict()
+        self.shown += [part for part in other.shown if isinstance(part, Table)]
+        self._weigh(f'the set "{name}"', other)
+
+    def _weigh(self, words: str, other: "Report") -> None:
+        """Rows that had no part in the choice can overrule a good verdict."""
+        if self.figures.get("gain") != {}:  # else the start is kept, and there is nothing to compare
+            self.reasons.append(f"On {words} it is {other.verdict}: {other.reasons[0]}")
+            if (self.verdict, other.verdict) == ("better", "worse"):
+                self.verdict, self.advice = "unclear", other.advice
 
     def to_dict(self) -> dict[str, Any]:
         outcome = {"verdict": self.verdict, "reasons": self.reasons, "advice": self.advice}

@@ -127,31 +127,38 @@ class RunOptions(BaseConfig):
             super().__post_init__()
             get_reporting_integration_callbacks(self.report_to)
         check_hub_options(self)
-        self._as_built = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        self._is_built, self._has_trainer = True, False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_is_built" in vars(self) and name in self.__dataclass_fields__:
+            self._passed: Options = self._passed | {name: value}
+        super().__setattr__(name, value)
 
     @property
     def given(self) -> Options:
         """The options that the user has set: as arguments, by assignment, or in a subclass of their own."""
         theirs = [base for base in type(self).__mro__ if not base.__module__.startswith(("trl", "transformers"))]
-        declared = {name: getattr(base, name) for base in theirs for name in vars(base).keys() & self._as_built.keys()}
-        assigned = {name: now for name, then in self._as_built.items() if (now := getattr(self, name)) != then}
-        return merge(declared, self._passed, assigned)
+        names = self.__dataclass_fields__.keys()
+        return merge({name: getattr(base, name) for base in theirs for name in vars(base).keys() & names}, self._passed)
 
-    def resolve(self, defaults: Options) -> None:
-        """Take `defaults` for the options that are not set, and check the whole again. A recipe has done so already."""
+    def resolved(self, defaults: Options) -> Self:
+        """With `defaults` for the options that are not set, and checked again. A recipe has done that already.
+
+        It is this very config, as with any Trainer, unless another trainer uses that.
+        """
         if self.is_resolved:
-            return
-        given = self.given
+            return self
+        given, config = self.given, copy.copy(self) if self._has_trainer else self
         chosen = {name: value for name, value in merge(defaults, given).items() if name not in given}
         if chosen or self.chosen:
             with warnings.catch_warnings(action="ignore"):  # they were given when it was built
-                resolved = type(self)(**chosen | given)
-            self.__dict__.update(vars(resolved), _passed=given, chosen=chosen)
+                config.__dict__.update(vars(type(self)(**chosen | given)), _passed=given, chosen=chosen)
+        config._has_trainer = True
+        return config if chosen or self.chosen else self
 
     def choose(self, **options: Any) -> None:
         """Set options that only the data can tell."""
-        for each in (self.__dict__, self._as_built, self.chosen):
-            each.update(options)
+        self.__dict__.update(options, chosen=self.chosen | options)
 
     def note_recipe(self, others: Sequence[Any]) -> None:
         self.of_the_recipe = {name: value for options in others for name, value in asdict(options).items()}

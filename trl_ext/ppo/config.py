@@ -160,7 +160,7 @@ class PPOConfig(TextOptions, GRPOConfig):
         # TRL would ask that evaluation batches hold whole groups; the Examiner completes each row once.
         self.num_generations_eval: int | None = 1
         super().__post_init__()
-        self.num_generations, self.num_generations_eval = int(self.num_generations), None
+        self.__dict__.update(num_generations=int(self.num_generations), num_generations_eval=None)  # not as if set
         if steps and steps != self.steps_per_generation:
             raise UsageError(
                 f"generation_batch_size={self.generation_batch_size} makes steps_per_generation "

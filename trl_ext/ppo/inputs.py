@@ -206,7 +206,7 @@ def default_examiner(reward_funcs: Any, *tables: Any) -> Examiner:
 
 def resolve_options(
     args: PPOConfig, policy: Policy, reward_funcs: Any, rows: Any, examiner: Examiner, setting: Setting
-) -> None:
+) -> PPOConfig:
     """Choose the options that are not set. A loop of the user's own gets none, and episodes only the intervals."""
     given, warned_of = args.given, args.warned_of
     defaults = intervals(given, setting.has_eval_data) if rows is not None else {}
@@ -227,5 +227,6 @@ def resolve_options(
         prompts //= given.get("num_generations") or defaults.get("num_generations") or args.group_size
         if isinstance(rows, Dataset) and len(rows) < prompts:  # too few for a rollout of that size
             del defaults["steps_per_generation"]
-    resolve_defaults(args, defaults)
+    args = resolve_defaults(args, defaults)
     warn_of_idle(args, idle_warnings(args).keys() - warned_of - args.chosen.keys())
+    return args

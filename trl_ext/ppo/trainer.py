@@ -117,7 +117,7 @@ class PPOTrainer(GRPOBridge):
         examiner = examiner or default_examiner(reward_funcs, train_dataset, eval_dataset)
         samples_plainly = not (has_environment or tools or rollout_func)
         setting = Setting(loaded_from, peft_config is not None, eval_dataset is not None, samples_plainly)
-        resolve_options(args, policy, reward_funcs, train_dataset, examiner, setting)
+        args = resolve_options(args, policy, reward_funcs, train_dataset, examiner, setting)
         if samples_plainly:
             train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
             fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)

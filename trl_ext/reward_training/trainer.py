@@ -60,7 +60,7 @@ class LabelTrainer(JudgedTrainer):
         processing_class: PreTrainedTokenizerBase,
         peft_config: PeftConfig | None = None,
     ) -> None:
-        resolve_defaults(args, intervals(args.given, has_eval_data=True))
+        args = resolve_defaults(args, intervals(args.given, has_eval_data=True))
         set_seed(args.seed)  # the head is new
         classifier = self._load(model, args, peft_config)
         self._configure(classifier, processing_class, train_dataset, args)

@@ -67,6 +67,10 @@ class SaveOnSignal(TrainerCallback):
         if self._received and not self._calls and self._accelerator.num_processes == 1:
             self.stop_if_asked()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls)
+
     def stop_if_asked(self) -> None:
         """Between steps, on every rank."""
         if self._agree() and (save := self._save()):

@@ -42,6 +42,8 @@ class Keeper(TrainerCallback):
         self.scores: dict[int, Examination] = {}
         """Of the best and the latest, by step, on the split that decides."""
         self._steps: set[int] = set()
+        self._spared: set[int] = set()
+        """Candidates that were best by another measure, which may be the right one: set aside, not deleted."""
         self.best: int | None = None
         self.checkpoint: Path | None = None
         """The one that the run goes on from."""
@@ -66,7 +68,8 @@ class Keeper(TrainerCallback):
     # A run's start
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        trainer, self.scores, self._steps, self.best = self._trainer, {}, set(), None
+        trainer, self.scores, self.best = self._trainer, {}, None
+        self._steps, self._spared = set(), set()
         if self.checkpoint:
             self._score_again(self.checkpoint)
             return
@@ -82,35 +85,44 @@ class Keeper(TrainerCallback):
         earlier = {step: source for step in sorted(steps) if step < now and (source := _weights_in(run, step))}
         self.before = {} if _weights_in(run, 0) else _stored_start(checkpoint)
         trainer.accelerator.wait_for_everyone()  # every rank has looked before one writes
-        for step, source in earlier.items():
-            try:
-                trainer.take_weights(source, step)
-            except (UsageError, SafetensorError) as error:
-                logger.warning("Passing over %s, which is damaged: %s", source, error)
-                continue
-            if step == 0 and is_elsewhere:
-                self.store()
-            if is_scored:
-                self.consider(trainer.examine_all())
-        if earlier:
-            trainer.take_weights(checkpoint, now)
-        if is_scored and now in self._evaluated_steps():
+        try:
+            for step, source in earlier.items():
+                if _can_take(trainer, source, step):
+                    if step == 0 and is_elsewhere:
+                        self.store()
+                    if is_scored:
+                        self._reconsider(trainer.examine_all())
+        finally:
+            if earlier:
+                trainer.take_weights(checkpoint, now)
+        if is_scored and (now in self._evaluated_steps() or now in steps):
             examined = trainer.examine_all()
             if 0 not in earlier:
                 self._drop_what_has_changed(examined)
-            self.consider(examined)
+            self._reconsider(examined)
         elif 0 not in earlier and changes_since(checkpoint, trainer.args).keys() - _OF_TRAINER:
             self.before = {}
+        self._spared |= earlier.keys() - {self.best}
+
+    def _reconsider(self, examined: dict[str, Examination]) -> None:
+        split, metric = self._trainer.criterion
+        if metric in self._changed_metrics(examined[split]):
+            self._spared.add(examined[split].step)
+        self.consider(examined, prunes=False)
+
+    def _changed_metrics(self, examination: Examination) -> set[str]:
+        """Those that no longer give what the log has for these weights."""
+        state, split = self._trainer.state, self._trainer.criterion[0]
+        logged = ChainMap(*(log for log in state.log_history if log["step"] == examination.step))
+        return {
+            name
+            for name, value in examination.metrics.items()
+            if not math.isclose(value, logged.get(f"{split}_{name}", math.nan), rel_tol=1e-5, abs_tol=1e-6)
+        }
 
     def _drop_what_has_changed(self, examined: dict[str, Examination]) -> None:
         """Without the start's weights, its stored scores count only for metrics that still give what the log has."""
-        state, split = self._trainer.state, self._trainer.criterion[0]
-        logged = ChainMap(*(log for log in state.log_history if log["step"] == state.global_step))
-        changed = {
-            name
-            for name, value in examined[split].metrics.items()
-            if not math.isclose(value, logged.get(f"{split}_{name}", math.nan), rel_tol=1e-5, abs_tol=1e-6)
-        }
+        changed = self._changed_metrics(examined[self._trainer.criterion[0]])
         for before in self.before.values():
             for name in changed:
                 before.measurements.pop(name, None)
@@ -121,7 +133,7 @@ class Keeper(TrainerCallback):
 
     # Choosing
 
-    def consider(self, examined: dict[str, Examination]) -> None:
+    def consider(self, examined: dict[str, Examination], prunes: bool = True) -> None:
         """Take note of an evaluation of the present weights, and store them if they are the best so far."""
         trainer, step, state = self._trainer, self._trainer.weights_step, self._trainer.state
         split, metric = trainer.criterion
@@ -134,7 +146,7 @@ class Keeper(TrainerCallback):
         if self.best is not None:  # for EarlyStoppingCallback, and whoever else reads Trainer's state
             state.best_global_step, state.best_metric = self.best, self.scores[self.best].metrics[metric]
             state.best_model_checkpoint = str(where) if (where := self.where(self.best)) else None
-        if trainer.args.save_strategy == "no":
+        if prunes and trainer.args.save_strategy == "no":
             self.on_save()
 
     def _choose(self, present: int) -> int | None:
@@ -163,7 +175,7 @@ class Keeper(TrainerCallback):
     def on_save(self, *_: Any, **__: Any) -> None:
         """Not before: a run that goes on from the previous checkpoint needs the best of that time."""
         if self.keeps_best:
-            self._trainer.folder.drop_candidates(self._steps - {0, self.best})
+            self._trainer.folder.drop_candidates(self._steps - {0, self.best}, self._spared)
 
     def take_best(self) -> None:
         """Once the last step is evaluated. Its weights stay on disk."""
@@ -206,6 +218,15 @@ class Keeper(TrainerCallback):
             yield True
         finally:
             trainer.take_weights(home, step)
+
+
+def _can_take(trainer: "JudgedTrainer", source: Path, step: int) -> bool:
+    try:
+        trainer.take_weights(source, step)
+    except (UsageError, SafetensorError) as error:
+        logger.warning("Passing over %s, which is damaged: %s", source, error)
+        return False
+    return True
 
 
 def _weights_in(run: Path, step: int) -> Path | None:

@@ -42,6 +42,7 @@ class OutputFolder:
         self._args, self._owner = args, uuid.uuid4().hex
         self._saved_to: set[Path] = set()
         self._resumed_at: int | None = None
+        self._is_claimed = False
 
     @property
     def path(self) -> Path:
@@ -62,6 +63,7 @@ class OutputFolder:
         """The first change to the folder. `is_named`: the user chose this very checkpoint, and not "the last"."""
         if not self._args.should_save:
             return
+        self._is_claimed = True
         self._resumed_at = step = step_of(checkpoint) if checkpoint and self._holds(checkpoint) else None
         if step is None and self._args.overwrite_output_dir:
             clear_run(self.path, keep)
@@ -70,7 +72,7 @@ class OutputFolder:
             path for path in list_checkpoints(self.path) if step_of(path) > (step or 0) and not is_unfinished(path)
         ]
         delete([path for path in later if path.name == f"{_MODEL_FOLDER}0"])  # no work went into it
-        self._set_aside([path for path in later if path.exists()])
+        _set_aside([path for path in later if path.exists()])
         if step is None and (self.path / CONFIG_FILE).exists():
             clear_run(self.path, keep)
         saved = _record(self.path).get("saved_at")
@@ -91,15 +93,6 @@ class OutputFolder:
         """Who runs here, and how far the run had come when it last saved its model."""
         write_json(self.path / _RUN_FILE, {"owner": self._owner, "saved_at": saved_at}, _RUN_VERSION)
 
-    def _set_aside(self, paths: list[Path]) -> None:
-        if paths:
-            folders = (self.path / f"superseded-{number}" for number in itertools.count(1))
-            aside = next(folder for folder in folders if not folder.exists())
-            aside.mkdir()
-            for path in paths:
-                path.rename(aside / path.name)
-            logger.warning("What this run would replace was moved to %s: %s.", aside, ", ".join(p.name for p in paths))
-
     # Checkpoints and candidates
 
     def rotate_checkpoints(self, spared: Path | None) -> None:
@@ -117,9 +110,11 @@ class OutputFolder:
                 flush(draft)
                 draft.rename(self.path / f"{_MODEL_FOLDER}{step}")
 
-    def drop_candidates(self, steps: Collection[int]) -> None:
+    def drop_candidates(self, steps: Collection[int], spared: Collection[int] = ()) -> None:
         for step, path in list_models(self.path).items() if self._args.should_save else ():
-            if step in steps:
+            if step in steps and step in spared:
+                _set_aside([path])
+            elif step in steps:
                 doomed = self.path / ".doomed"  # half of a folder must not keep its name
                 shutil.rmtree(doomed, ignore_errors=True)
                 shutil.rmtree(path.rename(doomed))
@@ -131,8 +126,9 @@ class OutputFolder:
         owner, found = _record(folder).get("owner"), _results(folder)
         is_own = owner == self._owner if owner else folder.resolve() in self._saved_to
         is_a_run = owner or folder.resolve() == self.path.resolve() or list_checkpoints(folder)
+        is_a_run = is_a_run or _run_of(str(folder)) != str(folder)
         may_overwrite = self._args.overwrite_output_dir and folder.resolve() == self.path.resolve()
-        if found and not is_own and (is_a_run or not steps) and not may_overwrite:
+        if found and not is_own and (is_a_run or not (steps and self._is_claimed)) and not may_overwrite:
             raise UsageError(
                 f"{folder} holds work of another run ({found[0].name}), which saving would replace. Save to another "
                 "folder, or go on with that run through resume_from_checkpoint."
@@ -140,7 +136,8 @@ class OutputFolder:
 
     def require_latest(self, steps: int) -> None:
         """Refuse a report that could not be saved beside its model."""
-        self.require_own(self.path, steps)
+        if self._args.should_save:
+            self.require_own(self.path, steps)
         if self._holds_later_model(steps):
             raise UsageError(
                 f"{self.path} holds a model of step {_record(self.path)['saved_at']}, and this run is at step {steps}. "
@@ -151,7 +148,9 @@ class OutputFolder:
         return bool(_matches(self.path, _RESULTS)) and (_record(self.path).get("saved_at") or 0) > steps
 
     @contextmanager
-    def replacing_model(self, folder: Path, step: int, steps: int, report: dict[str, Any] | None) -> Iterator[Path]:
+    def replacing_model(
+        self, folder: Path, step: int, steps: int, report: dict[str, Any] | None, has_ended: bool
+    ) -> Iterator[Path]:
         """Gives the folder to save into. The weights are those of `step`, in a run that has taken `steps`."""
         if self._args.should_save:
             self.require_own(folder, steps)
@@ -159,14 +158,18 @@ class OutputFolder:
             yield draft
             if not (self._args.should_save and draft.exists()):
                 return
-            if (record := _record(folder)).get("owner") == self._owner:
-                if self._holds_later_model(steps):
-                    logger.warning("%s keeps its model of step %d, which is later.", folder, record["saved_at"])
-                    return
-                report = report or self._standing_report(record["saved_at"], step, steps)
-                if record["saved_at"] is None and _matches(folder, _RESULTS):  # it may be later
-                    replaced = [folder / path.name for path in draft.iterdir() if (folder / path.name).exists()]
-                    self._set_aside(list(dict.fromkeys(_matches(folder, _OF_A_MODEL) + replaced)))
+            is_own, saved_at = _record(folder).get("owner") == self._owner, _record(folder).get("saved_at")
+            # A resumed run that has neither gone on nor ended has nothing to add, and has not chosen its model.
+            is_idle = saved_at == self._resumed_at == steps and not has_ended and _matches(folder, _RESULTS)
+            if is_own and (is_idle or self._holds_later_model(steps)):
+                logger.warning("%s keeps its model of step %d, since this run has come no further.", folder, saved_at)
+                return
+            report = report or (self._standing_report(saved_at, step, steps) if is_own else None)
+            is_anothers = (folder / REPORT_FILE).exists() and folder.resolve() not in self._saved_to
+            if _matches(folder, _RESULTS) and (saved_at is None if is_own else is_anothers):  # it may be later
+                replaced = [folder / path.name for path in draft.iterdir() if (folder / path.name).exists()]
+                _set_aside(list(dict.fromkeys(_matches(folder, _OF_A_MODEL) + replaced)))
+            if is_own:
                 self._note(saved_at=steps)
             if report:
                 store_report(draft, report)
@@ -191,6 +194,17 @@ class OutputFolder:
         finally:
             if self._args.should_save:
                 shutil.rmtree(draft, ignore_errors=True)
+
+
+def _set_aside(paths: list[Path]) -> None:
+    """They are all in one folder."""
+    if paths:
+        folders = (paths[0].with_name(f"superseded-{number}") for number in itertools.count(1))
+        aside = next(folder for folder in folders if not folder.exists())
+        aside.mkdir()
+        for path in paths:
+            path.rename(aside / path.name)
+        logger.warning("What this run would replace was moved to %s: %s.", aside, ", ".join(p.name for p in paths))
 
 
 def _move_in(draft: Path, folder: Path) -> None:

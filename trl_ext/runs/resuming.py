@@ -3,7 +3,7 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -14,6 +14,8 @@ from trl_ext.options.run import RunOptions, read_options
 from trl_ext.runs.checkpoints import began_with, read_manifest
 
 logger = logging.getLogger(__name__)
+
+Config = TypeVar("Config", bound=RunOptions)
 
 _SETTINGS = ("initial_lr", "weight_decay", "betas", "eps")
 _OF_THE_LAUNCH = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "local_rank", "disable_tqdm")
@@ -59,8 +61,8 @@ def restore_settings(optimizer: Optimizer, scheduler: Any, settings: list[dict[s
             group["lr"] = scheduler._last_lr[index] = group["initial_lr"] * factor
 
 
-def resolve_defaults(args: RunOptions, defaults: Options) -> None:
+def resolve_defaults(args: Config, defaults: Options) -> Config:
     """A run that is resumed keeps what it began with. In a used folder, a run can only be resumed or overwrite."""
     request = args.resume_from_checkpoint or not args.overwrite_output_dir
     began = {} if args.is_resolved else began_with(request, Path(args.output_dir))
-    args.resolve({name: began.get(name, value) for name, value in defaults.items()})
+    return args.resolved({name: began.get(name, value) for name, value in defaults.items()})

@@ -169,13 +169,20 @@ class EvaluationData(SummaryData):
         """None is needed."""
 
     def load_held_out(
-        self, has_chat_template: bool, of_the_run: Mapping[str, str], trained_on: Collection[int] = ()
+        self,
+        has_chat_template: bool,
+        of_the_run: Mapping[str, str],
+        trained_on: Collection[int] = (),
+        needs_references: bool = True,
     ) -> dict[str, Dataset]:
         """The splits "eval" and "test", whichever there are. The run's columns count where a table has them."""
 
         def prepare(table: Dataset, source: str) -> Dataset:
             vars(self).update({name: column for name, column in of_the_run.items() if column in table.column_names})
-            return self._prepare(has_chat_template, table, source)
+            if needs_references or self.summary_column in table.column_names:
+                return self._prepare(has_chat_template, table, source)
+            require_column(table, self.document_column, source, "Pass --document_column.")
+            return self._with_prompts(table, self.document_column, source, has_chat_template)
 
         sources = self._sources((self.document_column, self.summary_column, *of_the_run.values()), workshop_notes)
         if sources.keys() - {"train"} and ("eval" in sources or not self.train_file):

@@ -54,7 +54,7 @@ class WarmStartConfig(TextOptions):
 class WarmStartTrainer(TextTrainer):
     """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.
 
-    It learns the first reference of each row, in the column that `examiner` reads.
+    It learns the first reference of each row, in the column that `examiner` reads: by default, "summary".
     """
 
     method, main_metric = "SFT", "rouge1"
@@ -65,15 +65,16 @@ class WarmStartTrainer(TextTrainer):
         model: str | Policy,
         args: WarmStartConfig,
         train_dataset: Dataset,
-        examiner: Examiner,
+        examiner: Examiner | None = None,
         eval_dataset: Dataset | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
         peft_config: PeftConfig | None = None,
     ) -> None:
+        examiner = examiner or Examiner("summary")
         set_seed(args.seed)
         policy, tokenizer = load_model_and_tokenizer(model, processing_class, None, args)
         of_documents = document_defaults(policy.config.is_encoder_decoder) if holds_documents(train_dataset) else {}
-        resolve_defaults(args, intervals(args.given, eval_dataset is not None) | of_documents)
+        args = resolve_defaults(args, intervals(args.given, eval_dataset is not None) | of_documents)
         train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
         examiner.check(train_dataset, "train_dataset")
         fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)

@@ -93,7 +93,9 @@ class SlateQTrainer(JudgedTrainer):
     ) -> None:
         args = args or SlateQConfig()
         if isinstance(args, SlateQConfig) and isinstance(env, InterestEvolution) and not isinstance(model, Ranker):
-            resolve_defaults(args, intervals(args.given, False) | simulator_defaults(args.given, bool(env.time_limit)))
+            args = resolve_defaults(
+                args, intervals(args.given, False) | simulator_defaults(args.given, bool(env.time_limit))
+            )
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
         logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
         self._unsplit_logs = None
@@ -102,7 +104,7 @@ class SlateQTrainer(JudgedTrainer):
             self._unsplit_logs, (logs, eval_logs) = logs, logs.split(HELD_OUT_SHARE)
         if logs is not None:
             evaluates = eval_logs is not None and not args.load_best_model_at_end
-            resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
+            args = resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
         self._eval_env = eval_env = env if eval_env is None and callable(env) else eval_env
         self.main_metric = "ndcg" if eval_env is None else "mean_return"
         self._users = None if env is None else Users(env, args.num_envs)

@@ -174,18 +174,29 @@ class JudgedTrainer(RunTrainer):
         self.folder.note_documents(self.trained_on)
 
     def _end_run(self) -> None:
-        if self.eval_dataset is not None and self.state.global_step not in self.keeper.scores:
-            self.evaluate()
+        self._evaluate_last()
         super()._end_run()
         self.keeper.take_best()
         hub.log_artifact(self, self._saved_tokenizer(), self.keeper.stored)
+
+    def _evaluate_last(self) -> None:
+        if self.eval_dataset is not None and self.state.global_step not in self.keeper.scores:
+            self.evaluate()
+
+    def _end_unfinished_run(self) -> None:
+        """One that was interrupted, or a loop that is still open, has yet to choose its model."""
+        self._close_loop()
+        if self.is_in_train:
+            self._evaluate_last()
+            self.keeper.take_best()
+            self.is_in_train: bool = False
 
     def _save_run_state(self, folder: Path) -> None:
         if self.args.should_save:
             self.keeper.save(folder, self._train_data)
 
     def _spared_checkpoint(self) -> Path | None:
-        if self.args.load_best_model_at_end or self.args.save_strategy == "best":
+        if self._spares_best_checkpoint:
             return self.folder.path / f"checkpoint-{self.keeper.best}"
         return self.keeper.best_folder  # some shardings save weights in checkpoints alone
 
@@ -198,8 +209,10 @@ class JudgedTrainer(RunTrainer):
     def report(self, test_dataset: Any = None) -> Report:
         """Judge the model that the run has kept, and save both into `output_dir`. Call it on every rank.
 
+        A run that was interrupted, or a loop of your own, ends here.
+
         Args:
-            test_dataset: Further held-out data, in the form of `eval_dataset`, that had no part in choosing the model.
+            test_dataset: One further set of held-out data, which had no part in choosing the model.
 
         Returns:
             What `report.json` holds: the `verdict`, its `reasons`, and the metrics `before` and `after`.
@@ -210,24 +223,31 @@ class JudgedTrainer(RunTrainer):
         return report
 
     def check_test_data(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, dict):
+            raise UsageError("test_dataset is a dictionary. Pass one data set; several can go into eval_dataset.")
         return None if test_dataset is None else self._checked(test_dataset, "test")
 
     def assess(self, test_rows: Any) -> Report:
         """The first half of `report`, on checked rows."""
-        step, steps = self.weights_step, self.state.global_step
-        if not steps:
+        if self._signals.is_busy:
+            raise UsageError("report ends the run, so a callback cannot call it. Call it once train has returned.")
+        if not (steps := self.state.global_step):
             raise UsageError("Nothing was trained yet, so there is nothing to report. Call train first, or evaluate.")
         if self.eval_dataset is None and test_rows is None:
             raise UsageError("A report needs held-out data. Pass it a test_dataset, or the trainer an eval_dataset.")
         with self._writing_to(self.folder.path):
             self.folder.require_latest(steps)
+            self._end_unfinished_run()
+            step = self.weights_step
             test = None if test_rows is None else self._judged(test_rows, "test", 1)
             if self.eval_dataset is None:
                 report = test
                 assert report is not None
             else:
-                split = self.criterion[0]
-                report = self._judged(self._splits(None, "eval")[split], split, self.keeper.tries)
+                sets, deciding = self._splits(None, "eval"), self.criterion[0]
+                report = self._judged(sets.pop(deciding), deciding, self.keeper.tries)
+                for split, rows in sets.items():
+                    report.add_set(split.removeprefix("eval_"), self._judged(rows, split, 1))
                 report.add_test(test)
         seconds = (log["train_runtime"] for log in reversed(self.state.log_history) if "train_runtime" in log)
         report.figures |= {"steps": steps, "best_step": step, "train_seconds": next(seconds, None)}
@@ -241,7 +261,7 @@ class JudgedTrainer(RunTrainer):
 
     def publish(self, report: Report) -> Report:
         """The second half."""
-        self._report = self.state.global_step, with_provenance(report.to_dict(), self.args)
+        self._reports = {(self.weights_step, self.state.global_step): with_provenance(report.to_dict(), self.args)}
         self.save_without_push()
         if self.is_world_process_zero():
             plot_curves(self.state.log_history, (*self.watched, *self.plotted), self.folder.path / "curves.png")

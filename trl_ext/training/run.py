@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerControl, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import SaveStrategy, TrainOutput
 from trl.trainer.base_trainer import _BaseTrainer
 
 from trl_ext.callbacks import ask_callbacks
@@ -82,8 +82,8 @@ class RunTrainer(_BaseTrainer):
         """Whether the present optimizer step has no gradient, and is left out."""
         self.folder, self._signals = OutputFolder(args), SaveOnSignal(self.accelerator, self._ensure_checkpoint)
         self.add_callback(self._signals)
-        self._report: tuple[int, dict[str, Any]] | None = None
-        """The latest report, and the step that the run had come to."""
+        self._reports: dict[tuple[int, int], dict[str, Any]] = {}
+        """By the step of the weights, and the step that the run had come to."""
         if args.chosen and self.is_world_process_zero():
             print(describe_defaults(args.chosen), flush=True)
 
@@ -96,7 +96,7 @@ class RunTrainer(_BaseTrainer):
                 self._check_resumable(checkpoint)
             self.folder.check(checkpoint, self._loaded_from)
             self._begin_run(checkpoint)
-            self._is_named, self._taken_step, self._report = checkpoints.is_named(request, checkpoint), None, None
+            self._is_named, self._taken_step, self._reports = checkpoints.is_named(request, checkpoint), None, {}
             if not checkpoint:
                 self._claim_output_dir(None)
             run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
@@ -139,9 +139,9 @@ class RunTrainer(_BaseTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model, with its report if it has one. It never takes the place of another run's, or a later one."""
         folder, steps = Path(output_dir or self.args.output_dir), self.state.global_step
-        report = self._report[1] if self._report and self._report[0] == steps else None
+        report = self._reports.get((self.weights_step, steps))
         with self._writing_to(folder):
-            with self.folder.replacing_model(folder, self.weights_step, steps, report) as draft:
+            with self.folder.replacing_model(folder, self.weights_step, steps, report, not self.is_in_train) as draft:
                 self.write_model(draft)
             if self.args.push_to_hub and not _internal_call:
                 self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -315,7 +315,9 @@ class RunTrainer(_BaseTrainer):
             self.accelerator.wait_for_everyone()
             # Delete nothing until this one is whole. TRL's card has code for a chat model; export writes the true one.
             plain = {"create_model_card": lambda **_: None, "save_model": self.write_model}
-            with overridden(self.args, save_total_limit=None), overridden(self, **plain):
+            # Nor may Trainer take a checkpoint that will be deleted for the place of the best model.
+            strategy = self.args.save_strategy if self._spares_best_checkpoint else SaveStrategy.NO
+            with overridden(self.args, save_total_limit=None, save_strategy=strategy), overridden(self, **plain):
                 super()._save_checkpoint(model, trial)
             self._save_run_state(folder)
             self.accelerator.wait_for_everyone()
@@ -328,6 +330,10 @@ class RunTrainer(_BaseTrainer):
             raise
         self.folder.rotate_checkpoints(spared=self._spared_checkpoint())
         self.accelerator.wait_for_everyone()
+
+    @property
+    def _spares_best_checkpoint(self) -> bool:
+        return bool(self.args.load_best_model_at_end or self.args.save_strategy == "best")
 
     def _spared_checkpoint(self) -> Path | None:
         """One that `save_total_limit` must not delete."""

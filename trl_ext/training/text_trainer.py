@@ -11,7 +11,7 @@ from datasets import Dataset
 from trl_ext.data.documents import Documents
 from trl_ext.data.files import are_same_rows, fingerprint
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.comparison import Comparison, side_by_side
+from trl_ext.evaluation.comparison import JUNK, Comparison, side_by_side
 from trl_ext.evaluation.report import Report
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.evaluation.verdict import Verdict
@@ -31,6 +31,10 @@ class TextTrainer(JudgedTrainer):
     def _use_evaluator(self, evaluator: Evaluator, train_rows: Any, eval_dataset: EvalData) -> None:
         self.evaluator, self.examiner, self._written = evaluator, evaluator.examiner, evaluator.written
         self.eval_dataset, self._train_data = evaluator.for_trainer(eval_dataset), fingerprint(train_rows)
+        if self.criterion[1] in JUNK and self.args.given.get("greater_is_better") is None:
+            self.args.choose(greater_is_better=False)
+        references = {"summary_column": self.examiner.reference_column} if self.examiner.reference_column else {}
+        self.args.of_the_recipe = {"prompt_column": "prompt", **references}  # for `predict`, unless a recipe has others
         self._note_training_rows(train_rows)
         for rows in self._splits(None, "eval").values() if eval_dataset is not None else ():
             self.note_overlap(rows, "validation")
@@ -43,7 +47,11 @@ class TextTrainer(JudgedTrainer):
 
     def _examine(self, rows: Dataset, split: str) -> Examination:
         owns_folder = self.is_in_train or self.state.global_step > 0
-        return self.evaluator.examine(rows, split, replace(self.state, global_step=self.weights_step), owns_folder)
+        own = {} if self.eval_dataset is None else self._splits(None, "eval")
+        name = (
+            split if own.get(split, rows) is rows else f"{split}-other"
+        )  # a report rests on the files of its own rows
+        return self.evaluator.examine(rows, name, replace(self.state, global_step=self.weights_step), owns_folder)
 
     def _since_start(self, examination: Examination, split: str, tries: int = 1) -> Comparison | None:
         start = self.keeper.start(split, examination)

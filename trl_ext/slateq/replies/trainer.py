@@ -97,7 +97,7 @@ class RerankTrainer(JudgedTrainer):
         if holds_documents(train_dataset):
             examiner = examiner or Examiner("summary" if "summary" in train_dataset.column_names else None)
             defaults |= document_defaults(policy.config.is_encoder_decoder) | {"max_completion_length": None}
-        resolve_defaults(args, defaults)
+        args = resolve_defaults(args, defaults)
         self.examiner = examiner or Examiner()
         train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
         fit_to_references(args, train_dataset, self.examiner.reference_column, tokenizer)

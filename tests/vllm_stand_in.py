@@ -33,7 +33,8 @@ def sampling_params(**given):
 class Engine:
     """`vllm.LLM`. `events` lists what it was asked, and `requests` each call's prompts and parameters."""
 
-    def __init__(self, seed=0, **_):
+    def __init__(self, seed=0, max_model_len=None, **_):
+        self.max_model_len = max_model_len
         with unpartitioned_loading():
             self.model = tiny.model("llama", seed=99).requires_grad_(False)
         np.random.seed(seed)  # vLLM seeds the whole process

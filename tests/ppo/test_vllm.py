@@ -1,19 +1,22 @@
 """TRL's own vLLM code, over a stand-in for the engine and the server. No real vLLM runs here."""
 
 import itertools
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from safetensors.torch import load_file
+from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration, TrainerCallback
 
 from tests import tiny, vllm_stand_in
 from tests.vllm_stand_in import engine_of, largest_gap
 from trl_ext import PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.ppo import Step
+from trl_ext.scripts.text_run import train_and_report
 
 CAT, DOG, SAT = tiny.ids("cat dog sat.")
 SLEEPING, SERVER = {"vllm_enable_sleep_mode": True}, {"vllm_mode": "server"}
@@ -225,6 +228,41 @@ def test_prompts_leave_a_completion_room_in_its_context(tmp_path):
         build(tmp_path, vllm_max_model_length=8, max_prompt_length=5)
     run = trained(tmp_path, given={"environment_factory": Turns}, vllm_max_model_length=14, max_steps=1)
     assert 3 < max(len(prompt) for prompts, _ in engine_of(run).requests for prompt in prompts) <= 10
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"max_prompt_length": 6}, 10),
+        ({"max_prompt_length": 6, "vllm_max_model_length": 12}, 12),
+        ({"max_prompt_length": 10**6}, tiny.config("llama").max_position_embeddings),
+        ({}, None),
+    ],
+)
+def test_a_colocated_engine_is_sized_from_the_runs_limits(tmp_path, options, length):
+    run = build(tmp_path, **options)
+    assert engine_of(run).max_model_len == length
+    assert run.args.vllm_max_model_length == options.get("vllm_max_model_length")
+
+
+@pytest.mark.parametrize(("mode", "ends"), [({}, 0), (SERVER, 1)], ids=["colocate", "server"])
+def test_a_recipe_leaves_the_process_groups_to_a_colocated_engine(tmp_path, mode, ends):
+    run = build(tmp_path, given={"eval_dataset": tiny.prompts(4)}, max_steps=1, **mode)
+    with patch.object(run.accelerator, "end_training") as end_training:
+        train_and_report(run, None, ())
+    assert end_training.call_count == ends
+
+
+def test_the_text_half_of_a_model_is_sent_under_the_names_in_its_checkpoint(tmp_path):
+    text = {"vocab_size": len(tiny.WORDS), "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "layer_types": ["full_attention"]}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 16}
+    whole = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision))
+    run = tiny.trainer(tmp_path / "run", tiny.saved(tmp_path / "model", whole), use_vllm=True)
+    with patch.object(engine_of(run), "load_weights") as load_weights:
+        run.send_weights_to_vllm()
+    sent = {name for call in load_weights.call_args_list for name, _ in call.args[0]}
+    assert sent == {name for name in load_file(tmp_path / "model" / "model.safetensors") if ".visual." not in name}
 
 
 # Options

@@ -15,6 +15,7 @@ from trl.trainer.utils import RepeatSampler
 from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.generation.episodes import Row
 from trl_ext.models.adapters import adapted_ties
+from trl_ext.models.positions import max_tokens
 from trl_ext.models.scoring import Batch, Scores, without_adapter_wrapper
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.models import without_critic
@@ -45,6 +46,13 @@ def _refuse_adapted_ties(model: nn.Module) -> None:
         )
 
 
+def _longest_sequence(model: Any, args: Any) -> int | None:
+    """Untold, a colocated vLLM starts only if its cache holds the model's whole context."""
+    if not (args.use_vllm and args.max_prompt_length):
+        return None
+    return min(filter(None, (args.max_prompt_length + args.max_completion_length, max_tokens(model, "decoder"))))
+
+
 class GRPOBridge(TextTrainer, GRPOTrainer):
     """TRL keeps the set-up, the loader, the policy losses, vLLM and the trackers. A subclass gives `next_batch`."""
 
@@ -53,7 +61,11 @@ class GRPOBridge(TextTrainer, GRPOTrainer):
         own_forward = {"forward": vars(base)["forward"]} if "forward" in vars(base) else {}
         arguments["reward_funcs"] = arguments["reward_funcs"] or [self.next_batch]  # TRL asks for one, and calls none
         # We have applied these, or will: TRL would warn of the first, and refuse the others.
-        with overridden(args, model_init_kwargs=None, reward_weights=None, sync_ref_model=False), as_usage_error():
+        applied = overridden(args, model_init_kwargs=None, reward_weights=None, sync_ref_model=False)
+        length = args.vllm_max_model_length or (
+            None if arguments.get("rollout_func") else _longest_sequence(base, args)
+        )
+        with applied, overridden(args, vllm_max_model_length=length), as_usage_error():
             super().__init__(model=model, args=args, **arguments)
         del base.forward  # TRL's fused head, which serves causal models alone
         vars(base).update(own_forward)

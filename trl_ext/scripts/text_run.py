@@ -44,4 +44,5 @@ def train_and_report(
         print(f"{trainer.args.output_dir} holds {report.figures['kept']}, with report.json and curves.png.", flush=True)
     if trainer.args.push_to_hub:
         trainer.push_to_hub()
-    trainer.accelerator.end_training()
+    if not hasattr(getattr(trainer, "vllm_generation", None), "llm"):  # a colocated vLLM ends the groups at exit
+        trainer.accelerator.end_training()

@@ -145,7 +145,9 @@ def test_weights_in_memory_that_are_newer_than_the_checkpoint_are_set_aside(tmp_
 
 
 @pytest.mark.parametrize(("number", "stop"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
-def test_a_signal_between_two_steps_saves_at_once_and_finish_stops_listening(tmp_path, number, stop):
+def test_a_signal_between_two_steps_saves_at_once_and_finish_stops_listening(tmp_path, request, number, stop):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     handler, trainer = signal.getsignal(number), own_loop(tmp_path, 3, save_strategy="no")
     with pytest.raises(stop):
         signal.raise_signal(number)

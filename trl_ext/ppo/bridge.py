@@ -1,7 +1,7 @@
 """Where `PPOTrainer` meets TRL. Every private name of `GRPOTrainer` that we use stands in this file."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from accelerate.utils import set_seed
 from datasets import Dataset
@@ -46,10 +46,10 @@ def _refuse_adapted_ties(model: nn.Module) -> None:
         )
 
 
-def _longest_sequence(model: Any, args: Any) -> int | None:
+def _engines_length(model: Any, args: Any, rollout_func: Any) -> int | None:
     """Untold, a colocated vLLM starts only if its cache holds the model's whole context."""
-    if not (args.use_vllm and args.max_prompt_length):
-        return None
+    if args.vllm_max_model_length or rollout_func or not (args.use_vllm and args.max_prompt_length):
+        return cast("int | None", args.vllm_max_model_length)
     return min(filter(None, (args.max_prompt_length + args.max_completion_length, max_tokens(model, "decoder"))))
 
 
@@ -62,9 +62,7 @@ class GRPOBridge(TextTrainer, GRPOTrainer):
         arguments["reward_funcs"] = arguments["reward_funcs"] or [self.next_batch]  # TRL asks for one, and calls none
         # We have applied these, or will: TRL would warn of the first, and refuse the others.
         applied = overridden(args, model_init_kwargs=None, reward_weights=None, sync_ref_model=False)
-        length = args.vllm_max_model_length or (
-            None if arguments.get("rollout_func") else _longest_sequence(base, args)
-        )
+        length = _engines_length(base, args, arguments.get("rollout_func"))
         with applied, overridden(args, vllm_max_model_length=length), as_usage_error():
             super().__init__(model=model, args=args, **arguments)
         del base.forward  # TRL's fused head, which serves causal models alone

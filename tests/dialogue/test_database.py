@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.dialogue.helpers import TABLES, write_database
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.values import clock, fold, minutes
+from trl_ext.dialogue.values import clock, fold_value, minutes
 from trl_ext.errors import UsageError
 
 
@@ -34,7 +34,9 @@ def found(database, domain, **constraints):
         ("Train", {"Arrive": "12:00"}, [1, 0]),
         ("Train", {"Arrive": "01:00"}, []),
         ("Train", {"Leave": "10am", "Arrive": "24:45"}, [2, 1]),
-        ("Train", {"Leave": "after lunch", "Dest": "King's Lynn"}, [0, 1, 2]),
+        ("Train", {"Leave": "after 8am", "Dest": "King's Lynn"}, [0, 1, 2]),
+        ("Train", {"Leave": "after lunch"}, []),
+        ("Hotel", {"Stars": "4*"}, [0, 1, 2]),
         ("Taxi", {"Dest": "anywhere at all"}, [0, 1]),
     ],
 )
@@ -56,9 +58,13 @@ def test_times_are_read_as_they_are_written(time):
 
 
 def test_which_spellings_are_one_value():
-    assert {fold(each) for each in ("2520", "2,520", "2\xa0520", "2520.0", "２５２０")} == {"2520"}
+    assert {fold_value(each) for each in ("2520", "2,520", "2\xa0520", "2520.0", "２５２０")} == {"2520"}
     distinct = ("15", "1.5", "-15", "$", "$$", "C++", "C#", "कि", "का")
-    assert len(set(map(fold, distinct))) == len(distinct)
+    distinct += ("A", "A-", "A+", "A*", "1-5", "1 5", "1/5", "1:5", ".15", "15%", "1.125", "1125", "1.0.5", "?")
+    distinct += ("✓", "✗", "★", "★★")
+    for same in (("1-2", "1 – 2"), ("✔", "✔\ufe0f"), ("cb2 1ab", "CB21AB"), ("Wi-Fi", "wifi"), ("A−", "a-")):
+        assert len(set(map(fold_value, same))) == 1
+    assert len(set(map(fold_value, distinct))) == len(distinct)
 
 
 def test_twelve_hour_times():
@@ -78,7 +84,7 @@ def test_numbers_booleans_and_other_casing_in_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hotel": {"name": "a"}}, "hotel_db.json must hold a list"),
+        ({"hotel": ["a"]}, "hotel_db.json, line 1"),
         ({"hotel": []}, "hotel_db.json must hold a list"),
         ({"hotel": [{"name": "a"}, {"area": "east"}]}, 'hotel_db: entry 1 .* no valid "name"'),
         ({"train": [TABLES["train"][0] | {"leaveAt": "dawn"}]}, 'no valid "leaveAt"'),
@@ -94,5 +100,5 @@ def test_a_wrong_folder_and_broken_json_are_named(tmp_path):
     with pytest.raises(UsageError, match="holds no database"):
         Database.load(tmp_path / "nowhere")
     (tmp_path / "hotel_db.json").write_text("[{")
-    with pytest.raises(UsageError, match=r"hotel_db\.json is not plain JSON: .* line 1 .* near '\[\{'"):
+    with pytest.raises(UsageError, match=r"hotel_db\.json, line 1"):
         Database.load(tmp_path)

@@ -73,7 +73,7 @@ def test_the_ontology_comes_from_columns_and_goals_and_is_spelled_as_the_acts_ar
         ("fee", "1,5", "AB1"),
         ("plate", "AB3", None),
         ("fee", "1.50", "AB1"),
-        ("seats", ">5", None),
+        ("seats", "6", None),
         ("address", "Quayside Road II", None),
     ],
 )
@@ -109,14 +109,13 @@ def test_a_corpus_in_which_every_search_succeeds_gets_some_that_fail():
     assert all(any(act.intent == "NoOffer" for turn in each.turns for act in turn) for each in added)
 
 
-def test_serving_warns_of_ranges_and_reserved_cells_and_misses_no_column(tmp_path, caplog):
+def test_serving_warns_of_reserved_cells_and_misses_no_column(tmp_path, caplog):
     table = tmp_path / "room_db.csv"
     table.write_text("Room ID,Room Name,seats,catering\n1,Oak,8,None\n2,Elm,9,lunch\n")
     policy, trained = DialoguePolicy.from_rules(tmp_path), Database.load(tmp_path).ontology.own
     assert policy.respond([["Inform", "Room", "seats", 9]]) == [["Inform", "Room", "Room Name", "Elm"]]
-    answer(policy, "Room-Inform(Seats=>8)")
     assert answer(policy, "Pizza-Request(Phone)") == acts("general-reqmore()")
-    assert 'In "catering" of room_db' in caplog.text and "a range, which matches nothing, in Room" in caplog.text
+    assert 'In "catering" of room_db' in caplog.text
     table.write_text("Room ID,Room Name,catering\n1,Oak,no\n")
     with pytest.raises(UsageError, match='the column "seats" of room_db'):
         Database.load_for_policy(tmp_path, trained)

@@ -62,6 +62,8 @@ def _rows(
     title, *rivals = (title for title, fit in fits.items() if fit.expected_names == most)
     if rivals and most:
         raise UsageError(f'{path}: both the sheets "{title}" and "{rivals[0]}" have the columns. Save each by itself.')
+    if not most:  # no name points to a sheet, and a cover has a title, or labels beside their values
+        title = max((title, *rivals), key=lambda each: fits[each].is_no_title and fits[each].width > 2)
     if sum(fit.width > 0 for fit in fits.values()) > 1:
         logger.info('%s has several sheets; reading "%s".', path, title)
     place, wanted = f'{path}, sheet "{title}", row', set(map(fold, expected))
@@ -119,7 +121,14 @@ def _text(cell: Any) -> str:
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        shows_zeros = re.fullmatch("0+", cell.number_format or "")  # 7 is shown as 007
-        text = str(int(value)).zfill(len(shows_zeros[0]) if shows_zeros else 0)
+        text = _with_shown_zeros(int(value), cell.number_format or "")
         return StoredNumber(text) if text == str(int(value)) else text
     return StoredNumber(value) if isinstance(value, float) else str(value)
+
+
+def _with_shown_zeros(number: int, number_format: str) -> str:
+    """The format `000` shows 7 as 007. So may those of phone numbers: `00000 000000`, `0#### ######`, `"0"#`."""
+    pattern = re.sub(r"\\?[ ()-]|;.*", "", number_format)
+    if found := re.fullmatch(r'(?:"(0+)"|\\(0))?(#*)(0[0#]*)?', pattern):
+        return (found[1] or found[2] or "") + str(number).zfill(len(found[4] or ""))
+    return str(number)

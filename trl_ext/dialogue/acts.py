@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from trl_ext.dialogue.ontology import BOOKING, CHOICE, GENERAL, REFERENCE, Ontology
-from trl_ext.dialogue.values import NONE, UNKNOWN, fold, is_range, normalize
+from trl_ext.dialogue.values import NONE, UNKNOWN, fold, normalize
 from trl_ext.errors import UsageError
 
 
@@ -62,7 +62,7 @@ def last_domain(acts: Sequence[Act], ontology: Ontology, otherwise: str | None) 
 def count_unusable(acts: Iterable[Act], ontology: Ontology, *, are_users: bool = True) -> Counter[str]:
     """The domains, intents and slots of `acts` that a policy can neither read nor write, by name."""
     counts: Counter[str] = Counter()
-    for intent, domain, slot, value in acts:
+    for intent, domain, slot, _ in acts:
         if intent in _COURTESIES:
             continue
         if domain != GENERAL and domain not in ontology.domains:
@@ -74,8 +74,6 @@ def count_unusable(acts: Iterable[Act], ontology: Ontology, *, are_users: bool =
             of_users = spec.wishes if intent == "Inform" else (*spec.facts, REFERENCE)
             if slot not in (NONE, *(of_users if are_users else (*spec.wishes, *spec.facts, REFERENCE, CHOICE))):
                 counts[f"the slot {domain}-{intent}({slot})"] += 1
-            elif are_users and is_range(value):
-                counts[f"a range, which matches nothing, in {domain}-{intent}({slot})"] += 1
     return counts
 
 

@@ -6,7 +6,7 @@ from random import Random
 from trl_ext.dialogue.acts import CONFIRMING, INFORMING, Act
 from trl_ext.dialogue.goals import Errand
 from trl_ext.dialogue.ontology import REFERENCE, TIMES
-from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold, minutes, normalize
+from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold_value, minutes, normalize
 
 _CHANCE_OF_A_VAGUE_OPENING = 0.15
 _CHANCE_OF_ASKING_FOR_THE_REFERENCE = 0.3
@@ -96,7 +96,7 @@ class Agenda:
             if limit is None or offered is None:
                 return False
             return offered < limit if act.slot == "Leave" else offered > limit
-        return normalize(wanted) != DONTCARE and closest(act.slot, wanted, [fold(act.value)]) is None
+        return normalize(wanted) != DONTCARE and closest(act.slot, wanted, [fold_value(act.value)]) is None
 
     def open(self, taken: int = 0) -> list[Act]:
         if not self._untold or self._random.random() < _CHANCE_OF_A_VAGUE_OPENING:

@@ -1,4 +1,4 @@
-"""Annotated dialogues in MultiWOZ's layout."""
+"""Annotated dialogues, in MultiWOZ's layout or ConvLab-3's unified format."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from trl_ext.dialogue.acts import Act, count_unusable, last_domain, read_acts
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.files import find_json, load_json
+from trl_ext.dialogue.files import find_json, find_unified, load_json
 from trl_ext.dialogue.goals import Goal, goal_parts, read_goal, slots_of
 from trl_ext.dialogue.ontology import BOOKING, Ontology
 from trl_ext.dialogue.own_domains import Usage
+from trl_ext.dialogue.unified import from_unified
 from trl_ext.dialogue.values import fold
 from trl_ext.errors import UsageError
 
@@ -27,8 +28,16 @@ class Dialogue:
     """The user's and the system's in turn, the user's first."""
 
 
+def has_split(data_dir: str | Path | None, split: str) -> bool:
+    """A unified set is taken to have "train", since it is slow to open."""
+    if data_dir is None:
+        return False
+    folder = Path(data_dir).expanduser()
+    return bool(find_json(folder, split) or (split == "train" and find_unified(folder)))
+
+
 def default_train_split(data_dir: str | Path | None) -> str:
-    return "train" if data_dir is not None and find_json(Path(data_dir).expanduser(), "train") else "val"
+    return "train" if has_split(data_dir, "train") else "val"
 
 
 class Corpus:
@@ -43,6 +52,8 @@ class Corpus:
     def load(cls, data_dir: str | Path, split: str) -> Self:
         folder = Path(data_dir).expanduser()
         if not (path := find_json(folder, split)):
+            if unified := find_unified(folder):
+                return cls(from_unified(load_json(unified), split, unified), f'the split "{split}" of {unified}')
             there = ", ".join(sorted(path.name for path in folder.glob("*.json*"))) or "no JSON file"
             raise UsageError(f"{folder} has no {split}.json or {split}.json.zip (it has {there}). Name another split.")
         return cls(load_json(path), path)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from trl_ext.dialogue import values
 from trl_ext.dialogue.files import read_tables
-from trl_ext.dialogue.ontology import MULTIWOZ, Domain, Ontology
+from trl_ext.dialogue.ontology import MULTIWOZ, TIMES, Domain, Ontology
 from trl_ext.dialogue.own_domains import Rows, Usage, find_domains
-from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, closest, fold, minutes, normalize
+from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, fold, fold_value, minutes, normalize
 from trl_ext.errors import UsageError, warn_once
 
 _DAY = 24 * 60
@@ -40,19 +41,21 @@ class Database:
         self._places: dict[tuple[str, str], dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
         for name, spec in self.ontology.domains.items():
             for (place, entry), slot in itertools.product(enumerate(self.entries[name]), spec.searchable):
-                self._places[name, slot][fold(entry.facts.get(slot, UNKNOWN))].add(place)
+                self._places[name, slot][fold_value(entry.facts.get(slot, UNKNOWN))].add(place)
         self._search = functools.lru_cache(maxsize=2**14)(self._find)
+        self._is_readable = functools.lru_cache(maxsize=2**14)(self._can_read)
 
     @classmethod
     def load(cls, data_dir: str | Path | None = None, usages: Mapping[str, Usage] | None = None) -> Self:
         """With the ontology of the files themselves, and of the dialogues that `usages` sum up."""
-        tables = read_tables(data_dir)
-        return cls(tables, find_domains(tables, usages or {}))
+        usages = usages or {}
+        tables = read_tables(data_dir, {name: [*each.constraints, *each.requests] for name, each in usages.items()})
+        return cls(tables, find_domains(tables, usages))
 
     @classmethod
     def load_for_policy(cls, data_dir: str | Path | None, own: Mapping[str, Domain]) -> Self:
         """With the ontology that a policy was trained on: MultiWOZ's, and its `own` domains."""
-        tables = read_tables(data_dir)
+        tables = read_tables(data_dir, {fold(name): list(spec.facts.values()) for name, spec in own.items()})
         database = cls(tables, {**MULTIWOZ, **own})
         if missing := [name for name in own if data_dir is None or name not in database.entries]:
             raise UsageError(
@@ -67,16 +70,39 @@ class Database:
 
     def query(self, domain: str, constraints: Mapping[str, str]) -> tuple[Entry, ...]:
         """The matching entries, best first. Slots that do not narrow a search, and "dontcare", are passed over."""
-        spec = self.ontology.domains[domain]
-        wanted = {slot: normalize(constraints[slot]) for slot in spec.searchable if spec.key and slot in constraints}
-        return self._search(domain, tuple(pair for pair in wanted.items() if pair[1] not in (NONE, DONTCARE)))
+        return self._search(domain, self._wanted(domain, constraints))
+
+    def unreadable(self, domain: str, constraints: Mapping[str, str]) -> list[str]:
+        """The slots whose value is no time, a range, or no number where one is needed. They match nothing."""
+        return [slot for slot, value in self._wanted(domain, constraints) if not self._is_readable(domain, slot, value)]
 
     def booked(self, domain: str, reference: str) -> Entry | None:
         entries = self.entries[domain]
         return entries[int(reference)] if reference.isdecimal() and int(reference) < len(entries) else None
 
+    def _wanted(self, domain: str, constraints: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+        slots = self.ontology.domains[domain].searchable
+        given = ((slot, normalize(constraints[slot])) for slot in slots if slot in constraints)
+        return tuple(pair for pair in given if pair[1] not in (NONE, DONTCARE))
+
+    def _can_read(self, domain: str, slot: str, value: str) -> bool:
+        spec = self.ontology.domains[domain]
+        if slot in (spec.times if spec.key else TIMES):
+            return values.time_limit(slot, value) is not None
+        if spec.key in (None, slot) or self._holding(domain, slot, value):
+            return True
+        forms = {values.number_form(spelling) for spelling in self._places[domain, slot] if spelling}
+        if len(forms) == 1 and "0" in (form := forms.pop()):  # a column of numbers, in one unit
+            is_rating = slot == "Stars" and domain not in self.ontology.own
+            return values.number_form(values.star_count(value) if is_rating else fold_value(value)) == form
+        return not values.is_range(value)
+
     def _find(self, domain: str, constraints: tuple[tuple[str, str], ...]) -> tuple[Entry, ...]:
         entries, limits = self.entries[domain], self.ontology.domains[domain].times
+        if not all(self._is_readable(domain, *pair) for pair in constraints):
+            return ()
+        if not self.ontology.domains[domain].key:
+            return tuple(entries)
         sets = [self._holding(domain, slot, value) for slot, value in constraints if slot not in limits]
         found = [entries[place] for place in sorted(set.intersection(*sets))] if sets else entries
         times = {slot: minutes(value) for slot, value in constraints if slot in limits}
@@ -89,7 +115,7 @@ class Database:
     def _holding(self, domain: str, slot: str, value: str) -> set[int]:
         places = self._places[domain, slot]
         # In a user's own table a near miss may be another thing, as Graphics III is beside Graphics II.
-        spelling = fold(value) if domain in self.ontology.own else closest(slot, value, places)
+        spelling = fold_value(value) if domain in self.ontology.own else values.closest(slot, value, places)
         return places.get(spelling or "", set())
 
 

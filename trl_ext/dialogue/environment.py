@@ -14,7 +14,7 @@ from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.policy import Rules
 from trl_ext.dialogue.tracker import Tracker
 from trl_ext.dialogue.user import AgendaUser, User, UserTurn
-from trl_ext.dialogue.values import UNKNOWN, fold
+from trl_ext.dialogue.values import UNKNOWN, fold_value
 from trl_ext.generation.environment import Step
 
 TURN_COST, SUCCESS_REWARD, FAILURE_COST = 1, 80, 40
@@ -53,7 +53,7 @@ class Mishearing:
         if act.intent == "Request" and act.domain in self._domains:
             return [act._replace(slot=slot) for slot in self._domains[act.domain].facts if slot != act.slot]
         values = self._values.get((act.domain, act.slot), ())
-        return [act._replace(value=value) for value in values if fold(value) != fold(act.value)]
+        return [act._replace(value=value) for value in values if fold_value(value) != fold_value(act.value)]
 
 
 class DialogueEnvironment:

@@ -8,7 +8,7 @@ from typing import Any
 from trl_ext.dialogue.acts import CONFIRMING, INFORMING, last_domain, read_acts
 from trl_ext.dialogue.database import Database, Entry
 from trl_ext.dialogue.goals import Errand, Goal
-from trl_ext.dialogue.values import DONTCARE, NONE, fold
+from trl_ext.dialogue.values import DONTCARE, NONE, fold_value
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Evaluator:
             suitable = [entry for entry in suitable if entry is booked]
 
         def true_of(entry: Entry) -> set[str]:
-            return {slot for slot, value in facts.items() if fold(value) == fold(entry.facts[slot])}
+            return {slot for slot, value in facts.items() if fold_value(value) == fold_value(entry.facts[slot])}
 
         meant = [slots for slots in map(true_of, suitable) if key not in facts or key in slots]
         return max((slots.intersection(errand.requests) for slots in meant), key=len, default=set())
@@ -107,6 +107,6 @@ class Evaluator:
             faults += [
                 f"booked with {slot} {booking.get(slot, 'missing')}, not {wanted}"
                 for slot, wanted in errand.booking.items()
-                if fold(booking.get(slot, "")) != fold(wanted)
+                if fold_value(booking.get(slot, "")) != fold_value(wanted)
             ]
         return faults

@@ -1,49 +1,101 @@
-"""A task's files: JSON, zipped or not, and a table for each domain, as `<domain>_db.json` or a spreadsheet."""
+"""A task's files: dialogues as JSON, zipped or not, and a table for each domain, as `<domain>_db.csv` or the like."""
 
 import json
+import math
+import re
 import zipfile
 import zlib
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trl_ext.data.files import read_table
-from trl_ext.errors import UsageError
+from trl_ext.data.files import rows_as_written
+from trl_ext.dialogue.ontology import MULTIWOZ
+from trl_ext.dialogue.values import fold
+from trl_ext.errors import UsageError, warn_once
 
 SAMPLE_DIR = Path(__file__).parent / "sample_town"
 
-_JSON = ("json", "json.zip")
-_ENDINGS = (*_JSON, "csv", "tsv", "xlsx")
+File = Path | zipfile.Path
+
+_ENDINGS = ("json", "json.zip", "csv", "tsv", "xlsx")
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
-def read_tables(data_dir: str | Path | None) -> dict[str, list[dict[str, Any]]]:
-    """The files in `data_dir/db`, or in `data_dir` itself. With None, those of the built-in town."""
+def read_tables(data_dir: str | Path | None, known: Mapping[str, Collection[str]]) -> dict[str, list[dict[str, Any]]]:
+    """The files in `data_dir/db`, or in `data_dir` itself, or of a unified set. With None, those of the built-in town.
+
+    The columns that are `known` of each folded domain help to find its sheet and its header.
+    """
     root = SAMPLE_DIR if data_dir is None else Path(data_dir).expanduser()
-    folder = root / "db" if (root / "db").is_dir() else root
-    paths: dict[str, Path] = {}
-    for path in sorted(folder.glob("[!.~]*")):  # not the shadow files of macOS and Excel
-        name, _, ending = path.name.lower().rpartition("_db.")
-        if name and ending in _ENDINGS and paths.setdefault(name, path) not in (path, path.with_suffix("")):
-            raise UsageError(f"{paths[name]} and {path.name} are tables of one domain. Remove one.")
+    paths = _table_files(root / "db" if (root / "db").is_dir() else root)
+    if unified := find_unified(root):
+        paths = _table_files(unified.parent) | paths
     if not paths:
         raise UsageError(f"{root} holds no database. Give each domain a file such as db/hotel_db.json or .csv.")
-    return {name: _read_rows(name, path) for name, path in paths.items()}
+    return {name: _read_rows(name, path, known.get(fold(name), ())) for name, path in paths.items()}
 
 
-def _read_rows(name: str, path: Path) -> list[dict[str, Any]]:
-    rows = load_json(path) if path.name.lower().endswith(_JSON) else read_table(path).to_list()
+def _table_files(folder: File) -> dict[str, File]:
+    paths: dict[str, File] = {}
+    for path in sorted(folder.iterdir() if folder.is_dir() else (), key=str):
+        name, _, ending = path.name.lower().rpartition("_db.")
+        if not name or name.startswith((".", "~")) or ending not in _ENDINGS:  # macOS and Excel leave shadow files
+            continue
+        if paths.setdefault(name, path).name not in (path.name, path.stem):
+            raise UsageError(f"{paths[name]} and {path.name} are tables of one domain. Remove one.")
+    return paths
+
+
+def _read_rows(name: str, path: File, known: Collection[str]) -> list[dict[str, Any]]:
+    try:
+        if name == "taxi" and (cars := _taxis(path.read_bytes().decode(errors="replace"))):
+            return cars
+        if isinstance(path, zipfile.Path) or path.suffix == ".zip":
+            rows = load_json(path)
+        else:
+            stock = MULTIWOZ[name.capitalize()].facts.values() if name.capitalize() in MULTIWOZ else ()
+            rows = list(rows_as_written(path, ["name", f"{name} name", *stock, *known], path.suffix.lower()))
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UsageError(f"{path} cannot be read ({error}). Mend it, or fetch it again.") from error
     if name == "taxi" and not (isinstance(rows, list) and rows):
-        return _taxis(rows, path)
-    if not isinstance(rows, list) or not rows or not all(isinstance(row, dict) for row in rows):
-        raise UsageError(f"{path} must hold a list of entries, each a JSON object.")
-    return rows
-
-
-def _taxis(content: Any, path: Path) -> list[dict[str, str]]:
-    """MultiWOZ lists colours and makes alone. Each pair becomes a car with a fixed number, which can be checked."""
-    lists = [content.get(name) if isinstance(content, dict) else None for name in ("taxi_colors", "taxi_types")]
-    colors, makes = (each if isinstance(each, list) else [] for each in lists)
-    if not (cars := [f"{color} {make}" for color in colors for make in makes]):
+        if cars := _taxis(json.dumps(rows)):
+            return cars
         raise UsageError(f'{path} must hold an object with the lists "taxi_colors" and "taxi_types".')
+    if not isinstance(rows, list) or not rows or not all(isinstance(row, dict) for row in rows):
+        raise UsageError(f"{path} must hold a list of entries: rows under a header, or JSON objects.")
+    *entries, last = [{column.strip(): cell for column, cell in row.items() if column.strip()} for row in rows]
+    if entries and _is_total(last, entries):
+        warn_once(f"The last row of {path} is a total, and is passed over.")
+        return entries
+    return [*entries, last]
+
+
+def _is_total(row: Mapping[str, Any], above: Sequence[Mapping[str, Any]]) -> bool:
+    """Its label alone does not say so: a petrol station may be called Total."""
+    cells = {column: str(cell).strip() for column, cell in row.items() if cell not in (None, "")}
+    words = [fold(cell) for cell in cells.values() if re.search(r"[^\W\d]", cell)]
+    is_labelled = bool(words) and words[0] in _TOTALS
+    if is_labelled and len(words) == 1 and len(cells) < len(row):
+        return True
+    sums = {column: sum(_amount(entry.get(column)) for entry in above) for column in cells}
+    adds_up = any(total and math.isclose(_amount(cells[column]), total) for column, total in sums.items())
+    return adds_up and (is_labelled or (not words and next(iter(row)) not in cells))
+
+
+def _amount(cell: object) -> float:
+    """Of `£1,200.50` or `1200,5`; 0 for what is no number."""
+    with suppress(ValueError):
+        return float(re.sub(r"[^\d.,-]|,(?=\d{3})", "", str(cell)).replace(",", "."))
+    return 0.0
+
+
+def _taxis(text: str) -> list[dict[str, str]]:
+    """MultiWOZ lists colours and makes alone, and not in valid JSON. Each pair becomes a car with a fixed number."""
+    lists = dict(re.findall(r'"taxi_(colors|types)"\s*:\s*\[([^]]*)', text))
+    colors, makes = (re.findall(r"""["'](.*?)["']""", lists.get(name, "")) for name in ("colors", "types"))
+    cars = [f"{color} {make}" for color in colors for make in makes]
     return [{"car": car, "phone": f"07{zlib.crc32(car.encode()) % 10**9:09d}"} for car in cars]
 
 
@@ -51,14 +103,22 @@ def find_json(folder: Path, name: str) -> Path | None:
     return next((path for end in (".json", ".json.zip") if (path := folder / f"{name}{end}").is_file()), None)
 
 
-def load_json(path: Path) -> Any:
+def find_unified(folder: Path) -> File | None:
+    """The dialogues of a set in ConvLab-3's unified format, which comes as `data.zip` and may have been unpacked."""
+    places: list[File] = [folder, folder / "data"]
+    if zipfile.is_zipfile(folder / "data.zip"):
+        places.append(zipfile.Path(folder / "data.zip", "data/"))
+    return next((path for place in places if (path := place / "dialogues.json").exists()), None)
+
+
+def load_json(path: File) -> Any:
     try:
-        if path.suffix != ".zip":
-            return json.loads(path.read_bytes())
-        with zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read(path.stem))
+        if isinstance(path, Path) and path.suffix == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                return json.loads(archive.read(path.stem))
+        return json.loads(path.read_bytes())
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1][max(error.colno - 30, 0) :][:60]
         raise UsageError(f"{path} is not plain JSON: {error}, near {line!r}. Mend it, or fetch it again.") from error
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, zlib.error, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} cannot be read ({error}). Mend it, or fetch it again.") from error

@@ -9,7 +9,7 @@ from typing import Any
 
 from trl_ext.dialogue.database import Database, Entry
 from trl_ext.dialogue.ontology import REFERENCE, Domain
-from trl_ext.dialogue.values import NONE, UNKNOWN, clock, fold, normalize
+from trl_ext.dialogue.values import NONE, UNKNOWN, clock, fold_value, normalize
 from trl_ext.errors import UsageError
 
 _NOT_DETAILS = ("invalid", "pre_invalid")
@@ -121,7 +121,7 @@ def _vary_errand(errand: Errand, database: Database, random: Random) -> Errand:
         slot = random.choice(changed)
         other = _wish(random.choice(entries), slot, spec)
         value = random.choice([other, errand.first_constraints.get(slot, other)])
-        if fold(value) and not database.query(errand.domain, constraints | {slot: value}):
+        if fold_value(value) and not database.query(errand.domain, constraints | {slot: value}):
             first = constraints | {slot: value}
             break
     unasked = [slot for slot in entry.facts if slot not in (*constraints, *errand.requests)]

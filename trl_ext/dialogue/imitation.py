@@ -58,7 +58,7 @@ def examples(dialogues: Iterable[Dialogue], manager: DialogueManager) -> Iterato
             for prompt in manager.hear(user_acts):
                 reply = " ".join(words_of(system_acts, manager.ontology, prompt.domain, prompt.given))
                 manager.say(prompt, reply)
-                if reply:  # people are never silent: the turn lacks its annotation
+                if reply and not prompt.is_unclear:  # people are never silent: an empty turn lacks its annotation
                     yield prompt.text, reply
 
 

@@ -23,6 +23,8 @@ class Prompt:
     """The facts that the user has just asked for, if there is an entry to tell them of."""
     given: tuple[str, ...] = ()
     """The constraints that `confirm` would read back."""
+    is_unclear: bool = False
+    """A constraint could not be read. The reply asks for it again, and the policy has no say."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,13 @@ class DialogueManager:
             topic = self._topics[domain]
             topic.hear([act for act in acts if act.domain == domain], belief.get(domain, {}))
             text = " ".join([*topic.describe(), *ending])
-            prompts.append(Prompt(domain, text, topic.is_stuck, topic.answerable, topic.given))
+            prompts.append(Prompt(domain, text, topic.is_stuck, topic.answerable, topic.given, bool(topic.unclear)))
         return prompts
 
     def say(self, prompt: Prompt, text: str) -> Reply:
         """Turn what the policy wrote for `prompt` into acts."""
+        if prompt.domain and prompt.is_unclear:
+            return Reply(self._topics[prompt.domain].ask_again(), 0, 0)
         act_words, unparsed, repeats = self._vocabulary.parse(text)
         courtesies = [Act(words.COURTESIES[each], GENERAL) for each in act_words if each in words.COURTESIES]
         others = [each for each in act_words if each not in words.COURTESIES]

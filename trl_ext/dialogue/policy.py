@@ -12,9 +12,8 @@ import torch
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.dialogue import words
 from trl_ext.dialogue.acts import Act, count_unusable, name_unusable
-from trl_ext.dialogue.corpus import Corpus, default_train_split
+from trl_ext.dialogue.corpus import Corpus, default_train_split, has_split
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.files import find_json
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.model import own_domains, reply_length
 from trl_ext.dialogue.ontology import GENERAL, Ontology
@@ -137,7 +136,7 @@ class DialoguePolicy:
             A policy that needs no model.
         """
         usages, split = {}, default_train_split(data_dir)
-        if data_dir is not None and find_json(Path(data_dir).expanduser(), split):
+        if data_dir is not None and has_split(data_dir, split):
             usages = Corpus.load(data_dir, split).usages()
         database = Database.load(data_dir, usages)
         return cls(Rules(database.ontology), database, tracker, fallback=False)
@@ -153,8 +152,8 @@ class DialoguePolicy:
             user_acts: Each `[intent, domain, slot, value]`, in any casing.
 
         Returns:
-            The system's acts in the same form. There is always at least one. What cannot be used is passed over with a
-            warning, and counted in `unusable`.
+            The system's acts in the same form. There is always at least one. A constraint that cannot be read is asked
+            for again. What else cannot be used is passed over with a warning, and counted in `unusable`.
         """
         heard, domains = self._manager.read(user_acts), self._manager.ontology.domains
         self._report_unusable(heard)

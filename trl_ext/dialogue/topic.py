@@ -39,12 +39,17 @@ class Topic:
         self._said_once: set[tuple[str, object]] = set()
         self._questions: Counter[str] = Counter()
         """A constraint that was asked for twice in vain is no longer lacking: the user does not care to say."""
+        self.unclear: list[str] = []
+        """The constraints that could not be read. They are asked for again, whatever the policy writes."""
+        self._asked_again: Counter[tuple[str, str]] = Counter()
         self._attempts: dict[tuple[str, ...], bool] = {}
         """Each booking that was tried, and whether it went through."""
 
     def hear(self, user_acts: Sequence[Act], belief: Mapping[str, str]) -> None:
         self._belief = dict(belief)
         self._matches = self._database.query(self.domain, belief)
+        unreadable = self._database.unreadable(self.domain, belief)
+        self.unclear = [slot for slot in unreadable if self._asked_again[slot, belief[slot]] < _MOST_QUESTIONS]
         self._told = {act.slot for act in user_acts if act.intent == "Inform"}
         requested = {act.slot for act in user_acts if act.intent == "Request"} & {*self._spec.facts, REFERENCE}
         self.is_stuck, self._requested = bool(requested & self._requested), requested
@@ -114,6 +119,11 @@ class Topic:
         self._requested -= given
         self._answered |= given - {REFERENCE}
         return acts, [each for each in act_words if not filled[each]]
+
+    def ask_again(self) -> list[Act]:
+        self._asked_again.update((slot, self._belief[slot]) for slot in self.unclear)
+        self._last_words, self._requested = [self._spec.word("request", slot) for slot in self.unclear], set()
+        return [Act("Request", self.domain, slot, UNKNOWN) for slot in self.unclear]
 
     def _is_about_entry(self, act: Act) -> bool:
         return act.intent != "Request" or act.domain == BOOKING

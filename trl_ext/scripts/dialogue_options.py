@@ -64,7 +64,9 @@ class DialogueData:
     """The dialogues, the database and the simulated user."""
 
     data_dir: str | None = option(
-        None, "A folder with db/DOMAIN_db.json or .csv, and dialogues as SPLIT.json[.zip]. By default, a built-in town."
+        None,
+        "A folder with db/DOMAIN_db.json or .csv, and dialogues as SPLIT.json[.zip] or ConvLab-3's data.zip. By "
+        "default, a built-in town.",
     )
     train_split: str | None = option(
         None, "The dialogues to imitate, and to draw PPO's goals from. By default `train`, or else `val`."

@@ -116,6 +116,16 @@ def as_usage_error() -> Iterator[None]:
 
 
 @contextmanager
+def about_option(name: str) -> Iterator[None]:
+    """Around code that is handed an option's value, and not its name."""
+    try:
+        yield
+    except UsageError as error:
+        error.option = error.option or name
+        raise
+
+
+@contextmanager
 def exit_on_mistake() -> Iterator[None]:
     """Around a whole command: a user's mistake becomes one message and a non-zero exit."""
     with in_a_command():

@@ -264,9 +264,114 @@ def test_runs_are_chosen_compared_and_stopped(browser, site, library, tmp_path):
         reads(seen(page, ".legend span"), [NAME, "older"])
         page.reload()
         reads(seen(page, ".legend span"), [NAME, "older"])
-        for button, state in (("Stop and save", "stopping"), ("Stop without saving", "stopped")):
-            page.get_by_role("button", name=button).click()
+
+        spot = seen(page, "#control").bounding_box()
+        page.get_by_role("button", name="Stop and save").dblclick()
+        reads(seen(page, "#status .state"), "stopping")
+        page.mouse.click(spot["x"] + spot["width"] / 2, spot["y"] + spot["height"] / 2)  # a slow second click
+        expect(seen(page, "#confirm")).to_have_count(0)
+        for answer, state in (("Let it go on", "stopping"), ("Yes, stop it", "stopped")):
+            page.get_by_role("button", name="Stop without saving").dblclick()
+            shows(seen(page, "#confirm"), "all its training is lost")
+            assert library.get(NAME).is_live
+            page.get_by_role("button", name=answer).click()
             reads(seen(page, "#status .state"), state)
+        reads(seen(page, "#control"), "Start again")
+
+
+def test_a_double_click_on_resume_does_not_cancel(browser, library, tmp_path):
+    def resume_at_once(answer):
+        def resume(asked):
+            return {"run": spawned(library, folder, "import time; time.sleep(600)")}
+
+        return lambda asked: (resume if asked["action"] == "resume" else answer)(asked)
+
+    folder = tmp_path / "runs" / "paused"
+    logged(folder, [0, 1])
+    for path in (folder / "checkpoint-1" / "checkpoint.json", library.get("paused").stop_file):
+        path.parent.mkdir()
+        write_json(path, {"files": {"model.safetensors": 1}}, 1)
+    with served_here(tmp_path / "runs", wrap=resume_at_once) as site, visit(browser, site, "#run=paused") as page:
+        reads(seen(page, "#control"), "Resume")
+        page.hover("#control")
+        page.mouse.down()
+        page.mouse.up()
+        reads(seen(page, "#status .state"), "starting")
+        expect(seen(page, "#status button:hover")).to_have_count(0)
+        page.get_by_role("button", name="Cancel the run").click()
+        shows(seen(page, "#confirm"), "paused: What it has done so far is lost.")
+        page.keyboard.press("Enter")
+        expect(seen(page, "#confirm")).to_have_count(0)
+        reads(seen(page, "#status .state"), "starting")
+
+
+def test_edits_outlive_a_reload_whatever_an_older_tab_does(browser, site):
+    template = "Fill in {document}, token: and date"
+    with visit(browser, site) as page:
+        older = page.context.new_page()
+        # A tab that the browser has put to sleep hears nothing of the others.
+        older.add_init_script("addEventListener('storage', event => window.asleep && event.stopImmediatePropagation())")
+        older.goto(site.link)
+        fill(older, max_steps="9")
+        holds(page, "max_steps", "9")
+        older.evaluate("window.asleep = true")
+        fill(page, seed="7", prompt_template=template)
+        older.select_option("#recipe", "slateq")
+        older.click("[data-panel=Ranker]")
+        page.reload()
+        expect(seen(page, "#recipe")).to_have_value("summarize")
+        for name, text in (("seed", "7"), ("max_steps", "9"), ("prompt_template", template)):
+            holds(page, name, text)
+
+
+def test_a_preset_keeps_the_data_and_says_what_it_changed(page, tmp_path):
+    presets = page.locator("#preset option").all_inner_texts()
+    assert "summarize_scitldr" in presets and "summarize_rank_scitldr" not in presets
+    (rows := tmp_path / "rows.csv").write_text("text,summary\n" + "".join(f"A cat {n}.,A cat.\n" for n in range(30)))
+    fill(page, train_file=f"{rows} ")
+    shows(seen(page, ".preview"), "rows.csv has 30 rows.")
+    upload(page, "train_file", rows)
+    shows(seen(page, ".export pre"), "_uploads")
+    seen(page, "select#option-document_column").select_option("text")
+    page.select_option("#preset", "summarize_cnn_dailymail")
+    shows(seen(page, ".loaded"), "Your data stays: train_file, document_column.")
+    shows(seen(page, ".loaded"), "max_completion_length: 10 → 100")
+    shows(seen(page, ".export pre"), "t5-base")
+    config = exported(page, "yaml")
+    assert "rows.csv" in config and "document_column: text" in config and not re.search("dataset_|highlights", config)
+    fill(page, seed="7")
+    page.click("[data-do=undo]")
+    holds(page, "max_completion_length", "10")
+    holds(page, "seed", "7")
+
+
+def test_a_verl_script_is_sharded_and_its_missing_file_is_marked(page, tmp_path):
+    (tmp_path / "score.py").write_text("def compute_score(*_, **__):\n    return 1.0\n")
+    script = (
+        "python3 -m verl.trainer.main_ppo data.train_files=~/absent/train.parquet data.val_files=~/absent/test.parquet "
+        "actor_rollout_ref.model.path=Qwen/Qwen3-8B actor_rollout_ref.actor.strategy=fsdp trainer.n_gpus_per_node=8"
+    )
+    for scorer in ("", f" reward.custom_reward_function.path={tmp_path}/score.py"):
+        page.click("[data-do=import]")
+        page.fill("#import-text", script + scorer)
+        page.click("[data-do=verl]")
+        reads(seen(page, ".panels .faulty"), [re.compile("Data"), *([] if scorer else [re.compile("Reward")])])
+        shows(fault_of(page, "train_file"), "absent/train.parquet does not exist")
+        shows(fault_of(page, "eval_file"), "absent/test.parquet does not exist")
+    assert "accelerate_configs/fsdp2.yaml" in exported(page, "bash")
+
+
+def test_a_search_leads_to_the_switch_and_a_switch_warns_of_nothing_that_was_not_set(page):
+    page.fill("#search", "lora_r")
+    shows(seen(page, ".waiting"), "lora_r: hidden, having no effect without use_peft.")
+    seen(page, "#option-use_peft").check()
+    expect(seen(page, "#option-lora_r")).to_be_visible()
+    expect(seen(page, ".waiting")).to_have_count(0)
+    page.select_option("#recipe", "ppo")
+    expect(seen(page, "#option-prompt_column")).to_be_visible()
+    fill(page, use_kl_in_reward="false")
+    shows(seen(page, ".export pre"), "use_kl_in_reward: false")
+    assert "kl_coef" not in seen(page, "aside").inner_text()
 
 
 def test_the_restricted_page_imports_and_exports_on_a_phone(browser, tmp_path):
@@ -292,7 +397,8 @@ def test_the_restricted_page_imports_and_exports_on_a_phone(browser, tmp_path):
 
         fill(page, model_init_kwargs='{"token": "DUMMY_TOKEN"}')
         shows(seen(page, ".messages"), "model_init_kwargs holds a token")
-        stored = page.evaluate("JSON.stringify(localStorage)")
+        stored = page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+        shows(seen(page, ".warnings"), "a reload will not keep it")
         assert "use_peft" in stored and "DUMMY" not in stored + page.locator("aside").text_content()
 
         fill(page, model_init_kwargs="", run_name=NAME, prompt_template="摘要：\n{document}")

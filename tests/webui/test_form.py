@@ -14,6 +14,7 @@ from trl_ext.webui.form import editor, probes
 from trl_ext.webui.form.commands import launch_lines
 from trl_ext.webui.form.fields import fields_of
 from trl_ext.webui.form.panels import panels_of
+from trl_ext.webui.form.plan import Draft
 from trl_ext.webui.form.recipes import all_recipes, get_recipe
 from trl_ext.webui.markup import render
 
@@ -58,7 +59,7 @@ def test_every_shipped_config_is_a_valid_preset():
     presets = [(recipe, name) for recipe in all_recipes().values() for name in recipe.presets]
     assert {name for _, name in presets} >= {path.stem for path in RECIPE_CONFIGS.glob("*.yaml")}
     for recipe, name in presets:
-        opened = editor.review(editor.load_preset(recipe, name)[0], is_trusted=False)
+        opened = editor.review(editor.load_preset(Draft(recipe, {}), name)[0], is_trusted=False)
         assert opened["edited"] and not opened["errors"], name
 
 

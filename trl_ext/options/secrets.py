@@ -6,9 +6,9 @@ from typing import Any
 
 # Not every name that ends in _token: `eos_token` is a word of the vocabulary.
 _NAME = r"(?:token|authorization|(?:\w+[_-])?(?:(?:hub|hf|auth|access|api)[_-]token|api[_-]key|password|secret))"
-_LOGIN_IN_URL = r"^(\w+://)([^/\s]+)@"
-SECRET_IN_TEXT = rf"""[{{,]\s*["']?{_NAME}["']?\s*:\s*(?!true|false|null)\S|{_LOGIN_IN_URL}"""
-"""Finds one in JSON that may be half typed. It reads the same in JavaScript; ignore case."""
+LOGIN_IN_URL = r"^(\w+://)([^/\s]+)@"
+SECRET_IN_JSON = rf"""[{{,]\s*["']?{_NAME}["']?\s*:\s*(?!true|false|null)\S"""
+"""Finds one in JSON that may be half typed. Both patterns read the same in JavaScript; ignore case."""
 
 
 def _is_secret(name: object, value: object) -> bool:
@@ -21,7 +21,7 @@ def without_secrets(value: Any) -> Any:
         return {name: without_secrets(item) for name, item in value.items() if not _is_secret(name, item)}
     if type(value) is list:
         return [without_secrets(item) for item in value]
-    return re.sub(_LOGIN_IN_URL, r"\1", value) if type(value) is str else value
+    return re.sub(LOGIN_IN_URL, r"\1", value) if type(value) is str else value
 
 
 def secrets_in(value: Any) -> Iterator[str]:
@@ -33,4 +33,4 @@ def secrets_in(value: Any) -> Iterator[str]:
         for item in value:
             yield from secrets_in(item)
     elif type(value) is str:
-        yield from (login for _, login in re.findall(_LOGIN_IN_URL, value))
+        yield from (login for _, login in re.findall(LOGIN_IN_URL, value))

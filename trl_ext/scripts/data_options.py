@@ -15,7 +15,7 @@ from trl_ext.data.documents import documents_of, numbered
 from trl_ext.data.files import FILE_FORMS, read_table, require_column, with_row_numbers
 from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, about_option
 from trl_ext.options.fields import check_options, option
 from trl_ext.options.rules import Rule, Rules, refuse_idle
 from trl_ext.rewards.answers import as_ground_truth
@@ -94,12 +94,13 @@ class DataOptions:
     def _sources(self, columns: Collection[str], sample: Callable[[], Dataset]) -> dict[str, _Source]:
         """How to read each split that was given."""
 
-        def from_file(path: str) -> tuple[Dataset, str]:
-            return read_table(path, columns), path
+        def from_file(split: str, path: str) -> tuple[Dataset, str]:
+            with about_option(f"{split}_file"):
+                return read_table(path, columns), path
 
         sources = self._from_hub(self.dataset_name, columns) if self.dataset_name else {}
         files = {"train": self.train_file, "eval": self.eval_file, "test": self.test_file}
-        sources |= {split: partial(from_file, path) for split, path in files.items() if path}
+        sources |= {split: partial(from_file, split, path) for split, path in files.items() if path}
         if not sources:
             logger.info("No data was given, so the built-in sample is used. Pass --train_file for your own.")
             sources["train"] = lambda: (sample(), "The built-in sample")

@@ -31,6 +31,8 @@ class Conversion:
     """For `accelerate launch`. The batch sizes are worked out for this many."""
     not_carried_over: list[str]
     """Each thing that was left behind or is still to be set, with the reason."""
+    accelerate_config: str
+    """The shipped accelerate config that spreads the work as verl does, which always shards over its GPUs."""
 
 
 class _Source:
@@ -93,9 +95,9 @@ def from_verl(command: str) -> Conversion:
             conditions are followed as far as the text decides them.
 
     Returns:
-        An object with `options` for a `--config` file, the `num_processes` that their batch sizes assume, and
-        `not_carried_over`, a list of what was left out and why. Where the command is silent, the options hold verl's
-        defaults.
+        An object with `options` for a `--config` file, the `num_processes` that their batch sizes assume, the
+        `accelerate_config` to launch them with, and `not_carried_over`, a list of what was left out and why. Where the
+        command is silent, the options hold verl's defaults.
 
     Raises:
         UsageError: If the text holds no PPO command of verl's or several, or batch sizes that cannot work.
@@ -110,7 +112,11 @@ def from_verl(command: str) -> Conversion:
             options |= source.take_same(table)
         for key in [key for key in table if key in source.remaining]:
             source.leave(key, f"it has no effect unless {switch} is {' or '.join(map(str, values))}.")
-    batches, processes, steps_per_rollout = _batches(source, options)
+    machines = source.count("trainer.nnodes", 1)
+    batches, processes, steps_per_rollout = _batches(source, options, machines)
+    launcher = "multi_node" if machines > 1 else "fsdp2" if processes > 1 else "single_gpu"
+    for key in [key for key in source.remaining if key.endswith(".strategy") and launcher == "fsdp2"]:
+        source.take(key, str, among=("fsdp", "fsdp2"))
     options |= batches | _data(source) | _lora(source) | _loss(source, options) | _rewards(source, options)
     options |= _sampling(source, options) | _dynamic_sampling(source) | _betas(source)
     options |= _schedule(source, options, steps_per_rollout) | _trainer(source)
@@ -126,10 +132,10 @@ def from_verl(command: str) -> Conversion:
             source.notes.append(f"{name} starts with ~, which is not expanded in a model's path. Write it in full.")
     # verl keeps every checkpoint. Left unsaid, the recipe's own limit would delete some.
     said = {name: value for name, value in options.items() if value is not None or name == "save_total_limit"}
-    return Conversion(said, processes, source.notes)
+    return Conversion(said, processes, source.notes, launcher)
 
 
-def _batches(source: _Source, options: dict[str, Any]) -> tuple[dict[str, Any], int, int]:
+def _batches(source: _Source, options: dict[str, Any], machines: int) -> tuple[dict[str, Any], int, int]:
     """verl counts prompts, and we completions. Also gives the processes, and the optimizer steps of one rollout."""
     group, mini_key = options["num_generations"], f"{ACTOR}.ppo_mini_batch_size"
     if source.remaining.get("data.train_batch_size") == "0" and "data.gen_batch_size" in source.remaining:
@@ -144,7 +150,7 @@ def _batches(source: _Source, options: dict[str, Any]) -> tuple[dict[str, Any], 
         raise UsageError(
             f"A mini-batch of {mini} prompts must divide data.train_batch_size={prompts}. Change {mini_key}."
         )
-    processes = _processes(source, mini * group)
+    processes = _processes(source, mini * group, machines)
     share, key = mini * group // processes, f"{ACTOR}.ppo_micro_batch_size_per_gpu"
     over_all = source.take(f"{ACTOR}.ppo_micro_batch_size", int, 0)
     wanted = source.count(key, max(over_all // processes, 1))
@@ -159,8 +165,7 @@ def _batches(source: _Source, options: dict[str, Any]) -> tuple[dict[str, Any], 
     return sizes, processes, prompts // mini * options["num_iterations"]
 
 
-def _processes(source: _Source, step: int) -> int:
-    machines = source.count("trainer.nnodes", 1)
+def _processes(source: _Source, step: int, machines: int) -> int:
     gpus = source.count("trainer.n_gpus_per_node", 8) * machines
     if machines > 1:
         source.leave("trainer.nnodes", f"num_processes counts all {gpus} GPUs. Launch with multi_node.yaml.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.webui.access import Access
+from trl_ext.webui.form import as_path
 from trl_ext.webui.markup import explain, render
 from trl_ext.webui.monitor.library import Library
 from trl_ext.webui.monitor.panes import panes
@@ -49,12 +50,18 @@ class Desk:
         """It changes with the form, with any file that the form names, and when the server starts again."""
         files = []
         for text in draft["texts"].values() if draft and self._access.is_trusted else ():
-            for line in str(text).split("\n"):
+            for line in map(as_path, str(text).split("\n")):
                 for name in (line, line.rpartition(":")[0], f"{line}/config.json"):  # data, a reward, or a model
                     with suppress(OSError, ValueError, RuntimeError):
                         if (path := Path(name).expanduser()).is_file():
                             files.append(path.stat().st_mtime_ns)
         return hashlib.sha256(json.dumps([self._access.token, draft, files], sort_keys=True).encode()).hexdigest()
+
+
+def json_fields() -> list[str]:
+    return sorted(
+        {each["name"] for each in json.loads(OUTLINES.read_bytes())["fields"].values() if each["kind"] == "json"}
+    )
 
 
 def _outline(name: str, is_trusted: bool) -> dict[str, Any]:

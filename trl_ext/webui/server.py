@@ -23,10 +23,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from trl_ext.errors import UsageError
-from trl_ext.options.secrets import SECRET_IN_TEXT
+from trl_ext.options.secrets import LOGIN_IN_URL, SECRET_IN_JSON
 from trl_ext.webui.access import MOST_MEGABYTES, PASSWORD_VARIABLE, Access
 from trl_ext.webui.gate import Gate, failure, is_same, page
-from trl_ext.webui.questions import Ask, Desk
+from trl_ext.webui.questions import Ask, Desk, json_fields
 
 _SECONDS_AFTER_WRONG_PASSWORD = 1
 _MOST_BYTES = 2**20
@@ -76,7 +76,9 @@ def _routes(access: Access, desk: Desk, runs_dir: Path) -> list[Route]:
     logins = asyncio.Lock()
 
     async def home(_: Request) -> Response:
-        return page("page", access=access, secret=SECRET_IN_TEXT)
+        return page(
+            "page", access=access, secret_in_json=SECRET_IN_JSON, login_in_url=LOGIN_IN_URL, json_fields=json_fields()
+        )
 
     async def ask(request: Request) -> Response:
         try:

@@ -1,11 +1,13 @@
 """What the Configure tab asks of the server. Each answer is plain data for `static/editor.js`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
+from trl_ext.data.files import existing
 from trl_ext.errors import UsageError, worded_for_form
+from trl_ext.options.secrets import LOGIN_IN_URL, SECRET_IN_JSON
 from trl_ext.verl import from_verl, to_verl
 from trl_ext.webui.form.commands import launch_lines, write_command
 from trl_ext.webui.form.config_files import draft_of, read_config, write_config
@@ -17,8 +19,11 @@ from trl_ext.webui.form.plan import Draft, Plan
 from trl_ext.webui.form.recipes import Recipe, all_recipes, get_recipe
 from trl_ext.webui.form.rehearsal import Rehearsal, rehearse
 from trl_ext.webui.form.relevance import never_offered
+from trl_ext.webui.form.validation import Errors
 
 _MOST_TRIES = 6
+_SOURCES = ("train_file", "eval_file", "test_file", "data_dir", "dataset_name")
+_OF_DATA = (*_SOURCES, "_file", "_column", "_split", "log_columns", "dataset_config")
 _SUGGESTIONS = {
     "report_to": ("wandb", "tensorboard"),
     "reward_funcs": ("rouge1", "rouge2", "rougeL", "rougeLsum", "entailment"),
@@ -54,7 +59,7 @@ def _key(field: Field) -> str:
 def review(draft: Draft, is_trusted: bool) -> dict[str, Any]:
     """All that the page shows of a draft."""
     plan, fields = Plan(draft, reads_files=is_trusted), draft.recipe.fields
-    texts, placeholders = {}, {}
+    texts, placeholders, unoffered = {}, {}, never_offered(draft.recipe)
     for name, field in fields.items():
         shown = {kind: field.show(value) for kind, value in plan.values(name).items()}
         if len(set(shown.values())) > 1:
@@ -69,8 +74,14 @@ def review(draft: Draft, is_trusted: bool) -> dict[str, Any]:
         "texts": {name: text for name, text in texts.items() if text},
         "placeholders": placeholders,
         "edited": list(plan.edited),
-        "hidden": sorted(plan.idle.keys() | (never_offered(draft.recipe) - draft.texts.keys())),
-        **_findings(plan, plan.errors, lambda other: other.errors),
+        "hidden": sorted(plan.idle.keys() | (unoffered - draft.texts.keys())),
+        "waiting": {
+            name: {"needs": needs, "options": [word for word in re.findall(r"\w+", needs) if word in fields]}
+            for name, needs in plan.idle.items()
+            if name not in unoffered
+        },
+        # A missing file alone is left to `rehearsed`, so that a config for another machine can be exported.
+        **_findings(plan, plan.errors and _missing_files(plan) | plan.errors, lambda other: other.errors),
         "has_file": bool(plan.chosen.get("train_file")),
         "warnings": plan.warnings,
         "arithmetic": batch_arithmetic(plan),
@@ -82,50 +93,99 @@ def review(draft: Draft, is_trusted: bool) -> dict[str, Any]:
 def rehearsed(draft: Draft, is_trusted: bool) -> dict[str, Any]:
     """What the trainer says of a draft in which `review` found no error."""
 
-    def refusals(plan: Plan) -> list[str]:
-        return plan.errors or list(filter(None, [rehearse(plan).refusal]))
+    def refusals(result: Rehearsal) -> Errors:
+        return {result.refusal: result.option} if result.refusal else {}
 
     plan = Plan(draft, reads_files=is_trusted)
     plan.require_valid()
+    if missing := _missing_files(plan):
+        return _findings(plan, missing, _missing_files) | {"unchecked": ""}
     result = rehearse(plan) if is_trusted else Rehearsal(None, ["the data", "the model", "the rewards"])
     unchecked = f"Checked only when the run starts: {'; '.join(result.unchecked)}." if result.unchecked else ""
-    return _findings(plan, [result.refusal] if result.refusal else [], refusals) | {"unchecked": unchecked}
+    return _findings(plan, refusals(result), lambda other: other.errors or refusals(rehearse(other))) | {
+        "unchecked": unchecked
+    }
 
 
-def _findings(plan: Plan, errors: list[str], errors_of: Callable[[Plan], list[str]]) -> dict[str, Any]:
-    """The errors in the form's words, and each beside its fields: those that it names, or else the edit behind it."""
+def _missing_files(plan: Plan) -> Errors:
+    errors: Errors = {}
+    for name, path in plan.changed.items():
+        if plan.reads_files and name.endswith("_file") and path:
+            try:
+                existing(path)
+            except UsageError as error:
+                errors.setdefault(str(error), name)
+    return errors
+
+
+def _findings(plan: Plan, errors: Errors, find_errors: Callable[[Plan], Errors]) -> dict[str, Any]:
+    """The errors in the form's words, each beside the option that it carries.
+
+    One that carries none, as those of TRL, stands beside the options that it cites, or else the edit behind it.
+    """
     texts, messages, faults = plan.draft.texts, [], dict[str, str]()
     visible = [name for name in plan.recipe.fields if name not in plan.idle]
 
     def is_behind(name: str, error: str) -> bool:
         without = Draft(plan.recipe, {other: text for other, text in texts.items() if other != name})
-        return error not in errors_of(Plan(without, plan.reads_files))
+        return error not in find_errors(Plan(without, plan.reads_files))
 
-    for error in errors:
-        words = set(re.findall(r"\w+", re.sub(r"(?<==)'.*?'(?= is not)", "", error)))  # not what was typed
+    def likely_causes(error: str) -> Iterable[str]:
+        words = set(re.findall(r"\w+", error))
         named = [name for name in visible if name in words and ("_" in name or name in texts)]
         latest = [name for name in reversed(texts) if name in plan.edited]
         latest.sort(key=lambda name: plan.recipe.fields[name].kind == "switch")  # without it, its options go too
         quoted = [name for name in latest if any(len(line) > 3 and line in error for line in texts[name].split("\n"))]
-        causes = named or quoted[:1] or islice((name for name in latest[:_MOST_TRIES] if is_behind(name, error)), 1)
+        behind = islice((name for name in latest[:_MOST_TRIES] if is_behind(name, error)), 1)
+        return [name for name in named if name in texts] or named or quoted[:1] or behind
+
+    for error, option in errors.items():
         messages.append(worded_for_form(error))
-        faults = dict.fromkeys([name for name in named if name in texts] or causes, messages[-1]) | faults
+        faults = dict.fromkeys([option] if option in visible else likely_causes(error), messages[-1]) | faults
     return {"errors": messages, "faults": faults}
 
 
-def load_preset(recipe: Recipe, name: str) -> tuple[Draft, list[str]]:
-    """With the comments at its top as notes. No name is the recipe's defaults."""
-    if name not in recipe.presets:
-        return Draft(recipe, {}), []
-    opening = re.match(r"(# (?!\w+: \S+$).*\n)*", recipe.presets[name], re.MULTILINE)
+def load_preset(current: Draft, name: str) -> tuple[Draft, list[str]]:
+    """The preset on the user's own data, with its opening comment and each change as notes. No name is the defaults."""
+    recipe = current.recipe
+    config = recipe.presets.get(name, "{}")
+    opening = re.match(r"(# (?!\w+: \S+$).*\n)*", config, re.MULTILINE)
     comment = " ".join(line.removeprefix("# ") for line in opening[0].splitlines()) if opening else ""
-    return read_config(recipe.presets[name], recipe)[0], [comment] if comment else []
+    texts, own = read_config(config, recipe)[0].texts, _own_data(current)
+    if own and texts.keys() & _SOURCES:  # the preset's columns and splits are those of its data
+        texts = {option: text for option, text in texts.items() if not option.endswith(_OF_DATA)}
+    texts |= own
+
+    changes = [
+        f"{option}: {_in_a_note(current.texts.get(option))} → {_in_a_note(texts.get(option))}"
+        for option in current.texts | texts
+        if current.texts.get(option) != texts.get(option)
+    ]
+    kept = f"Your data stays: {', '.join(own)}." if own else ""
+    return Draft(recipe, texts), [note for note in (comment, kept, *(changes or ["Nothing changed."])) if note]
+
+
+def _in_a_note(text: str | None) -> str:
+    if text is None:
+        return "default"
+    if re.search(f"{SECRET_IN_JSON}|{LOGIN_IN_URL}", text, re.IGNORECASE | re.MULTILINE):  # the browser stores notes
+        return "your value"
+    return text.replace("\n", ", ") or "empty"
+
+
+def _own_data(draft: Draft) -> dict[str, str]:
+    """The fields that describe the data, unless it is that of an earlier preset."""
+    of_presets = [read_config(config, draft.recipe)[0].texts for config in draft.recipe.presets.values()]
+    sources = {name: text for name, text in draft.texts.items() if name in _SOURCES and text}
+    if all(any(preset.get(name) == text for preset in of_presets) for name, text in sources.items()):
+        return {}
+    return {name: text for name, text in draft.texts.items() if name.endswith(_OF_DATA)}
 
 
 def load_verl(command: str) -> tuple[Draft, list[str]]:
     conversion = from_verl(command)
-    options = conversion.options | {"num_processes": conversion.num_processes}
-    return draft_of(get_recipe("ppo"), options), conversion.not_carried_over
+    launch = {"accelerate_config": conversion.accelerate_config, "num_processes": conversion.num_processes}
+    return draft_of(get_recipe("ppo"), conversion.options | launch), conversion.not_carried_over
 
 
 def _exports(plan: Plan, is_trusted: bool) -> dict[str, dict[str, Any]]:

@@ -15,11 +15,25 @@ from trl_ext.functional.estimators import ESTIMATORS
 from trl_ext.options.fields import check_choice, default_of, help_of
 from trl_ext.options.secrets import secrets_in
 from trl_ext.ppo.option_checks import TRL_CHOICES
+from trl_ext.webui.form import as_path
 
 Kind = Literal["switch", "integer", "number", "text", "list", "json"]
 
 # Where a dataclass checks its choices in code.
 _CHOICES = {"adv_estimator": ESTIMATORS, **TRL_CHOICES}
+_PATHS = (
+    "_file",
+    "_dir",
+    "_path",
+    "_url",
+    "_checkpoint",
+    "_model",
+    "dataset_name",
+    "reward_funcs",
+    "metrics",
+    "user",
+    "tracker",
+)
 _KINDS: dict[Any, Kind] = {bool: "switch", int: "integer", float: "number"}
 
 
@@ -50,8 +64,8 @@ class Field:
         return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
     def parse(self, text: str) -> Any:
-        """Text options keep their spaces. Nothing at all is None, or an empty list."""
-        value = self._parse(text)
+        """Texts keep their spaces, unless they name a file. Nothing at all is None, or an empty list."""
+        value = self._parse("\n".join(map(as_path, text.strip().split("\n"))) if self.name.endswith(_PATHS) else text)
         if any(secrets_in(value)):
             raise UsageError(
                 f"{self.name} holds a token or a password, which a run from this page would store in its config. "

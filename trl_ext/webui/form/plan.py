@@ -10,7 +10,7 @@ from trl_ext.webui.form.defaults import recipe_defaults, with_defaults
 from trl_ext.webui.form.launch import Launch
 from trl_ext.webui.form.recipes import Recipe, get_recipe
 from trl_ext.webui.form.relevance import hidden_options
-from trl_ext.webui.form.validation import build, validate
+from trl_ext.webui.form.validation import Errors, build, errors_of, validate
 
 _DRAFT_VERSION = 1
 
@@ -52,7 +52,7 @@ class Plan:
         # A field that is hidden keeps its text, so that a switch can be tried both ways; the run does not get it.
         everything = [self._all_values(with_defaults(each, typed)) for each in self._defaults.values()]
         self.idle = hidden_options(self.recipe, everything[0])
-        self.errors = [message for name, message in unreadable.items() if name not in self.idle]
+        self.errors: Errors = {message: name for name, message in unreadable.items() if name not in self.idle}
         given = {name: value for name, value in typed.items() if name not in self.idle}
         if given != typed:
             self._defaults = recipe_defaults(self.recipe, given, reads_files)
@@ -126,13 +126,13 @@ class Plan:
         try:
             launch: Launch = build(Launch, next(iter(self.variants.values())))
         except UsageError as error:
-            self.errors.append(str(error))
+            self.errors |= errors_of(error)
             return Launch()
         return launch
 
     def _validate(self) -> Any:
         findings = [validate(self.recipe, chosen, self.launch.num_processes) for chosen in self.variants.values()]
         best = min(findings, key=lambda each: len(each.errors))
-        self.errors += best.errors
+        self.errors |= best.errors
         self.warnings += best.warnings
         return best.config

@@ -48,7 +48,7 @@ class Recipe:
         """What `adapt_defaults` gives a dialogue model that has an ordinary tokenizer."""
         fields = [field for each in (*self.classes, Launch) for field in fields_of(each)]
         self.fields = {field.name: field for field in fields if field.name not in SECRETS}
-        configs = sorted(RECIPE_CONFIGS.glob(f"{name.replace('-', '_')}_*.yaml"))
+        configs = [path for path in sorted(RECIPE_CONFIGS.glob("*.yaml")) if _recipe_of(path.stem) == name]
         self.presets = {path.stem: path.read_text(encoding="utf-8") for path in configs}
         self.presets |= _PPO_PRESETS if name in ("summarize", "ppo") else {}
 
@@ -70,6 +70,11 @@ class Recipe:
     @property
     def is_slateq(self) -> bool:
         return issubclass(self.config_class, SlateQConfig)
+
+
+def _recipe_of(config: str) -> str:
+    """`summarize_rank_scitldr` is of summarize-rank, and not of summarize."""
+    return max((name for name in TRAINING if config.replace("_", "-").startswith(f"{name}-")), key=len, default="")
 
 
 @cache

@@ -24,7 +24,7 @@ from transformers import PreTrainedModel, dynamic_module_utils
 
 from trl_ext.data.files import existing
 from trl_ext.dialogue.imitation import ImitationOptions
-from trl_ext.errors import UsageError, in_a_command
+from trl_ext.errors import UsageError, about_option, in_a_command
 from trl_ext.models.internals import built_from
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.inputs import check_policy
@@ -56,6 +56,8 @@ class Rehearsal:
     refusal: str | None = None
     unchecked: list[str] = field(default_factory=list)
     """What only the run will look at."""
+    option: str | None = None
+    """The one that the refusal names as its cause."""
 
 
 def rehearse(plan: Plan) -> Rehearsal:
@@ -64,7 +66,7 @@ def rehearse(plan: Plan) -> Rehearsal:
     try:
         options = _without_user_code(plan.changed | _in_one_process(plan), unchecked)
     except UsageError as error:
-        return Rehearsal(str(error))
+        return Rehearsal(str(error), option=error.option)
     result = _outcome(plan.recipe.name, options)
     if result.unchecked == [_ABSENT] and model and not local_folder(model, plan.chosen.get("model_revision")):
         unchecked.append(f"{model}, which is not downloaded yet")
@@ -73,7 +75,7 @@ def rehearse(plan: Plan) -> Rehearsal:
         for folder in STAND_INS.values():
             if not (result := _outcome(plan.recipe.name, options | {"model_name_or_path": folder})).refusal:
                 break
-    return Rehearsal(result.refusal, unchecked + result.unchecked)
+    return Rehearsal(result.refusal, unchecked + result.unchecked, result.option)
 
 
 def _in_one_process(plan: Plan) -> Options:
@@ -92,21 +94,22 @@ def _in_one_process(plan: Plan) -> Options:
 def _without_user_code(options: Options, unchecked: list[str]) -> Options:
     """Typing a file's name must not run it."""
 
-    def is_own(name: str) -> bool:
+    def is_own(option: str, name: str) -> bool:
         if ".py" in Path(name).name:
-            existing(name.partition(".py:")[0] + ".py" * (".py:" in name))
+            with about_option(option):
+                existing(name.partition(".py:")[0] + ".py" * (".py:" in name))
         elif not dotted_name(name):
             return False
         unchecked.append(name)
         return True
 
-    if own := [name for name in options.get("reward_funcs") or () if is_own(name)]:
+    if own := [name for name in options.get("reward_funcs") or () if is_own("reward_funcs", name)]:
         rewards = ["final_answer" if name in own else name for name in options["reward_funcs"]]
         options = _without(options, "metric_for_best_model") | {"reward_funcs": rewards}
         options |= {"reward_manager": "naive"} if options.get("reward_manager") == "batch" else {}
-    if [name for name in options.get("metrics") or () if is_own(name)]:
+    if [name for name in options.get("metrics") or () if is_own("metrics", name)]:
         options = _without(options, "metrics", "metric_for_best_model")
-    options = _without(options, *(name for name in ("user", "tracker") if is_own(options.get(name) or "")))
+    options = _without(options, *(name for name in ("user", "tracker") if is_own(name, options.get(name) or "")))
     if "trust_remote_code" in (options.get("model_init_kwargs") or ()):
         options = _without(options, "model_init_kwargs")
     return _without(options, "trust_remote_code")
@@ -145,7 +148,7 @@ def _build_trainer(recipe: str, options: Options, folder: Path) -> Rehearsal:
             return Rehearsal(None, [_ABSENT])
         if re.search(r"trust_remote_code|\b[Mm]eta (tensor|device)|device:? meta", message):
             return Rehearsal(None, ["what needs a model's weights or its own code"])
-        return Rehearsal(message or type(error).__name__)
+        return Rehearsal(message or type(error).__name__, option=getattr(error, "option", None))
     return Rehearsal(None, skipped)
 
 

@@ -46,7 +46,7 @@ class Service:
             case "rehearse":
                 return editor.rehearsed(_draft(question), self._is_trusted)
             case "preset":
-                draft, notes = editor.load_preset(_draft(question).recipe, text)
+                draft, notes = editor.load_preset(_draft(question), text)
             case "yaml":
                 draft, notes = read_config(text, _draft(question).recipe)
             case "verl":

@@ -21,10 +21,18 @@ CHECKED_AT_LAUNCH = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "
 _ONE_AT_A_TIME = threading.Lock()  # warnings are caught for the whole process
 
 
+Errors = dict[str, str | None]
+"""Each message, with the option that its error names as the cause."""
+
+
+def errors_of(error: Exception) -> Errors:
+    return {str(error): getattr(error, "option", None)}
+
+
 class Findings(NamedTuple):
     config: Any
     """The trainer's config, with all that it derives; None if it was refused."""
-    errors: list[str]
+    errors: Errors
     warnings: list[str]
 
 
@@ -42,7 +50,7 @@ def validate(recipe: Recipe, chosen: Options, num_processes: int) -> Findings:
                 else:
                     build(each, checked)
             except (ValueError, TypeError, ArithmeticError, ImportError, AttributeError) as error:
-                errors.append(str(error))
+                errors |= errors_of(error)
         if config:  # as the trainer will, once it has chosen what is not set
             warn_of_idle(config)
     notices = [str(each.message) for each in caught if issubclass(each.category, UserWarning | FutureWarning)]
@@ -54,18 +62,19 @@ def build(options_class: type, chosen: Options) -> Any:
     return options_class(**{name: value for name, value in chosen.items() if name in names})
 
 
-def _between_classes(recipe: Recipe, chosen: Options) -> list[str]:
+def _between_classes(recipe: Recipe, chosen: Options) -> Errors:
     """What a recipe finds only once it loads its models."""
-    errors = []
+    errors: Errors = {}
     if recipe.defaults.get("model_name_or_path") and not chosen.get("model_name_or_path"):
-        errors.append("model_name_or_path is empty. Give a Hub id or a folder.")
+        errors["model_name_or_path is empty. Give a Hub id or a folder."] = "model_name_or_path"
     for name, reason in foreign_options(recipe).items():
         if name in chosen and chosen[name] != recipe.defaults.get(name, recipe.fields[name].default):
-            errors.append(str(not_supported(name, reason)))
+            errors |= errors_of(not_supported(name, reason))
     weights, field = chosen.get("reward_weights"), recipe.fields.get("reward_funcs")
     rewards = chosen.get("reward_funcs", field.default) if field else None
     if weights and rewards and len(weights) != len(rewards):
-        errors.append(f"reward_weights has {len(weights)} entries for {len(rewards)} reward_funcs. Give one each.")
+        message = f"reward_weights has {len(weights)} entries for {len(rewards)} reward_funcs. Give one each."
+        errors[message] = "reward_weights"
     return errors
 
 

@@ -6,13 +6,20 @@ const FILE_NAMES = { yaml: "config.yaml", bash: "train.sh", powershell: "train.p
 const MOST_FILE_BYTES = 200_000;
 const MOST_UNDOS = 30;
 const MILLISECONDS_OF_REST = 250;
-const UNREVIEWED = { errors: [], faults: {}, warnings: [], arithmetic: [], panel_notes: {}, exports: {} };
+const UNREVIEWED = { errors: [], faults: {}, warnings: [], arithmetic: [], panel_notes: {}, exports: {}, waiting: {} };
 
 const editor = one(".editor");
 const controlOf = (field) => one("[name]", field);
 const listInto = (list, texts) => list.replaceChildren(...texts.map((text) => make("li", text)));
 
-const kept = { recipe: "summarize", drafts: {}, undos: [], panel: "Data", format: "yaml", ...recall(localStorage, STORAGE_KEY) };
+// All tabs share the drafts. Each has its own recipe, panel and undos, and a new one starts with the latest.
+const storedDrafts = () => recall(localStorage, STORAGE_KEY)?.drafts ?? {};
+const kept = {
+  ...{ recipe: "summarize", undos: [], panel: "Data", format: "yaml" },
+  ...(recall(sessionStorage, STORAGE_KEY) ?? recall(localStorage, STORAGE_KEY)),
+  drafts: storedDrafts(),
+};
+let lastStored = storedDrafts();
 const texts = () => (kept.drafts[kept.recipe] ??= {});
 const draft = () => ({ format_version: VERSION, recipe: kept.recipe, texts: texts() });
 
@@ -23,15 +30,38 @@ let rehearsal = null;
 /** The recipe whose fields have come from the trainers themselves. */
 let opened = null;
 
+/** Make in `edits` the changes that lead from `before` to `after`, except in fields that have been edited since. */
+function carryOver(edits, before = {}, after = {}) {
+  for (const name of Object.keys({ ...before, ...after })) {
+    if (edits[name] !== before[name]) continue;
+    if (name in after) edits[name] = after[name];
+    else delete edits[name];
+  }
+}
+
+function takeEditsOfOtherTabs() {
+  const latest = storedDrafts();
+  for (const recipe of Object.keys(latest)) carryOver((kept.drafts[recipe] ??= {}), lastStored[recipe], latest[recipe]);
+  lastStored = latest;
+}
+
+/** Only JSON has keys. In a prompt, "token:" is a word. */
+function holdsSecret(name, text) {
+  const { secretInJson, loginInUrl, jsonFields } = editor.dataset;
+  const patterns = jsonFields.split(" ").includes(name) ? [loginInUrl, secretInJson] : [loginInUrl];
+  return typeof text === "string" && patterns.some((pattern) => new RegExp(pattern, "im").test(text));
+}
+
 /** The browser stores this in a file, so a field that holds a token is left out. */
 function remember() {
-  const secret = new RegExp(editor.dataset.secret, "i");
-  const withoutSecrets = (_, value) => (typeof value === "string" && secret.test(value) ? undefined : value);
+  takeEditsOfOtherTabs();
+  const json = JSON.stringify(kept, (name, value) => (holdsSecret(name, value) ? undefined : value));
   try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(kept, withoutSecrets));
+    for (const storage of [localStorage, sessionStorage]) storage.setItem(STORAGE_KEY, json);
   } catch {
     // Storage is full. The form still works until the page is closed.
   }
+  lastStored = storedDrafts();
 }
 
 // Asking the server
@@ -99,16 +129,16 @@ async function load(action, text, title) {
   if (answer.failure) return answer.failure;
   const { recipe, texts: loaded } = answer.draft;
   const heading = title + (action === "verl" && answer.notes.length ? " Not carried over:" : "");
-  const undo = { heading, notes: answer.notes, from: kept.recipe, recipe, texts: kept.drafts[recipe] ?? {} };
+  const undo = { heading, notes: answer.notes, from: kept.recipe, recipe, texts: kept.drafts[recipe] ?? {}, loaded };
   kept.undos = [...kept.undos, undo].slice(-MOST_UNDOS);
-  kept.drafts[recipe] = loaded;
+  kept.drafts[recipe] = { ...loaded };
   await openRecipe(recipe);
 }
 
 async function importText(action, title) {
   const failure = await load(action, one("#import-text").value, title);
   Object.assign(one("dialog .notice"), { textContent: failure ?? "", hidden: !failure });
-  if (!failure) one("dialog").close();
+  if (!failure) one(".editor dialog").close();
 }
 
 // Showing
@@ -129,7 +159,8 @@ function show() {
   for (const field of all(".field")) showField(field);
   for (const panel of all(".panel")) one(".panel-note", panel).textContent = review.panel_notes[panel.ariaLabel] ?? "";
   showMessages(findings().errors);
-  listInto(one(".warnings"), review.warnings);
+  const withheld = Object.keys(texts()).filter((name) => holdsSecret(name, texts()[name]));
+  listInto(one(".warnings"), [...review.warnings, ...withheld.map((name) => `${name} seems to hold a token or a password, so a reload will not keep it.`)]);
   one(".arithmetic").hidden = !review.arithmetic.length;
   one(".arithmetic dl").replaceChildren(...review.arithmetic.flatMap(([term, sum]) => [make("dt", term), make("dd", sum)]));
   showUndo();
@@ -181,7 +212,11 @@ function showField(field) {
 
 function showPanels() {
   const query = one("#search").value.trim().toLowerCase();
-  const matches = (field) => `${field.dataset.name} ${one(".help", field).textContent}`.toLowerCase().includes(query);
+  const waiting = Object.entries(review.waiting).filter(([name]) => query && name.includes(query));
+  const switches = waiting.flatMap(([, { options }]) => options);
+  const matches = (field) => switches.includes(field.dataset.name) || `${field.dataset.name} ${one(".help", field).textContent}`.toLowerCase().includes(query);
+  const byNeed = Map.groupBy(waiting, ([, { needs }]) => needs);
+  listInto(one(".waiting"), [...byNeed].map(([needs, group]) => `${group.map(([name]) => name).join(", ")}: hidden, having no effect without ${needs}.`));
   const tabs = all("[data-panel]");
   if (!tabs.some((tab) => tab.dataset.panel === kept.panel)) kept.panel = tabs[0].dataset.panel;
   for (const field of all(".field")) {
@@ -198,7 +233,7 @@ function showPanels() {
     one("span", tabs[index]).textContent = all(".edited", panel).length || "";
   });
   editor.classList.toggle("searching", query !== "");
-  one(".no-match").hidden = Boolean(one(".panel:not([hidden])"));
+  one(".no-match").hidden = Boolean(one(".panel:not([hidden])")) || waiting.length > 0;
 }
 
 function showMessages(errors) {
@@ -256,7 +291,8 @@ const actions = {
   },
   undo() {
     const undo = kept.undos.pop();
-    kept.drafts[undo.recipe] = undo.texts;
+    const edits = (kept.drafts[undo.recipe] ??= {});
+    carryOver(edits, undo.loaded ?? { ...edits }, undo.texts);
     openRecipe(undo.from);
   },
   dismiss() {
@@ -264,8 +300,8 @@ const actions = {
     remember();
     showUndo();
   },
-  import: () => one("dialog").showModal(),
-  close: () => one("dialog").close(),
+  import: () => one(".editor dialog").showModal(),
+  close: () => one(".editor dialog").close(),
   yaml: () => importText("yaml", "The YAML is loaded."),
   verl: () => importText("verl", "The verl command is converted."),
   async start(button) {
@@ -330,6 +366,14 @@ async function readFile(file) {
   }
   await (/\.ya?ml$/i.test(file.name) ? actions.yaml() : actions.verl());
 }
+
+addEventListener("storage", () => {
+  const before = JSON.stringify(texts());
+  takeEditsOfOtherTabs();
+  if (JSON.stringify(texts()) === before) return;
+  setStamp(null);
+  askForReview();
+});
 
 addEventListener("beat", askForStamp);
 openRecipe(kept.recipe);

@@ -24,10 +24,26 @@ function choose({ name, value, type }) {
 
 runs.addEventListener("change", ({ target }) => choose(target));
 
+function isConfirmed(button) {
+  const dialog = Object.assign(one("#confirm"), { returnValue: "" });
+  one("h2", dialog).textContent = `${button.textContent}?`;
+  one("p", dialog).textContent = `${button.value}: ${button.dataset.loss}`;
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
+
+// The second click of a double click is meant for the button that was there before.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.matches("[data-control], #confirm button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, true);
+
 runs.addEventListener("click", async ({ target }) => {
   for (const menu of all(".menu[open]", runs)) menu.open = menu.contains(target);
   if (target.matches("button[name]")) choose(target);
   if (!target.dataset.control || isControlling) return;
+  if (target.dataset.loss && !(await isConfirmed(target))) return;
   isControlling = true;
   tellOfRun((await ask(target.dataset.control, { run: target.value })).failure);
   isControlling = false;

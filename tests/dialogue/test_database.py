@@ -62,7 +62,7 @@ def test_which_spellings_are_one_value():
     distinct = ("15", "1.5", "-15", "$", "$$", "C++", "C#", "कि", "का")
     distinct += ("A", "A-", "A+", "A*", "1-5", "1 5", "1/5", "1:5", ".15", "15%", "1.125", "1125", "1.0.5", "?")
     distinct += ("✓", "✗", "★", "★★")
-    for same in (("1-2", "1 – 2"), ("✔", "✔\ufe0f"), ("cb2 1ab", "CB21AB"), ("Wi-Fi", "wifi"), ("A−", "a-")):
+    for same in (("1-2", "1 – 2"), ("✔", "✔\ufe0f"), ("cb2 1ab", "CB21AB"), ("Wi-Fi®", "wifi"), ("A−", "a-")):
         assert len(set(map(fold_value, same))) == 1
     assert len(set(map(fold_value, distinct))) == len(distinct)
 

@@ -283,3 +283,9 @@ def test_gspo_is_imported_with_the_mean_that_verl_takes_whatever_it_is_told():
     conversion = imported("@actor.policy_loss.loss_mode=gspo @actor.loss_agg_mode=token-mean")
     assert (conversion.options["loss_type"], conversion.options["importance_sampling_level"]) == ("grpo", "sequence")
     assert any("loss_agg_mode=token-mean: " in note for note in conversion.not_carried_over)
+
+
+@pytest.mark.parametrize(("machines", "gpus", "config"), [(1, 1, "single_gpu"), (1, 8, "fsdp2"), (2, 8, "multi_node")])
+def test_several_gpus_shard_the_model_as_in_verl(machines, gpus, config):
+    command = f"python3 -m verl.trainer.main_ppo trainer.nnodes={machines} trainer.n_gpus_per_node={gpus}"
+    assert from_verl(command).accelerate_config == config

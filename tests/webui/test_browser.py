@@ -85,7 +85,9 @@ def test_from_an_uploaded_file_to_a_verdict(browser, tmp_path, library):
         shows(seen(page, "#status .outcome"), run.report["reasons"][0])
         expect(seen(page, "#status .outcome")).to_be_in_viewport()
         expect(seen(page, "#curves [data-metric=eval_reward] circle")).to_have_count(2)
-        shows(seen(page, "#samples article").first, re.compile(r"Before, step 0.*After, step 4", re.DOTALL))
+        shows(
+            seen(page, "#samples article").first, re.compile(r"Before, step 0.*After, step 4 \((not )?kept", re.DOTALL)
+        )
         expect(seen(page, "#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
         colours = "marks => marks.map(mark => getComputedStyle(mark).backgroundColor)"
         assert len(set(seen(page, "#samples article mark").evaluate_all(colours))) > 1

@@ -29,9 +29,9 @@ _OF_A_NAME = r"(?<=\d)\.(?=\d)|^-(?=\d)|^[<>≤≥≠!]|[\p{L}\p{M}\p{N}\p{Sc}+#
 # So do these in a value: A- and A, 1-2 and 12, 1 2 and 12, .5 and 5, 5% and 5, ✓ and ✗.
 _OF_A_VALUE = r"(?<=\w ?)-+$|(?<=\d ?)\p{P}+(?= ?\d)|(?<=\b\d+) (?=\d\d?\b)|^\.(?=\d)|[\p{Sm}\p{So}%*]"
 _NAME_PARTS, _VALUE_PARTS = regex.compile(_OF_A_NAME), regex.compile(f"{_OF_A_NAME}|{_OF_A_VALUE}")
-# As in 2.00, 1.50, 09:30 and 2,520, and the mark that colours an emoji.
+# As in 2.00, 1.50, 09:30, 2,520 and Acme®, and the mark that colours an emoji.
 _IDLE = re.compile(
-    r"^the\s+|(?<=\d)[.,]00?\b(?![.,]\d)|(?<=\d[.,]\d)0\b|^0(?=\d:\d\d)|(?<=\d)[,'’](?=\d{3}(?!\d))|\ufe0f"
+    r"^the\s+|(?<=\d)[.,]00?\b(?![.,]\d)|(?<=\d[.,]\d)0\b|^0(?=\d:\d\d)|(?<=\d)[,'’](?=\d{3}(?!\d))|[®©\ufe0f]"
 )
 _TIME = re.compile(r"(?:after |before |by |at )?(\d{1,2})(?:[:.]?([0-5]\d)(?::00)?)? ?(?:([ap])\.?m\.?)?")
 _RANGE = re.compile(

@@ -37,6 +37,7 @@ def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, 
     return {
         "rows": [[next(samples) if record else None for record in row] for row in rows],
         "steps": list(sides),
+        "kept_step": run.kept_step,
         "is_scored": any(record.get("sentences") for row in rows for record in row if record),
         **{"page": page, "pages": pages, "is_paired": is_paired},
         **{"source": source, "sources": sources, "order": order, "orders": ORDERS},

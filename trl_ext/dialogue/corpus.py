@@ -28,16 +28,12 @@ class Dialogue:
     """The user's and the system's in turn, the user's first."""
 
 
-def has_split(data_dir: str | Path | None, split: str) -> bool:
-    """A unified set is taken to have "train", since it is slow to open."""
-    if data_dir is None:
-        return False
-    folder = Path(data_dir).expanduser()
-    return bool(find_json(folder, split) or (split == "train" and find_unified(folder)))
-
-
 def default_train_split(data_dir: str | Path | None) -> str:
-    return "train" if has_split(data_dir, "train") else "val"
+    """It opens no file, since the web form asks too."""
+    if data_dir is None:
+        return "val"
+    folder = Path(data_dir).expanduser()
+    return "val" if find_json(folder, "val") and not find_json(folder, "train") else "train"
 
 
 class Corpus:

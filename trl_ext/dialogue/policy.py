@@ -12,8 +12,9 @@ import torch
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.dialogue import words
 from trl_ext.dialogue.acts import Act, count_unusable, name_unusable
-from trl_ext.dialogue.corpus import Corpus, default_train_split, has_split
+from trl_ext.dialogue.corpus import Corpus, default_train_split
 from trl_ext.dialogue.database import Database
+from trl_ext.dialogue.files import find_json, find_unified
 from trl_ext.dialogue.manager import DialogueManager
 from trl_ext.dialogue.model import own_domains, reply_length
 from trl_ext.dialogue.ontology import GENERAL, Ontology
@@ -136,8 +137,8 @@ class DialoguePolicy:
             A policy that needs no model.
         """
         usages, split = {}, default_train_split(data_dir)
-        if data_dir is not None and has_split(data_dir, split):
-            usages = Corpus.load(data_dir, split).usages()
+        if data_dir is not None and (find_json(folder := Path(data_dir).expanduser(), split) or find_unified(folder)):
+            usages = Corpus.load(folder, split).usages()
         database = Database.load(data_dir, usages)
         return cls(Rules(database.ontology), database, tracker, fallback=False)
 

@@ -429,9 +429,9 @@ def test_a_real_run_is_stopped_and_its_command_trains_alike(browser, tmp_path, l
         fill(page, **texts)
         command = exported(page, "bash")
         page.click("[data-do=start]")
-        shows(seen(page, "#comparison"), "→")
+        shows(seen(page, "#comparison"), re.compile(r"step 0\s+step [1-9]"))
         shows(seen(page, "#log"), "/100000")
-        page.get_by_role("button", name="Stop and save").click()
+        page.get_by_role("button", name="Stop and save").dblclick()
         reads(seen(page, "#status .state"), "stopped")
         run = library.get("summarize-1")
         saved = list_checkpoints(run.folder)[-1]

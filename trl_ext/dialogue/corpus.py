@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from trl_ext.dialogue.acts import Act, count_unusable, last_domain, read_acts
 from trl_ext.dialogue.database import Database
-from trl_ext.dialogue.files import find_json, find_unified, load_json
+from trl_ext.dialogue.files import UNIFIED_DIALOGUES, find_json, find_unified, load_json
 from trl_ext.dialogue.goals import Goal, goal_parts, read_goal, slots_of
 from trl_ext.dialogue.ontology import BOOKING, Ontology
 from trl_ext.dialogue.own_domains import Usage
@@ -49,7 +49,8 @@ class Corpus:
         folder = Path(data_dir).expanduser()
         if not (path := find_json(folder, split)):
             if unified := find_unified(folder):
-                return cls(from_unified(load_json(unified), split, unified), f'the split "{split}" of {unified}')
+                file = unified / UNIFIED_DIALOGUES
+                return cls(from_unified(load_json(file), split, file), f'the split "{split}" of {file}')
             there = ", ".join(sorted(path.name for path in folder.glob("*.json*"))) or "no JSON file"
             raise UsageError(f"{folder} has no {split}.json or {split}.json.zip (it has {there}). Name another split.")
         return cls(load_json(path), path)

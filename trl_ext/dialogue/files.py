@@ -16,6 +16,7 @@ from trl_ext.dialogue.values import fold
 from trl_ext.errors import UsageError, warn_once
 
 SAMPLE_DIR = Path(__file__).parent / "sample_town"
+UNIFIED_DIALOGUES = "dialogues.json"
 
 File = Path | zipfile.Path
 
@@ -31,7 +32,7 @@ def read_tables(data_dir: str | Path | None, known: Mapping[str, Collection[str]
     root = SAMPLE_DIR if data_dir is None else Path(data_dir).expanduser()
     paths = _table_files(root / "db" if (root / "db").is_dir() else root)
     if unified := find_unified(root):
-        paths = _table_files(unified.parent) | paths
+        paths = _table_files(unified) | paths
     if not paths:
         raise UsageError(f"{root} holds no database. Give each domain a file such as db/hotel_db.json or .csv.")
     return {name: _read_rows(name, path, known.get(fold(name), ())) for name, path in paths.items()}
@@ -39,7 +40,8 @@ def read_tables(data_dir: str | Path | None, known: Mapping[str, Collection[str]
 
 def _table_files(folder: File) -> dict[str, File]:
     paths: dict[str, File] = {}
-    for path in sorted(folder.iterdir() if folder.is_dir() else (), key=str):
+    files: list[File] = list(folder.iterdir()) if folder.is_dir() else []
+    for path in sorted(files, key=str):
         name, _, ending = path.name.lower().rpartition("_db.")
         if not name or name.startswith((".", "~")) or ending not in _ENDINGS:  # macOS and Excel leave shadow files
             continue
@@ -104,11 +106,11 @@ def find_json(folder: Path, name: str) -> Path | None:
 
 
 def find_unified(folder: Path) -> File | None:
-    """The dialogues of a set in ConvLab-3's unified format, which comes as `data.zip` and may have been unpacked."""
+    """The folder of a set in ConvLab-3's unified format, which comes as `data.zip` and may have been unpacked."""
     places: list[File] = [folder, folder / "data"]
     if zipfile.is_zipfile(folder / "data.zip"):
         places.append(zipfile.Path(folder / "data.zip", "data/"))
-    return next((path for place in places if (path := place / "dialogues.json").exists()), None)
+    return next((place for place in places if (place / UNIFIED_DIALOGUES).exists()), None)
 
 
 def load_json(path: File) -> Any:

@@ -23,14 +23,14 @@ def load(tmp_path, table, has_chat_template=False, **options):
     ("spans", "labels"),
     [
         ([], [True, True, True]),
-        ([(0, 5)], [True, True, True]),
-        ([(0, 6)], [False, True, True]),
-        ([(0, 5), (1, 5), (0, 4)], [True, True, True]),
+        ([(0, 1)], [False, True, True]),
+        ([(10, 12), (15, 15)], [True, True, True]),
+        ([(0, 12)], [False, True, True]),
         ([(12, 15), (19, 22)], [True, False, True]),
-        ([(5, 18), (23, 33)], [True, False, False]),
+        ([(5, 18), (23, 33)], [False, False, False]),
     ],
 )
-def test_a_sentence_is_flawed_when_spans_cover_over_half_of_it(spans, labels):
+def test_a_sentence_is_flawed_when_a_span_touches_it(spans, labels):
     row = {"prompt": "a", "completion": TEXT, "spans": [{"start": start, "end": end} for start, end in spans]}
     (read,) = read_labels(Dataset.from_list([row]), "rows")
     assert read["labels"] == labels and "".join(read["completions"]) == TEXT
@@ -68,6 +68,11 @@ def test_in_a_csv_a_space_an_emoji_and_a_line_break_each_count_once(tmp_path):
         ([STEPS | {"labels": [False] * 3}] * 2, "every step of rows 0, 1 is flawed"),
         ([SPANS | {"spans": []}] * 2, "every step of rows 0, 1 is sound"),
         ([{"prompt": "a", "answer": "b"}], "no labels .*prompt, answer"),
+        ([SPANS | {"spans": [["wrong", 0, 2]]}], 'row 0 .*a "start" and an "end"'),
+        ([SPANS | {"document": "a"}, SPANS], 'row 1 .*"document" is'),
+        ([{"question": "a", "chosen": "cat", "rejected": "cow"}], 'row 0 .*no "prompt"'),
+        ([{"prompt": "a", "completion": "b", "label": True}], "no labels .*completion, label"),
+        ([{"data": {"prompt": "a", "completion": "b"}, "annotations": []}], "no task with a finished annotation"),
         ([PAIR, PAIR], "One document cannot be both"),
     ],
 )

@@ -144,7 +144,7 @@ class _Column:
         if mend is not self._mend:
             self._mend, self._type = mend, pa.null()
         if list in self._kinds:
-            cells = [with_text_content(cell) for cell in cells]
+            cells = [_with_tuples_as_text(with_text_content(cell)) for cell in cells]
         if mend:
             cells = [None if _is_gap(cell) else mend(cell) for cell in cells]
         array = pa.array(cells)
@@ -161,6 +161,16 @@ def _is_gap(cell: Any) -> bool:
 def _as_list(cell: Any) -> list[Any]:
     """One reference in some rows, and several in others."""
     return cell if isinstance(cell, list) else [cell]
+
+
+def _with_tuples_as_text(cell: Any) -> Any:
+    """A list has one type, and `[[13, 25, "wrong"]]` is how labelling tools write spans."""
+    if isinstance(cell, list) and any(isinstance(item, list) and str in map(type, item) for item in cell):
+        return [
+            [str(each) if type(each) is int else each for each in item] if isinstance(item, list) else item
+            for item in cell
+        ]
+    return cell
 
 
 def _as_text(cell: Any) -> str:

@@ -12,16 +12,16 @@ from trl_ext.data.files import ROW_COLUMN
 from trl_ext.data.messages import cleaned, is_message
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError, name_rows
+from trl_ext.reward_training.layouts import Row, in_our_columns, shared_prompt
+from trl_ext.rewards.passages import document_text
 from trl_ext.rewards.sentences import split_sentences
 from trl_ext.rewards.text_formats import as_plain_text
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
-
 _PAIRS, _STEPS, _SPANS = "a preference pair", "labelled steps", "error spans"
 _KINDS = {_PAIRS: ("chosen", "rejected"), _STEPS: ("completions", "labels"), _SPANS: ("completion", "spans")}
-COLUMNS = ("prompt", *(name for names in _KINDS.values() for name in names), "margin")
+COLUMNS = ("prompt", "document", *(name for names in _KINDS.values() for name in names), "margin")
 
 
 class _BadRow(ValueError):
@@ -29,16 +29,21 @@ class _BadRow(ValueError):
 
 
 def read_labels(table: Dataset, source: str) -> Dataset:
-    """Pairs as "prompt", "chosen" and "rejected"; the other two kinds as "prompt", "completions" and "labels"."""
-    kinds = [kind for kind, names in _KINDS.items() if set(names) <= set(table.column_names)]
+    """Pairs as "prompt", "chosen" and "rejected"; the other two kinds as "prompt", "completions" and "labels".
+
+    Steps that were labelled against a document have it as "document", and as their prompt.
+    """
+    given = in_our_columns(table, COLUMNS, source)
+    present = next(iter(given.values())).keys()
+    kinds = [kind for kind, names in _KINDS.items() if set(names) <= present]
     if not kinds:
-        names = ", ".join(f"{name:.60}" for name in table.column_names if name != ROW_COLUMN)
+        names = ", ".join(f"{name:.60}" for name in present if name != ROW_COLUMN)
         forms = "; or ".join(f"prompt, {' and '.join(names)} for {kind}" for kind, names in _KINDS.items())
         raise UsageError(f"{source} has no labels (its columns are: {names}). Give it {forms}.")
     readers: dict[str, Callable[[Row], Row]] = {_PAIRS: _pair, _STEPS: _steps, _SPANS: _spans}
     rows: list[Row] = []
     first_kind = None
-    for number, cells in enumerate(table.select_columns([name for name in COLUMNS if name in table.column_names])):
+    for number, cells in given.items():
         try:
             kind = _kind_of(cells, kinds)
             first_kind = first_kind or kind
@@ -54,6 +59,10 @@ def read_labels(table: Dataset, source: str) -> Dataset:
 
 def holds_pairs(labels: Dataset) -> bool:
     return "chosen" in labels.column_names
+
+
+def holds_documents(labels: Dataset) -> bool:
+    return "document" in labels.column_names
 
 
 def prompt_keys(labels: Dataset) -> list[str]:
@@ -82,6 +91,13 @@ def _is_chat(cell: object) -> bool:
 
 def _prompt(cells: Row) -> Prompt:
     return cleaned(cells["prompt"]) if _is_chat(cells.get("prompt")) else _text(cells, "prompt")
+
+
+def _context(cells: Row) -> Row:
+    """What steps are read against: their document if the table has that column, and else their prompt."""
+    if "document" not in cells:
+        return {"prompt": _prompt(cells)}
+    return dict.fromkeys(("prompt", "document"), _text({"document": document_text(cells["document"])}, "document"))
 
 
 def _text(cells: Row, column: str) -> str:
@@ -122,10 +138,20 @@ def _list(cells: Row, column: str) -> list[Any]:
     return cell or []
 
 
+def _prompt_and_replies(cells: Row) -> tuple[Prompt, str, str]:
+    if "prompt" in cells or _is_chat(cells["chosen"]):
+        (prompt, chosen), (other_prompt, rejected) = _reply(cells, "chosen"), _reply(cells, "rejected")
+        if prompt != other_prompt:
+            raise _BadRow('"chosen" and "rejected" differ before their last message. Compare two replies to one chat.')
+        return prompt, chosen, rejected
+    chosen, rejected = _text(cells, "chosen"), _text(cells, "rejected")
+    if not (start := shared_prompt(chosen, rejected)).strip():
+        raise _BadRow('it has no "prompt", and "chosen" and "rejected" do not start with one. Add that column.')
+    return start, chosen[len(start) :], rejected[len(start) :]
+
+
 def _pair(cells: Row) -> Row:
-    (prompt, chosen), (other_prompt, rejected) = _reply(cells, "chosen"), _reply(cells, "rejected")
-    if prompt != other_prompt:
-        raise _BadRow('"chosen" and "rejected" differ before their last message. Compare two replies to one chat.')
+    prompt, chosen, rejected = _prompt_and_replies(cells)
     row: Row = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
     if "margin" in cells:
         try:
@@ -160,11 +186,12 @@ def _steps(cells: Row) -> Row:
             raise _BadRow(
                 f'"labels" holds {label!r:.60}. Write true or 1 for a sound step, and false or 0 for a flawed.'
             )
-    return {"prompt": _prompt(cells), "completions": steps, "labels": [bool(label) for label in labels]}
+    return _context(cells) | {"completions": steps, "labels": [bool(label) for label in labels]}
 
 
 def _spans(cells: Row) -> Row:
-    prompt, text = _reply(cells, "completion")
+    context = _context(cells) if "document" in cells else {}
+    prompt, text = _reply(cells | context, "completion")
     if not text.strip():
         raise _BadRow('"completion" is empty. Give it text, or remove the row.')
     is_marked = bytearray(len(text))
@@ -174,21 +201,22 @@ def _spans(cells: Row) -> Row:
     sentences, labels, at = split_sentences(text), [], 0
     for sentence in sentences:
         start, end = at + len(sentence) - len(sentence.lstrip()), at + len(sentence.rstrip())
-        labels.append(2 * sum(is_marked[start:end]) <= end - start)
+        labels.append(not any(is_marked[start:end]))
         at += len(sentence)
-    return {"prompt": prompt, "completions": sentences, "labels": labels}
+    return {"prompt": prompt, "completions": sentences, "labels": labels} | context
 
 
 def _ends(span: object, text: str) -> tuple[int, int]:
-    if not isinstance(span, Mapping) or not all(_is_whole(span.get(key)) for key in ("start", "end")):
+    fields = dict(zip(("start", "end"), span, strict=False)) if isinstance(span, list) else span  # [start, end, label]
+    if not isinstance(fields, Mapping) or not all(_is_whole(fields.get(key)) for key in ("start", "end")):
         raise _BadRow(f'"spans" holds {span!r:.80}. Give each span a "start" and an "end", as whole numbers.')
-    start, end = int(span["start"]), int(span["end"])
+    start, end = int(fields["start"]), int(fields["end"])
     if not 0 <= start <= end <= len(text):
         raise _BadRow(
             f"the span from {start} to {end} is not inside the completion, which has {len(text)} characters. Count "
             "characters from 0 at the completion's start, with the end after the start."
         )
-    quoted = span.get("text")  # some tools export it, and count an emoji or a line break as two characters
+    quoted = fields.get("text")  # some tools export it, and count an emoji or a line break as two characters
     if isinstance(quoted, str) and quoted.replace("\\n", "\n").split() != text[start:end].replace("\\n", "\n").split():
         raise _BadRow(
             f"the span from {start} to {end} quotes {quoted!r:.60}, and the completion has {text[start:end]!r:.60} "
@@ -198,4 +226,6 @@ def _ends(span: object, text: str) -> tuple[int, int]:
 
 
 def _is_whole(value: object) -> bool:
+    if isinstance(value, str):  # a table holds a list of numbers and text as text
+        return value.isdecimal() and len(value) < 20
     return isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0

@@ -1,12 +1,25 @@
 """Finding the part of a long document that bears on a sentence."""
 
+import json
 import math
 from collections import Counter
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from trl_ext.data.messages import is_message
+from trl_ext.data.prompts import prompt_text
 from trl_ext.data.tokens import token_starts
 from trl_ext.rewards.sentences import split_sentences, split_words
+
+
+def document_text(cell: Any) -> str:
+    """A document may be a text, a chat's last question, a list of passages, or a record."""
+    if isinstance(cell, list):
+        return prompt_text(cell) if cell and all(map(is_message, cell)) else "\n\n".join(map(document_text, cell))
+    if isinstance(cell, dict):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return "" if cell is None else str(cell)
 
 
 def short_pieces(document: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> list[str]:

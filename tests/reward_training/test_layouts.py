@@ -108,4 +108,4 @@ def test_label_studios_export_joins_annotators_and_leaves_out_unfinished_tasks(t
 
 def test_a_document_may_be_a_record(read):
     (row,) = read({"document": {"name": "Zoe", "stars": 4}, "prompt": "Sum up.", "completion": TEXT, "spans": []})
-    assert row["document"] == row["prompt"] == '{"name": "Zoe", "stars": 4}'
+    assert row["document"] == row["prompt"] == "name: Zoe\n\nstars: 4"

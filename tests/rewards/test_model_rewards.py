@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from tokenizers import processors
@@ -122,17 +124,22 @@ def test_classifier_pays_each_sentence_its_share_of_the_mean():
     ]
 
 
-def test_entailment_takes_the_best_of_overlapping_windows():
+def test_entailment_takes_the_best_premise_and_charges_for_a_new_word():
     model, instructor = nli(max_windows=None, batch_size=2)
     windows = ["a sat.", "b ran.", "c sat.", "d ran.", "a sat. b ran.", "b ran. c sat.", "c sat. d ran."]
+    windows.append("a sat. b ran. c sat. d ran.")  # the passage
     best = max(logits(model, f"{window} cat ran.").softmax(0)[1].item() for window in windows)
-    assert instructor(prompts=["a sat. b ran. c sat. d ran."], completions=["cat ran."]) == [pytest.approx(best)]
+    score = math.sqrt(best) * math.exp(-0.25)
+    assert instructor(prompts=["a sat. b ran. c sat. d ran."], completions=["cat ran."]) == [pytest.approx(score)]
 
 
 def test_entailment_finds_the_window_at_the_end_of_a_long_document_without_stops():
     model, instructor = nli(window_sentences=1, max_windows=1, document_column="article")
-    score = instructor(prompts=["p"], completions=["dog cat"], article=["a b c d " * 320 + "a cat dog b"])
-    assert score == [pytest.approx(logits(model, "a cat dog b dog cat").softmax(0)[1].item())]
+    seen = []
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.extend(inputs["input_ids"]), with_kwargs=True)
+    instructor(prompts=["p"], completions=["dog cat"], article=["a b c d " * 320 + "a cat dog b"])
+    texts = tiny.tokenizer().batch_decode(seen, skip_special_tokens=True)
+    assert "a cat dog b dog cat" in texts and all(text.endswith("a cat dog b dog cat") for text in texts)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

@@ -5,8 +5,8 @@
 The columns, the prompt and the decoding default to those of the model's own run. With --train_file alone, the rows are
 those that training holds out of it, less any whose document the run has trained on.
 
-A folder of `trl-ext summarize-rank` is scored by its picks. A slate ranker is scored on click logs, with flags of
-its own: add --help after its --model_name_or_path.
+A folder of `trl-ext summarize-rank` is scored by its picks. A slate ranker is scored on click logs, and a reward
+model on labels, with flags of their own: add --help after the --model_name_or_path.
 """
 
 import argparse
@@ -18,12 +18,13 @@ from pathlib import Path
 import numpy as np
 from transformers import TrainerState
 
-from trl_ext.commands import evaluate_ranker
+from trl_ext.commands import evaluate_ranker, evaluate_reward
 from trl_ext.data.documents import documents_of, overlap_notes
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.comparison import side_by_side
 from trl_ext.evaluation.report import REPORT_FILE, store_report
 from trl_ext.evaluation.statistics import Examination
+from trl_ext.models.classifiers import is_classifier
 from trl_ext.options.run import CONFIG_FILE
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.managers import Manager
@@ -127,6 +128,9 @@ def _model_flag() -> str | None:
 def main() -> None:
     if (flagged := _model_flag()) and replies_of(flagged) == {}:  # a ranker of clicks has other flags
         evaluate_ranker.main()
+        return
+    if flagged and not replies_of(flagged) and is_classifier(flagged):
+        evaluate_reward.main()
         return
     evaluation = Evaluation(None, "evaluate", __doc__, TRAINING_ONLY)
     examined, args, results = evaluation.examine(), evaluation.args, {}

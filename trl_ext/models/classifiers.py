@@ -1,7 +1,7 @@
 """Loading a model with a head that scores texts or tokens: whole, as an adapter, or as OpenRLHF saves it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from peft import PeftConfig, load_peft_weights
@@ -29,6 +29,13 @@ def saved_head(name: str, **init_kwargs: Any) -> str | None:
         return {"TOKEN_CLS": "tokens", "SEQ_CLS": "texts"}.get(adapter.task_type)
     config = AutoConfig.from_pretrained(name, **hub_options(init_kwargs))
     return "texts" if is_from_openrlhf(config) else head_of(" ".join(config.architectures or ()))
+
+
+def is_classifier(name: str) -> bool:
+    """From its files alone, with none of its code run. A model that cannot be found is left to its loader."""
+    with suppress(OSError, ValueError):
+        return saved_head(name, trust_remote_code=False) is not None
+    return False
 
 
 def head_of(class_name: str) -> str | None:

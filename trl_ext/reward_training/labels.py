@@ -70,6 +70,12 @@ def prompt_keys(labels: Dataset) -> list[str]:
     return [" ".join(as_plain_text(prompt).casefold().split()) for prompt in labels["prompt"]]
 
 
+def sentences_with_documents(labels: Dataset) -> tuple[list[str], list[str]]:
+    """For each step of all rows, its document; and its text."""
+    documents = [row["document"] for row in labels for _ in row["completions"]]
+    return documents, [step.strip() for steps in labels["completions"] for step in steps]
+
+
 def only_class(labels: Dataset) -> str | None:
     """Words for the steps of a table that are all labelled alike."""
     classes = set() if holds_pairs(labels) else {label for row in labels["labels"] for label in row}

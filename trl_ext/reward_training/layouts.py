@@ -1,7 +1,6 @@
 """Labels as other tools publish them, brought into the columns that `labels.py` reads."""
 
 import json
-import logging
 import re
 from contextlib import suppress
 from os.path import commonprefix
@@ -12,9 +11,7 @@ from trl.data_utils import maybe_convert_to_chatml
 
 from trl_ext.data.headers import respellings
 from trl_ext.data.messages import is_message
-from trl_ext.errors import UsageError, name_rows
-
-logger = logging.getLogger(__name__)
+from trl_ext.errors import UsageError, name_rows, warn_once
 
 Row = dict[str, Any]
 
@@ -42,7 +39,7 @@ def in_our_columns(table: Dataset, columns: tuple[str, ...], source: str) -> dic
 
 def shared_prompt(chosen: str, rejected: str) -> str:
     """What two whole transcripts share before the reply. TRL's `extract_prompt` would end it inside a word of that."""
-    shared = commonprefix([chosen, rejected])
+    shared = commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
     return next((found[0] for end in _PROMPT_ENDS if (found := re.match(end, shared, re.DOTALL))), "")
 
 
@@ -57,7 +54,7 @@ def _from_label_studio(tasks: dict[int, Row], columns: tuple[str, ...], source: 
     if not rows:
         raise UsageError(f"{source} has no task with a finished annotation. Export the project after labelling it.")
     if skipped := sorted(tasks.keys() - rows.keys()):
-        logger.warning("%s: nobody annotated %s (counting from 0). They are left out.", source, name_rows(skipped))
+        warn_once(f"{source}: nobody annotated {name_rows(skipped)} (counting from 0). They are left out.")
     return rows
 
 

@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
+from scipy.optimize import minimize
 
 from trl_ext.data.documents import documents_of, numbered
 from trl_ext.evaluation.intervals import Interval, tail
 from trl_ext.evaluation.report import Report, Table
 from trl_ext.evaluation.verdict import Verdict, judge
-from trl_ext.reward_training.labels import holds_pairs
+from trl_ext.reward_training.labels import holds_documents, holds_pairs, sentences_with_documents
+from trl_ext.rewards.sentences import split_words
 
 Floats = NDArray[np.float64]
 
 _RESAMPLES = 1000
 _FEWEST_PROMPTS = 5  # resampling fewer gives an interval that is far too narrow
+_CALIBRATION_BINS = 10
+_OVERLAP = "word overlap"
 _FOR_NO_LEAD = "Label more rows, or try another model, before you train a policy on it."
 
 
@@ -43,6 +47,11 @@ class Cases:
             "position": np.array([place for steps in rows for place in range(len(steps))], dtype=float),
             "length": np.array([len(step.strip()) for steps in rows for step in steps], dtype=float),
         }
+        if holds_documents(labels):
+            known = {document: set(split_words(document)) for document in set(labels["document"])}
+            pairs = zip(*sentences_with_documents(labels), strict=True)
+            lacking = [sum(word not in known[document] for word in split_words(step)) for document, step in pairs]
+            features[_OVERLAP] = -np.array(lacking, dtype=float)
         return cls(prompts.repeat([len(steps) for steps in rows]), np.concatenate(list(labels["labels"])), features)
 
     @property
@@ -60,7 +69,32 @@ class Cases:
         return float(sound @ (flawed.cumsum() - flawed / 2) / couples) if couples else np.nan
 
 
-def compare(scores: Floats, cases: Cases, trained_on: Cases, title: str = "", tries: int = 1) -> Report:
+def fit_calibration(log_odds: Floats, cases: Cases) -> tuple[float, float]:
+    """The slope and the bias of Platt scaling. A weak prior keeps them finite on few rows, and the order stays."""
+    signs = np.where(np.asarray(cases.is_sound), 1, -1)
+
+    def loss(point: Floats) -> float:
+        slope, bias = point
+        return float(np.logaddexp(0, -signs * (slope * log_odds + bias)).sum() + ((slope - 1) ** 2 + bias**2 / 4) / 2)
+
+    slope, bias = minimize(loss, np.array([1.0, 0.0]), bounds=[(0.01, None), (None, None)]).x
+    return float(slope), float(bias)
+
+
+def calibration_error(probabilities: Floats, cases: Cases) -> float:
+    """The mean gap between a score and the share of sound steps among those in its tenth of the scale."""
+    bins = np.minimum(probabilities * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    return float(np.abs(np.bincount(bins, probabilities - np.asarray(cases.is_sound))).sum() / len(bins))
+
+
+def compare(
+    scores: Floats,
+    cases: Cases,
+    trained_on: Cases,
+    title: str = "",
+    tries: int = 1,
+    other_models: Mapping[str, Floats] | None = None,
+) -> Report:
     """Of a model that was the best of `tries`. Whether longer or later is better is learned from `trained_on`.
 
     Intervals come from resampling whole prompts, since the cases of one prompt are not independent.
@@ -69,7 +103,7 @@ def compare(scores: Floats, cases: Cases, trained_on: Cases, title: str = "", tr
         name: values if trained_on.agreement(trained_on.features[name]) >= 0.5 else -values
         for name, values in cases.features.items()
     }
-    rivals["chance"] = np.zeros(len(scores))
+    rivals |= {**(other_models or {}), "chance": np.zeros(len(scores))}
     count, rng = int(cases.prompts.max()) + 1, np.random.default_rng(0)
     draws = np.full((_RESAMPLES, 1 + len(rivals)), np.nan)
     for draw in draws if count >= _FEWEST_PROMPTS else ():
@@ -87,7 +121,11 @@ def compare(scores: Floats, cases: Cases, trained_on: Cases, title: str = "", tr
     rows += [[f"{name} alone", f"{alone[name]:.4f}", gains[name].in_words("+.4f")] for name in rivals]
     title = f"{title}: {len(scores)} {'pairs' if cases.is_sound is None else 'steps'} of {count} prompts"
     table = Table(title, ["scored by", f"{metric} (95% interval)", "the model's gain"], rows)
-    return Report.of(_verdict(gains), figures | {"prompts": count, "cases": len(scores)}, [table])
+    shown: list[Table | str] = [table]
+    if _OVERLAP in cases.features:
+        figures["calibration_error"] = calibration_error(scores, cases)
+        shown.append(f"As probabilities, the scores are off by {figures['calibration_error']:.3f} on average.")
+    return Report.of(_verdict(gains), figures | {"prompts": count, "cases": len(scores)}, shown)
 
 
 def _interval(value: float, draws: Floats, tries: int) -> Interval:

@@ -29,7 +29,7 @@ from trl_ext.models.loading import Policy, base_model_name, naming_failure
 from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import overridden
 from trl_ext.reward_training.config import ONLY_FOR_PAIRS, RewardTrainingConfig
-from trl_ext.reward_training.labels import holds_pairs
+from trl_ext.reward_training.labels import holds_documents, holds_pairs
 from trl_ext.reward_training.quality import Cases, Floats, compare
 from trl_ext.rewards.scoring_models import length_limit
 from trl_ext.rewards.step_formats import StepEncoder, pad_spans, span_logits
@@ -150,10 +150,15 @@ class LabelTrainer(JudgedTrainer):
         with self._as_served():
             _, scores = self._score(rows)
         title = f"{self._title(split)}, step {self.weights_step}"
-        report = compare(scores, Cases.of(self._labels(rows)), self._training_cases, title, tries)
+        labels = self._labels(rows)
+        report = compare(scores, Cases.of(labels), self._training_cases, title, tries, self._baselines(labels))
         if start := self.keeper.before.get(split):
             report.figures["before"] = {name: value for name, value in start.metrics.items() if name in report.after}
         return report
+
+    def _baselines(self, labels: Dataset) -> dict[str, Floats]:
+        """The scores of other models that it has to beat."""
+        return {}
 
     def _save_run_state(self, folder: Path) -> None:
         super()._save_run_state(folder)
@@ -273,6 +278,10 @@ class StepTrainer(LabelTrainer):
 
 
 def trainer_class(labels: Dataset) -> type[LabelTrainer]:
+    if holds_documents(labels):
+        from trl_ext.reward_training.checker_trainer import CheckerTrainer  # which builds on this module
+
+        return CheckerTrainer
     return PairTrainer if holds_pairs(labels) else StepTrainer
 
 

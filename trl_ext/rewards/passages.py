@@ -2,7 +2,11 @@
 
 import json
 import math
+import re
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -14,12 +18,28 @@ from trl_ext.rewards.sentences import split_sentences, split_words
 
 
 def document_text(cell: Any) -> str:
-    """A document may be a text, a chat's last question, a list of passages, or a record."""
+    """A document may be a text, a chat's last question, a list of passages, or a record; the last three as JSON too."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return document_text(json.loads(cell, parse_float=str)) or cell
     if isinstance(cell, list):
         return prompt_text(cell) if cell and all(map(is_message, cell)) else "\n\n".join(map(document_text, cell))
     if isinstance(cell, dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
+        return "\n\n".join(_fields(cell, ()))
     return "" if cell is None else str(cell)
+
+
+def _fields(value: Any, keys: tuple[str, ...]) -> Iterator[str]:
+    """A line in words for each value of a record, so that it can be picked alone: "Parking garage: no"."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _fields(inner, (*keys, re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])|_", " ", key)))
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _fields(inner, keys)
+    else:
+        words = {True: "yes", False: "no", None: "unknown"}[value] if isinstance(value, bool | None) else value
+        yield f"{' '.join(keys[-2:])}: {words}"
 
 
 def short_pieces(document: str, tokenizer: PreTrainedTokenizerBase, longest: int) -> list[str]:
@@ -58,3 +78,9 @@ class Passages:
                 break
             chosen.append(index)
         return "".join(self._pieces[index] for index in sorted(chosen)).strip()
+
+
+def passage_picker(tokenizer: PreTrainedTokenizerBase, room: int) -> Callable[[str, str], str]:
+    """A function from a document and a sentence to about `room` tokens of that document."""
+    indexed = lru_cache(maxsize=64)(lambda document: Passages(document, tokenizer, max(room // 2, 1)))
+    return lambda document, sentence: indexed(document).about(sentence, room)

@@ -67,7 +67,7 @@ class ProcessRewardInstructor(ModelInstructor):
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
         sources = get_sources(prompts, columns, None, None, self)
-        return list(map(shares_of_mean, sentences, self._read(prompts, sentences, columns), sources))
+        return list(map(shares_of_mean, sentences, self.score_steps(prompts, sentences, columns), sources))
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         """Score sentences that each stand alone.
@@ -79,9 +79,11 @@ class ProcessRewardInstructor(ModelInstructor):
         Returns:
             The probability that each is sound.
         """
-        return [only for (only,) in self._read(documents, [[sentence] for sentence in sentences], {})]
+        return [only for (only,) in self.score_steps(documents, [[sentence] for sentence in sentences], {})]
 
-    def _read(self, prompts: Sequence[Prompt], steps: list[list[str]], columns: dict[str, Any]) -> list[list[float]]:
+    def score_steps(
+        self, prompts: Sequence[Prompt], steps: list[list[str]], columns: dict[str, Any]
+    ) -> list[list[float]]:
         """A step that spans windows is as sound as its worst part."""
         rows = [self._encoder.encode(prompt, pieces) for prompt, pieces in zip(prompts, steps, strict=True)]
         self._report_length(rows, columns)

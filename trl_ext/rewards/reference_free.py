@@ -1,5 +1,6 @@
 """Instructors that need no reference summary: a model gives each sentence a probability."""
 
+import math
 from abc import abstractmethod
 from functools import lru_cache
 from typing import Any
@@ -8,20 +9,24 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.data.prompts import Prompt, PromptEncoder, prompt_text
+from trl_ext.data.prompts import Prompt, PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.generation.readers import open_reader
 from trl_ext.generation.sampling import left_pad
-from trl_ext.models.loading import load_config
+from trl_ext.models.classifiers import hub_options
+from trl_ext.models.loading import load_config, load_tokenizer
+from trl_ext.rewards.checker import PASSAGE_TOKENS, Checker, novelty
 from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.junk import kept_shares
-from trl_ext.rewards.passages import Passages, short_pieces
+from trl_ext.rewards.passages import Passages, document_text, passage_picker, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
 from trl_ext.rewards.sentences import find_payable, split_words
-from trl_ext.rewards.text_formats import as_literal
+from trl_ext.rewards.text_formats import as_literal, read_mark
 from trl_ext.rewards.texts import get_documents, get_sources
 
 NLI_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
+_WINDOW_SENTENCES, _MAX_WINDOWS = 2, 1
+_NOVELTY_COST = 0.25
 
 
 class ModelInstructor(Instructor):
@@ -39,7 +44,8 @@ class ModelInstructor(Instructor):
         """How good each sentence is, from 0 to 1, for the document beside it."""
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
+        cells = get_documents(prompts, columns, self.document_column, self)
+        documents = [cell if isinstance(cell, str) else document_text(cell) for cell in cells]
         questions = [
             [
                 (document, sentence.strip()) if is_payable else None
@@ -92,18 +98,20 @@ class ClassifierInstructor(ModelInstructor):
 
 
 class EntailmentInstructor(ModelInstructor):
-    """Rewards each sentence with the probability that the document entails it.
+    """Rewards each sentence with the probability that the document supports it.
 
-    Natural language inference (NLI) models are trained on short premises, so the document is read in windows of
-    neighbouring sentences, and the best window counts. Each probability is divided by the number of sentences, so a
-    completion earns their mean. A repeated sentence, or one without a word, scores 0.
+    Natural language inference (NLI) models are trained on short premises, so one reads windows of neighbouring
+    sentences, as in Laban et al. (2022), "SummaC: Re-Visiting NLI-based Models for Inconsistency Detection in
+    Summarization", and a passage of the sentences that share the rarest words with the one in question. The score is
+    the square root of its best probability, less 22% for each word that the document lacks, and more for a name or a
+    number. A checker from `trl-ext reward` reads the passage alone, and gives a calibrated probability.
 
-    This is close to the zero-shot score of Laban et al. (2022), "SummaC: Re-Visiting NLI-based Models for Inconsistency
-    Detection in Summarization".
+    Each score is divided by the number of sentences, so a completion earns their mean. A repeated sentence, or one
+    without a word, scores 0.
 
     Args:
-        model: A model id, a folder, or a loaded NLI classifier.
-        document_column: The column that holds the document. If None, the prompt is the document.
+        model: A model id, a folder, or a loaded classifier: an NLI model, or a checker.
+        document_column: The column that holds the document: a text, a list of texts, or a record. If None, the prompt.
         label: The output that means entailment, by name or index.
         window_sentences: Windows have from 1 to this many sentences.
         max_windows: Of each size, read only this many windows: those that share the most words with the sentence. None
@@ -119,13 +127,23 @@ class EntailmentInstructor(ModelInstructor):
         *,
         document_column: str | None = None,
         label: str | int = "entailment",
-        window_sentences: int = 2,
-        max_windows: int | None = 2,
+        window_sentences: int = _WINDOW_SENTENCES,
+        max_windows: int | None = _MAX_WINDOWS,
         tokenizer: PreTrainedTokenizerBase | None = None,
         batch_size: int = 16,
         **init_kwargs: Any,
     ) -> None:
+        name = model if isinstance(model, str) else model.name_or_path
+        tokenizer = tokenizer or load_tokenizer(name, **hub_options(init_kwargs))
+        saved = read_mark(tokenizer).get("checker")
+        self._checker = Checker(**saved) if saved else None
+        if self._checker:
+            if (label, window_sentences, max_windows) != ("entailment", _WINDOW_SENTENCES, _MAX_WINDOWS):
+                raise UsageError(f"{name} reads as it was trained. Leave out label, window_sentences and max_windows.")
+            label = self._checker.label  # an adapter does not save the labels' names
         self._classifier = Classifier(model, label, tokenizer, None, batch_size, **init_kwargs)
+        room = self._checker.passage_tokens if self._checker else PASSAGE_TOKENS
+        self._passage = passage_picker(tokenizer, min(room, self._classifier.max_length // 2))
         self.document_column = document_column
         if window_sentences < 1 or (max_windows is not None and max_windows < 1):
             raise UsageError(
@@ -136,18 +154,28 @@ class EntailmentInstructor(ModelInstructor):
         self._windows = lru_cache(maxsize=64)(self._split_document)
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
+        pairs = list(zip(map(document_text, documents), sentences, strict=True))
+        novelties = [novelty(*pair) for pair in pairs]
+        if self._checker:
+            logits = self._classifier.run([self._classifier.encode(self._passage(*pair), pair[1]) for pair in pairs])
+            return self._checker.calibrated(self._checker.log_odds(logits, torch.tensor(novelties))).tolist()
         owners, encodings = [], []
-        for index, (document, sentence) in enumerate(zip(documents, sentences, strict=True)):
-            words = set(split_words(sentence))
-            for windows in self._windows(document):
-                ranked = sorted(windows, key=lambda window: (-len(words & window[1]), len(window[0])))
-                for window, _ in ranked[: self._max_windows]:
-                    owners.append(index)
-                    encodings.append(self._classifier.encode(window, sentence))
+        for index, (document, sentence) in enumerate(pairs):
+            for premise in self._premises(document, sentence):
+                owners.append(index)
+                encodings.append(self._classifier.encode(premise, sentence))
         best = [0.0] * len(sentences)
         for index, probability in zip(owners, self._classifier.probabilities(encodings), strict=True):
             best[index] = max(best[index], probability)
-        return best
+        # NLI models call many true paraphrases neutral, with more certainty than they have a right to.
+        return [math.sqrt(each) * math.exp(-_NOVELTY_COST * new) for each, new in zip(best, novelties, strict=True)]
+
+    def _premises(self, document: str, sentence: str) -> list[str]:
+        words, premises = set(split_words(sentence)), [self._passage(document, sentence).strip()]
+        for windows in self._windows(document):
+            ranked = sorted(windows, key=lambda window: (-len(words & window[1]), len(window[0])))
+            premises += [window for window, _ in ranked[: self._max_windows]]
+        return list(dict.fromkeys(premises))
 
     def _split_document(self, document: str) -> list[list[tuple[str, set[str]]]]:
         """For each size, every window with its words."""

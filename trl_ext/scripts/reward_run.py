@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,13 @@ from numpy.typing import NDArray
 
 from trl_ext.data.sample import marked_summaries
 from trl_ext.errors import UsageError
+from trl_ext.reward_training.checker_trainer import CHECKER_DEFAULTS, CheckerTrainer
 from trl_ext.reward_training.labels import COLUMNS, holds_pairs, only_class, read_labels
-from trl_ext.reward_training.trainer import LabelTrainer
+from trl_ext.reward_training.layouts import in_our_columns
+from trl_ext.reward_training.trainer import LabelTrainer, trainer_class
 from trl_ext.rewards.text_formats import as_plain_text
 from trl_ext.scripts.data_options import DataOptions, Splits
+from trl_ext.scripts.parsing import Options
 from trl_ext.scripts.text_run import train_and_report
 
 logger = logging.getLogger(__name__)
@@ -31,9 +34,15 @@ class LabelData(DataOptions):
         if found := only_class(splits.train):
             raise UsageError(f"Once rows are held out, {found}. Label more rows, or pass --eval_file.")
         for name, table in (("validation", splits.eval), ("test", splits.test)):
-            if table is not None and holds_pairs(table) != holds_pairs(splits.train):
+            if table is not None and trainer_class(table) is not trainer_class(splits.train):
                 raise UsageError(f"Row 0 of the {name} data is of another kind than the training rows. Pass one kind.")
         return splits
+
+    def has_documents(self) -> bool:
+        """Whether the training rows are labelled against a document."""
+        table, source = self._sources(COLUMNS, marked_summaries)["train"]()
+        first = next(iter(in_our_columns(table, COLUMNS, source).values()))
+        return "document" in first and not first.get("chosen")
 
     def _prepare(self, has_chat_template: bool, table: Dataset, source: str) -> Dataset:
         labels = read_labels(table, source)
@@ -54,8 +63,16 @@ class LabelData(DataOptions):
         return np.sort(rows)
 
 
+def defaults_for_labels(options: Options) -> Options:
+    """A checker starts from another model than the other kinds do."""
+    if not (options.get("train_file") or options.get("dataset_name")):
+        return {}
+    data = LabelData(**{each.name: options[each.name] for each in fields(LabelData) if each.name in options})
+    return CHECKER_DEFAULTS if data.has_documents() else {}
+
+
 def train_and_judge(trainer: LabelTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
     """`options` are the recipe's other dataclasses, for the report."""
     train_and_report(trainer, test_dataset, options)
-    form = "process:" if trainer.main_metric == "auc" else ""
+    form = "entailment:" if isinstance(trainer, CheckerTrainer) else "process:" * (trainer.main_metric == "auc")
     logger.info("To use it: --reward_funcs %s%s", form, trainer.args.output_dir)

@@ -1,0 +1,138 @@
+"""A checker from its labels to its uses, on tiny models."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit
+
+from tests import tiny
+from tests.reward_training.helpers import encoder, rows, train, written
+from tests.scripts.recipes import call, report
+from trl_ext.data.files import read_table
+from trl_ext.errors import UsageError
+from trl_ext.reward_training.checker_trainer import CheckerTrainer
+from trl_ext.reward_training.labels import read_labels, sentences_with_documents
+from trl_ext.reward_training.quality import Cases, calibration_error, fit_calibration
+from trl_ext.rewards import EntailmentInstructor
+from trl_ext.rewards.checker import Checker, novelty
+from trl_ext.rewards.passages import document_text
+from trl_ext.rewards.reference_free import NLI_MODEL
+from trl_ext.scripts.reward_run import LabelData, defaults_for_labels
+
+NLI_LABELS = {"id2label": {0: "ENTAILMENT", 1: "neutral", 2: "contradiction"}}
+LORA = ("--use_peft", "--lora_target_modules", "all-linear")
+
+
+def marked(count=80):
+    """Every document has every word, so overlap cannot tell that the dogs are wrong."""
+    return [{"document": f"{row.pop('prompt')} a b c d cat dog"} | row for row in rows("spans", count)]
+
+
+def nli(folder):
+    return encoder(folder / "nli", hf.AutoModelForSequenceClassification, **NLI_LABELS)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checker")
+    held_out = written(folder / "held_out.jsonl", marked(100)[80:])
+    flags = ("--eval_file", held_out, "--test_file", held_out, "--num_train_epochs", 6)
+    return folder / "reward", held_out, train(folder, nli(folder), marked(), *flags)
+
+
+def test_a_checker_beats_word_overlap_and_its_own_start(run):
+    *_, result = run
+    baselines = {name: each["auc"] for name, each in result["baselines"].items()}
+    assert result["after"] == {"auc": 1.0} and result["verdict"] == "better"
+    assert baselines["word overlap"] == 0.5 and baselines["the untrained model"] < 1
+
+
+def test_evaluate_finds_the_probabilities_that_the_run_reported(run, tmp_path):
+    folder, held_out, result = run
+    call("trl_ext/commands/evaluate.py", "--model_name_or_path", folder, "--eval_file", held_out, "--output_dir", tmp_path)
+    again, scored = report(tmp_path), read_table(tmp_path / "scores.jsonl")
+    assert again["after"] == result["after"] and len(scored) == 60
+    for each in (result, result["test"]):
+        assert again["calibration_error"] == pytest.approx(each["calibration_error"], abs=1e-5)
+    assert all((row["score"] > 0.5) == ("cat" in row["sentence"]) == row["is_sound"] for row in scored)
+
+
+def test_a_checker_refuses_options_of_windows(run):
+    with pytest.raises(UsageError, match="reads as it was trained"):
+        EntailmentInstructor(str(run[0]), max_windows=None)
+
+
+@pytest.mark.parametrize(("kind", "flags"), [("bert", LORA), ("llama", ("--max_length", 12))])
+def test_a_model_without_an_nli_head_is_served_as_it_was_trained(tmp_path, monkeypatch, kind, flags):
+    built, original = [], CheckerTrainer.train
+    monkeypatch.setattr(CheckerTrainer, "train", lambda self: built.append(self) or original(self))
+    start = encoder(tmp_path / "start") if kind == "bert" else tiny.saved(tmp_path / "start", tiny.model(kind))
+    table = [row | {"document": f"a b ran. {row['document'][:-4]} sat. c d ran."} for row in marked(40)]
+    held_out = written(tmp_path / "held_out.jsonl", table[30:])
+    result = train(tmp_path, start, table[:30], "--eval_file", held_out, "--num_train_epochs", 1, *flags)
+    pairs = sentences_with_documents(read_labels(read_table(held_out), "rows"))
+    _, in_training = built[0]._score(built[0].eval_dataset)
+    assert EntailmentInstructor(str(tmp_path / "reward")).probabilities(*pairs) == pytest.approx(in_training, abs=1e-5)
+    assert "the untrained model" not in result["baselines"] and result["baselines"]["word overlap"]["auc"] == 1
+
+
+def test_only_rows_with_a_document_change_the_defaults(tmp_path):
+    def defaults(table):
+        return defaults_for_labels({"train_file": written(tmp_path / "labels.jsonl", table)})
+
+    assert defaults(marked(2))["model_name_or_path"] == NLI_MODEL
+    assert defaults(rows("spans", 2)) == defaults([row | {"document": "a"} for row in rows("pairs", 2)]) == {}
+
+
+def test_held_out_rows_need_documents_too(tmp_path):
+    files = (written(tmp_path / f"{name}.jsonl", table) for name, table in enumerate([marked(4), rows("spans", 4)]))
+    with pytest.raises(UsageError, match="another kind"):
+        LabelData(*files).load(False)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "count"),
+    [
+        ("Maria repairs the boat.", 0),
+        ("The boats were repaired.", 1),
+        ("Maria sold sold a boat.", 2),
+        ("The boats of Anna.", 4),
+        ("Maria repaired 12 boats in 2020.", 2),
+    ],
+)
+def test_novelty_counts_lacking_words_once_and_names_and_numbers_more(sentence, count):
+    assert novelty("Maria repaired the twelve boats in May.", sentence) == count
+
+
+@given(st.text(max_size=40), st.text(max_size=20))
+def test_what_the_document_holds_is_not_new(sentence, other):
+    assert novelty(f"{other} \n {sentence}", sentence) == 0
+
+
+def test_a_checkers_probability_by_hand():
+    checker = Checker(label=1, novelty_cost=math.log(2), slope=2.0, bias=math.log(3))
+    log_odds = checker.log_odds(torch.tensor([[0.1, 0.8, 0.1]]).log(), torch.tensor([1]))
+    assert checker.calibrated(log_odds).item() == pytest.approx(12 / 13)  # odds of 4, halved, squared and tripled
+
+
+def test_calibration_recovers_the_true_probabilities():
+    rng = np.random.default_rng(0)
+    log_odds = rng.normal(0, 4, 5000)
+    cases = Cases(np.arange(5000), rng.random(5000) < expit(0.5 * log_odds + 1.5), {})
+    assert fit_calibration(log_odds, cases) == pytest.approx((0.5, 1.5), abs=0.1)
+    assert fit_calibration(-log_odds, cases)[0] > 0
+    few = Cases(np.arange(4), np.array([True, False, True, True]), {})
+    assert calibration_error(np.array([0.25, 0.25, 0.9, 1.0]), few) == pytest.approx((0.5 + 0.1) / 4)
+
+
+def test_a_record_is_read_as_a_line_for_each_value():
+    record = {"name": "Zoë", "facts": {"BusinessParking": {"valet": False, "car_lot": None}}, "stars": [4.5, 0]}
+    lines = ["name: Zoë", "Business Parking valet: no", "Business Parking car lot: unknown", "stars: 4.5", "stars: 0"]
+    assert document_text(record) == document_text(json.dumps(record)) == "\n\n".join(lines)
+    assert document_text(["One.", "Two."]) == "One.\n\nTwo." and document_text("[1] One.") == "[1] One."

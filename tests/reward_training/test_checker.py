@@ -16,9 +16,9 @@ from tests.reward_training.helpers import encoder, rows, train, written
 from tests.scripts.recipes import call, report
 from trl_ext.data.files import read_table
 from trl_ext.errors import UsageError
-from trl_ext.reward_training.checker_trainer import CheckerTrainer
+from trl_ext.reward_training.checker_trainer import CheckerTrainer, fit_calibration
 from trl_ext.reward_training.labels import read_labels, sentences_with_documents
-from trl_ext.reward_training.quality import Cases, calibration_error, fit_calibration
+from trl_ext.reward_training.quality import Cases, calibration_error
 from trl_ext.rewards import EntailmentInstructor
 from trl_ext.rewards.checker import Checker, novelty
 from trl_ext.rewards.passages import document_text
@@ -55,7 +55,15 @@ def test_a_checker_beats_word_overlap_and_its_own_start(run):
 
 def test_evaluate_finds_the_probabilities_that_the_run_reported(run, tmp_path):
     folder, held_out, result = run
-    call("trl_ext/commands/evaluate.py", "--model_name_or_path", folder, "--eval_file", held_out, "--output_dir", tmp_path)
+    call(
+        "trl_ext/commands/evaluate.py",
+        "--model_name_or_path",
+        folder,
+        "--eval_file",
+        held_out,
+        "--output_dir",
+        tmp_path,
+    )
     again, scored = report(tmp_path), read_table(tmp_path / "scores.jsonl")
     assert again["after"] == result["after"] and len(scored) == 60
     for each in (result, result["test"]):
@@ -117,16 +125,22 @@ def test_what_the_document_holds_is_not_new(sentence, other):
 
 def test_a_checkers_probability_by_hand():
     checker = Checker(label=1, novelty_cost=math.log(2), slope=2.0, bias=math.log(3))
-    log_odds = checker.log_odds(torch.tensor([[0.1, 0.8, 0.1]]).log(), torch.tensor([1]))
-    assert checker.calibrated(log_odds).item() == pytest.approx(12 / 13)  # odds of 4, halved, squared and tripled
+    log_odds = checker.log_odds(torch.tensor([[0.1, 0.8, 0.1]]).log())
+    assert checker.calibrated(log_odds, torch.tensor([1])).item() == pytest.approx(24 / 25)  # odds of 4 ** 2 / 2 * 3
 
 
 def test_calibration_recovers_the_true_probabilities():
     rng = np.random.default_rng(0)
-    log_odds = rng.normal(0, 4, 5000)
-    cases = Cases(np.arange(5000), rng.random(5000) < expit(0.5 * log_odds + 1.5), {})
-    assert fit_calibration(log_odds, cases) == pytest.approx((0.5, 1.5), abs=0.1)
-    assert fit_calibration(-log_odds, cases)[0] > 0
+    log_odds, novelties = rng.normal(0, 4, 20000), rng.integers(8, size=20000)
+    is_sound = rng.random(20000) < expit(0.5 * log_odds - 0.1 * novelties + 1.5)
+    found = fit_calibration(Checker(0), log_odds, novelties, is_sound)
+    assert (found.slope, found.novelty_cost) == pytest.approx((0.5, 0.1), abs=0.02)
+    assert found.bias == pytest.approx(1.5, abs=0.1)
+    backwards = fit_calibration(Checker(0), -log_odds, -novelties, is_sound)
+    assert backwards.slope > 0 == backwards.novelty_cost
+
+
+def test_calibration_error_by_hand():
     few = Cases(np.arange(4), np.array([True, False, True, True]), {})
     assert calibration_error(np.array([0.25, 0.25, 0.9, 1.0]), few) == pytest.approx((0.5 + 0.1) / 4)
 

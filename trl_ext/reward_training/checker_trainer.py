@@ -1,6 +1,7 @@
 """Training a checker: a classifier of passage and sentence, which `EntailmentInstructor` uses."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 from peft import PeftConfig
+from scipy.optimize import minimize
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, DataCollatorWithPadding, PreTrainedTokenizerBase
 
@@ -17,7 +19,7 @@ from trl_ext.models.classifiers import hub_options
 from trl_ext.models.loading import Policy, load_config
 from trl_ext.reward_training.config import RewardTrainingConfig
 from trl_ext.reward_training.labels import sentences_with_documents
-from trl_ext.reward_training.quality import Cases, Floats, fit_calibration
+from trl_ext.reward_training.quality import Floats
 from trl_ext.reward_training.trainer import StepTrainer
 from trl_ext.rewards.checker import Checker, novelty
 from trl_ext.rewards.passages import passage_picker
@@ -33,6 +35,7 @@ CHECKER_DEFAULTS = {
     "eval_steps": 0.5,
 }
 _SOUND_PER_FLAWED = 3
+_SPREADS = (1.0, 0.2, 2.0)  # of the prior on the slope, the cost of novelty and the bias
 _SUPPORTED = "entailment"
 
 
@@ -84,24 +87,25 @@ class CheckerTrainer(StepTrainer):
 
     def _batch_scores(self, model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         inputs = {name: each for name, each in batch.items() if name not in ("novelty", "is_sound", "length")}
-        log_odds = self._checker.log_odds(model(**inputs).logits.float(), batch["novelty"])
-        return nn.functional.binary_cross_entropy_with_logits(log_odds, batch["is_sound"]), log_odds[:, None]
+        log_odds = self._checker.log_odds(model(**inputs).logits.float())
+        loss = nn.functional.binary_cross_entropy_with_logits(log_odds, batch["is_sound"])
+        return loss, torch.stack([log_odds, batch["novelty"].float()], dim=1)
 
     def _case_scores(self, scores: Floats, encoded: Dataset, labels: Dataset) -> Floats:
-        return scores[:, 0]
+        """Both inputs of the calibration, which `_score` joins."""
+        return scores.T
 
     def _score(self, rows: Dataset) -> tuple[float, Floats]:
         """Whenever the validation rows are scored, the present weights are calibrated on them."""
         if rows is self.eval_dataset:
             if self.weights_step not in self._scored:
                 self._scored[self.weights_step] = super()._score(rows)
-            loss, log_odds = self._scored[self.weights_step]
-            slope, bias = fit_calibration(log_odds, Cases.of(self._held_out))
-            self._checker = replace(self._checker, slope=slope, bias=bias)
+            loss, (log_odds, novelties) = self._scored[self.weights_step]
+            self._checker = fit_calibration(self._checker, log_odds, novelties, list(rows["is_sound"]))
             mark(self.processing_class, checker=asdict(self._checker))
         else:
-            loss, log_odds = super()._score(rows)
-        return loss, self._checker.calibrated(torch.from_numpy(log_odds)).numpy()
+            loss, (log_odds, novelties) = super()._score(rows)
+        return loss, self._checker.calibrated(torch.tensor(log_odds), torch.tensor(novelties)).numpy()
 
     def _begin_run(self, checkpoint: Path | None) -> None:
         self._scored.clear()
@@ -115,3 +119,15 @@ class CheckerTrainer(StepTrainer):
         if not self._untrained:
             return {}
         return {"the untrained model": np.array(self._untrained().probabilities(*sentences_with_documents(labels)))}
+
+
+def fit_calibration(checker: Checker, log_odds: Floats, novelties: Floats, is_sound: Sequence[bool]) -> Checker:
+    """Platt scaling, with novelty as a second input. On few rows, a prior keeps the numbers near their defaults."""
+    signs, prior = np.where(is_sound, 1, -1), np.array([Checker.slope, Checker.novelty_cost, Checker.bias])
+    inputs = np.stack([log_odds, -novelties, np.ones(len(signs))], axis=1)
+
+    def loss(point: Floats) -> float:
+        return float(np.logaddexp(0, -signs * (inputs @ point)).sum() + np.square((point - prior) / _SPREADS).sum() / 2)
+
+    slope, cost, bias = minimize(loss, prior, bounds=[(0.01, None), (0, None), (None, None)]).x.tolist()
+    return replace(checker, slope=slope, novelty_cost=cost, bias=bias)

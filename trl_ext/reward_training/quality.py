@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 
 from trl_ext.data.documents import documents_of, numbered
 from trl_ext.evaluation.intervals import Interval, tail
@@ -67,18 +66,6 @@ class Cases:
         sound, flawed = np.bincount(ranks, weights * self.is_sound), np.bincount(ranks, weights * ~self.is_sound)
         couples = sound.sum() * flawed.sum()
         return float(sound @ (flawed.cumsum() - flawed / 2) / couples) if couples else np.nan
-
-
-def fit_calibration(log_odds: Floats, cases: Cases) -> tuple[float, float]:
-    """The slope and the bias of Platt scaling. A weak prior keeps them finite on few rows, and the order stays."""
-    signs = np.where(np.asarray(cases.is_sound), 1, -1)
-
-    def loss(point: Floats) -> float:
-        slope, bias = point
-        return float(np.logaddexp(0, -signs * (slope * log_odds + bias)).sum() + ((slope - 1) ** 2 + bias**2 / 4) / 2)
-
-    slope, bias = minimize(loss, np.array([1.0, 0.0]), bounds=[(0.01, None), (None, None)]).x
-    return float(slope), float(bias)
 
 
 def calibration_error(probabilities: Floats, cases: Cases) -> float:

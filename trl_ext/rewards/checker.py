@@ -32,16 +32,15 @@ class Checker:
     label: int
     """The model's output that means supported."""
     passage_tokens: int = PASSAGE_TOKENS
+    slope: float = 1.0
     novelty_cost: float = 0.3
     """The model sees only a passage, so what the whole document lacks is taken off its log-odds."""
-    slope: float = 1.0
     bias: float = 0.0
-    """With `slope`, Platt's calibration."""
 
-    def log_odds(self, logits: Tensor, novelties: Tensor) -> Tensor:
-        """That each sentence is supported, before calibration, from `(sentences, labels)` and `(sentences,)`."""
+    def log_odds(self, logits: Tensor) -> Tensor:
+        """The model's own, that each sentence is supported, from `(sentences, labels)`."""
         others = torch.cat([logits[:, : self.label], logits[:, self.label + 1 :]], dim=1)
-        return logits[:, self.label] - others.logsumexp(1) - self.novelty_cost * novelties
+        return logits[:, self.label] - others.logsumexp(1)
 
-    def calibrated(self, log_odds: Tensor) -> Tensor:
-        return torch.sigmoid(self.slope * log_odds + self.bias)
+    def calibrated(self, log_odds: Tensor, novelties: Tensor) -> Tensor:
+        return torch.sigmoid(self.slope * log_odds - self.novelty_cost * novelties + self.bias)

@@ -158,7 +158,7 @@ class EntailmentInstructor(ModelInstructor):
         novelties = [novelty(*pair) for pair in pairs]
         if self._checker:
             logits = self._classifier.run([self._classifier.encode(self._passage(*pair), pair[1]) for pair in pairs])
-            return self._checker.calibrated(self._checker.log_odds(logits, torch.tensor(novelties))).tolist()
+            return self._checker.calibrated(self._checker.log_odds(logits), torch.tensor(novelties)).tolist()
         owners, encodings = [], []
         for index, (document, sentence) in enumerate(pairs):
             for premise in self._premises(document, sentence):

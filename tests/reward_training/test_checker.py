@@ -2,6 +2,7 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,13 +20,14 @@ from trl_ext.errors import UsageError
 from trl_ext.reward_training.checker_trainer import CheckerTrainer, fit_calibration
 from trl_ext.reward_training.labels import read_labels, sentences_with_documents
 from trl_ext.reward_training.quality import Cases, calibration_error
-from trl_ext.rewards import EntailmentInstructor
+from trl_ext.rewards import EntailmentInstructor, ProcessRewardInstructor, RewardModel
 from trl_ext.rewards.checker import Checker, novelty
 from trl_ext.rewards.passages import document_text
 from trl_ext.rewards.reference_free import NLI_MODEL
 from trl_ext.scripts.reward_run import LabelData, defaults_for_labels
 
 NLI_LABELS = {"id2label": {0: "ENTAILMENT", 1: "neutral", 2: "contradiction"}}
+EVALUATE = "trl_ext/commands/evaluate.py"
 LORA = ("--use_peft", "--lora_target_modules", "all-linear")
 
 
@@ -150,3 +152,41 @@ def test_a_record_is_read_as_a_line_for_each_value():
     lines = ["name: Zoë", "Business Parking valet: no", "Business Parking car lot: unknown", "stars: 4.5", "stars: 0"]
     assert document_text(record) == document_text(json.dumps(record)) == "\n\n".join(lines)
     assert document_text(["One.", "Two."]) == "One.\n\nTwo." and document_text("[1] One.") == "[1] One."
+
+
+def test_predict_marks_the_sentences_that_a_checker_finds_unsupported(run, tmp_path, monkeypatch):
+    texts = ["a cat\n\nb dog\n\nc cat\n\nb dog", "d cat"]
+    writer = SimpleNamespace(predict=lambda *_: iter(texts))
+    monkeypatch.setattr("trl_ext.scripts.trained.load_writer", lambda *_: writer)
+    document = marked(100)[-1]["document"]
+    (documents := tmp_path / "new.txt").write_text(f"{document}\n\n{document}\n")
+    flags = ["--model_name_or_path", tiny.saved(tmp_path / "writer", tiny.model("t5")), "--input_file", documents]
+
+    def predict(name, *more):
+        call("trl_ext/commands/predict.py", *flags, "--output_file", tmp_path / name, *more)
+        return tmp_path / name
+
+    checker = ("--faithfulness_model", run[0])
+    assert predict("out.txt", *checker).read_text() == "a cat  [[b dog]]  c cat  [[b dog]]\n\nd cat\n"
+    found = [json.loads(cell) for cell in read_table(predict("out.csv", *checker))["unsupported"]]
+    assert [[(span["start"], span["end"]) for span in row] for row in found] == [[(7, 12), (21, 26)], [], []]
+    assert "[[" not in predict("none.txt", *checker, "--min_support", 0).read_text()
+    with pytest.raises(UsageError, match="min_support has no effect"):
+        predict("refused.txt", "--min_support", 0.9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reward"), [("checker", EntailmentInstructor), ("spans", ProcessRewardInstructor), ("pairs", RewardModel)]
+)
+def test_an_exported_adapter_scores_as_in_its_run(tmp_path, kind, reward):
+    table = marked(40) if kind == "checker" else rows(kind, 40)
+    held_out, exported = written(tmp_path / "held_out.jsonl", table[30:]), tmp_path / "exported"
+    flags = ("--eval_file", held_out, "--num_train_epochs", 1, "--eval_strategy", "no", "--save_strategy", "no")
+    result = train(tmp_path, encoder(tmp_path / "start"), table[:30], *flags, *LORA)
+    call("trl_ext/commands/export.py", "--model_name_or_path", tmp_path / "reward", "--output_dir", exported)
+    assert f"{reward.__name__}('exported')" in (exported / "README.md").read_text()
+    assert not (exported / "adapter_config.json").exists()
+    texts = (["a b", "c"], ["a cat", "b dog"])
+    assert reward(str(exported))(*texts) == pytest.approx(reward(str(tmp_path / "reward"))(*texts), abs=1e-5)
+    call(EVALUATE, "--model_name_or_path", exported, "--eval_file", held_out, "--output_dir", tmp_path / "scored")
+    assert report(tmp_path / "scored")["after"] == pytest.approx(result["after"], abs=0.02)

@@ -118,7 +118,7 @@ def test_a_model_that_learned_nothing_gets_a_warning(tmp_path, capsys):
     model, tokenizer = (each.from_pretrained(folder) for each in (hf.AutoModelForTokenClassification, hf.AutoTokenizer))
     assert "ProcessRewardInstructor('me/reward')" in model_card("me/reward", model, tokenizer, {}, result)
     with pytest.raises(UsageError, match="holds a reward model"):
-        call("trl_ext/commands/export.py", "--model_name_or_path", folder, "--output_dir", tmp_path / "exported")
+        call("trl_ext/commands/predict.py", "--model_name_or_path", folder)
 
 
 @pytest.mark.parametrize("labels", ["spans", pytest.param("pairs", marks=pytest.mark.matrix)])

@@ -10,12 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from trl_ext.errors import UsageError, require_flags
 from trl_ext.evaluation.report import store_report
 from trl_ext.models.adapters import merge_adapter
+from trl_ext.models.classifiers import is_classifier, load_classifier, saved_head
 from trl_ext.models.files import find_file, follow_umask
-from trl_ext.models.loading import load_policy, load_tokenizer
+from trl_ext.models.loading import Policy, load_policy, load_tokenizer, naming_failure
 from trl_ext.options.fields import check_options, option
 from trl_ext.options.run import CONFIG_FILE
 from trl_ext.publishing.cleaning import clean_settings, public_report
@@ -50,11 +52,24 @@ class ExportOptions:
 OPTIONS = (ExportOptions,)
 
 
+def _load_reward(name: str, trust_remote_code: bool) -> Policy:
+    with naming_failure("reward model", name):
+        scores_steps = saved_head(name, trust_remote_code=trust_remote_code) == "tokens"
+        auto_class = AutoModelForTokenClassification if scores_steps else AutoModelForSequenceClassification
+        model, missing = load_classifier(auto_class, name, dtype="float32", trust_remote_code=trust_remote_code)
+    if missing:
+        raise UsageError(f'"{name}" has no weights for {min(missing)}. Pass the folder of `trl-ext reward`.')
+    return model
+
+
 def main() -> None:
     (options,) = parse_options(OPTIONS, {}, description=__doc__)
     name, target = options.model_name_or_path, Path(options.output_dir).resolve()
-    usage = SUMMARY_DEFAULTS | as_trained(vars(options))
-    model = merge_adapter(load_policy(name, trust_remote_code=options.trust_remote_code))
+    is_reward = is_classifier(name)
+    usage = {} if is_reward else SUMMARY_DEFAULTS | as_trained(vars(options))
+    model = merge_adapter(
+        (_load_reward if is_reward else load_policy)(name, trust_remote_code=options.trust_remote_code)
+    )
     tokenizer = load_tokenizer(name, trust_remote_code=options.trust_remote_code)
     report = report_of(name)
     card = model_card(target.name, model, tokenizer, usage, public_report(report), license=options.license)

@@ -29,6 +29,10 @@ from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
 from trl_ext.generation.episodes import Row
 from trl_ext.options.fields import check_options, option
+from trl_ext.rewards import EntailmentInstructor, split_sentences
+from trl_ext.rewards.passages import document_text
+from trl_ext.rewards.reference_free import NLI_MODEL
+from trl_ext.rewards.sentences import split_words
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
@@ -43,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 _OUTPUT_VERSION = 1
 _OUTPUT_FORMATS = ("txt", "jsonl", "csv", "tsv")
-_PREDICTION = "prediction"
+_PREDICTION, _UNSUPPORTED = "prediction", "unsupported"
 
 
 @dataclass
@@ -68,10 +72,20 @@ class PredictOptions:
     ranker: str | None = option(
         None, "A folder of `trl-ext summarize-rank`: write its pick of several samples. It brings its own model."
     )
+    faithfulness_model: str | None = option(
+        None,
+        f"Mark the sentences that this checker or NLI model (alone, {NLI_MODEL}) finds unsupported: as "
+        'spans in a column "unsupported", or in text as [[this]].',
+        nargs="?",
+        const=NLI_MODEL,
+    )
+    min_support: float = option(0.5, "A sentence that scores less is marked.", low=0, high=1)
     use_chat_template: bool | None = DataOptions.__dataclass_fields__["use_chat_template"]  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.min_support != PredictOptions.min_support and not self.faithfulness_model:
+            raise UsageError("--min_support has no effect without a checker. Pass --faithfulness_model.")
         if self.input_file == "-":
             self.input_file = None
         if self.input_format is None and (not self.input_file or ending_of(self.input_file) in (".txt", ".md")):
@@ -82,6 +96,10 @@ class PredictOptions:
             self.output_format = Path(self.output_file).suffix[1:].lower() if self.output_file else "txt"
             if self.output_format not in _OUTPUT_FORMATS:
                 raise UsageError(f"--output_file {self.output_file} must end in .txt, .jsonl, .csv or .tsv.")
+
+    @property
+    def new_columns(self) -> list[str]:
+        return [_PREDICTION, _UNSUPPORTED] if self.faithfulness_model else [_PREDICTION]
 
     @property
     def source(self) -> str:
@@ -126,7 +144,7 @@ def main() -> None:
             path = existing(options.input_file) if options.input_file else _saved_stdin(Path(scratch, "standard input"))
             is_text = options.input_format in ("lines", "document")
             given = _read_text(path, options) if is_text else _read_table(path, options, model)
-            _write(_predict(options, model, args, given), given, options.output_format, file)
+            _write(_predict(options, model, args, given), given, options, file)
         if target:
             logger.info("The summaries are in %s", target)
 
@@ -141,8 +159,11 @@ def _as_ranked(name: str) -> Options:
 def _predict(options: PredictOptions, model: ModelOptions, args: WarmStartConfig, given: _Input) -> Iterator[Row]:
     """Each input row with its prediction."""
     table, source = given.table, options.source
-    if _PREDICTION in table.column_names and options.output_format != "txt":
-        raise UsageError(f'{source} has a column "{_PREDICTION}" already. Rename it, so that both are kept.')
+    for name in options.new_columns:
+        if name in table.column_names and options.output_format != "txt":
+            raise UsageError(f'{source} has a column "{name}" already. Rename it, so that both are kept.')
+    checker_name = options.faithfulness_model
+    checker = EntailmentInstructor(checker_name, trust_remote_code=args.trust_remote_code) if checker_name else None
     tokenizer = model.tokenizer(args.trust_remote_code) if model.model_name_or_path else None
     has_chat_template = bool(tokenizer and tokenizer.chat_template)
     as_chat = has_chat_template if options.use_chat_template is None else options.use_chat_template
@@ -150,7 +171,31 @@ def _predict(options: PredictOptions, model: ModelOptions, args: WarmStartConfig
     texts = trained.load_writer(model, tokenizer, options.ranker, args).predict(prompts, source)
     wanted = set(given.filled)
     for number, row in zip(trange(len(table), unit="row", disable=None), given.rows(), strict=True):
-        yield row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
+        row = row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
+        if checker:
+            document = document_text(table[number][given.column])
+            row[_UNSUPPORTED] = _unsupported(checker, document, row[_PREDICTION], options.min_support)
+        yield row
+
+
+def _unsupported(checker: EntailmentInstructor, document: str, text: str, min_support: float) -> list[Row]:
+    """Spans in the form that `trl-ext reward` reads, so that they can be corrected and trained on."""
+    spans, start = list[Row](), 0
+    for piece in split_sentences(text):
+        if split_words(piece):
+            sentence = piece.strip()
+            at = text.index(sentence, start)
+            spans.append({"start": at, "end": at + len(sentence), "text": sentence})
+        start += len(piece)
+    scores = checker.probabilities([document] * len(spans), [span["text"] for span in spans]) if spans else []
+    return [span | {"support": score} for span, score in zip(spans, scores, strict=True) if score < min_support]
+
+
+def _as_line(row: Row, is_marked: bool) -> str:
+    text = row[_PREDICTION]
+    for span in reversed(row[_UNSUPPORTED]) if is_marked else ():
+        text = f"{text[: span['start']]}[[{span['text']}]]{text[span['end'] :]}"
+    return " ".join(text.splitlines()) + "\n"
 
 
 def _saved_stdin(path: Path) -> Path:
@@ -183,11 +228,12 @@ def _read_table(path: Path, options: PredictOptions, model: ModelOptions) -> _In
     return _Input(table, column, range(len(table)), partial(rows_as_written, path, names, ending), separator)
 
 
-def _write(rows: Iterable[Row], given: _Input, output_format: str, file: TextIO) -> None:
+def _write(rows: Iterable[Row], given: _Input, options: PredictOptions, file: TextIO) -> None:
+    output_format = options.output_format
     if output_format == "txt":
-        file.writelines(" ".join(row[_PREDICTION].splitlines()) + "\n" for row in rows)
+        file.writelines(_as_line(row, bool(options.faithfulness_model)) for row in rows)
     elif output_format == "jsonl":
         write_jsonl((row | {"format_version": row.get("format_version", _OUTPUT_VERSION)} for row in rows), file)
     else:
         names = dict.fromkeys(name for row in given.rows() for name in row)  # a JSON key may come late
-        write_csv(rows, [*names, _PREDICTION], file, given.separator if output_format == "csv" else "\t")
+        write_csv(rows, [*names, *options.new_columns], file, given.separator if output_format == "csv" else "\t")

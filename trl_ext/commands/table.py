@@ -30,7 +30,9 @@ TRAINING = {
     "summarize-sft": Command("summarize_sft.py", "a summarizer, on reference summaries, as a start for PPO"),
     "summarize-rank": Command("summarize_rank.py", "a ranking head that picks the best of a summarizer's samples"),
     "ppo": Command("rlhf_ppo.py", "any model on any prompts, with rewards named by flags"),
-    "reward": Command("reward_model.py", "a reward model, on preference pairs, labelled steps or error spans"),
+    "reward": Command(
+        "reward_model.py", "a reward model or a checker, on preference pairs, labelled steps or error spans"
+    ),
     "dialogue": Command("dialogue_ppo.py", "a dialogue policy, by imitation and then with multi-turn PPO"),
     "slateq": Command("slateq_rank.py", "a slate ranker, in the simulator or on click logs"),
 }

@@ -63,6 +63,8 @@ def model_card(
         )
     elif is_reward:
         reward = "ProcessRewardInstructor" if scores_steps else "RewardModel"
+        if "checker" in read_mark(tokenizer):
+            reward = "EntailmentInstructor"
         parts.append(f"```python\nfrom trl_ext.rewards import {reward}\n\nreward = {reward}({name!r})\n```")
     elif "dialogue_policy" in tokenizer.init_kwargs:
         is_of_the_town = "data_dir" in usage and not usage["data_dir"]  # a push before the report does not know

@@ -42,7 +42,8 @@ _SUPPORTED = "entailment"
 class CheckerTrainer(StepTrainer):
     """An NLI model keeps its head. Any other gets a new one."""
 
-    method, task_type, labels = "Checker", "SEQ_CLS", ("unsupported", _SUPPORTED)
+    method, task_type = "Checker", "SEQ_CLS"
+    labels: tuple[str, ...] = ("unsupported", _SUPPORTED)
     auto_class = AutoModelForSequenceClassification
 
     def _load(self, name: str, args: RewardTrainingConfig, peft_config: PeftConfig | None) -> Policy:

@@ -15,7 +15,6 @@ from trl_ext.errors import UsageError, name_rows
 from trl_ext.reward_training.layouts import Row, in_our_columns, shared_prompt
 from trl_ext.rewards.passages import document_text
 from trl_ext.rewards.sentences import split_sentences
-from trl_ext.rewards.text_formats import as_plain_text
 
 logger = logging.getLogger(__name__)
 
@@ -63,11 +62,6 @@ def holds_pairs(labels: Dataset) -> bool:
 
 def holds_documents(labels: Dataset) -> bool:
     return "document" in labels.column_names
-
-
-def prompt_keys(labels: Dataset) -> list[str]:
-    """Equal for prompts that differ only in case or spacing."""
-    return [" ".join(as_plain_text(prompt).casefold().split()) for prompt in labels["prompt"]]
 
 
 def sentences_with_documents(labels: Dataset) -> tuple[list[str], list[str]]:

@@ -217,7 +217,8 @@ class PairTrainer(LabelTrainer, RewardTrainer):
 class StepTrainer(LabelTrainer):
     """A token classifier that learns which steps are sound. TRL no longer has a trainer for these."""
 
-    method, task_type, labels = "PRM", "TOKEN_CLS", ("flawed", "sound")
+    method, task_type = "PRM", "TOKEN_CLS"
+    labels: tuple[str, ...] = ("flawed", "sound")
     auto_class = AutoModelForTokenClassification
     loss_is_scaled_for_ga = False
 

@@ -73,6 +73,7 @@ def test_in_a_csv_a_space_an_emoji_and_a_line_break_each_count_once(tmp_path):
         ([{"question": "a", "chosen": "cat", "rejected": "cow"}], 'row 0 .*no "prompt"'),
         ([{"prompt": "a", "completion": "b", "label": True}], "no labels .*completion, label"),
         ([{"data": {"prompt": "a", "completion": "b"}, "annotations": []}], "no task with a finished annotation"),
+        ([PAIR | {"prompt": [{"from": "narrator", "value": "a"}]}], 'row 0 .*"prompt" is .*narrator'),
         ([PAIR, PAIR], "One document cannot be both"),
     ],
 )

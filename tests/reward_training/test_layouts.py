@@ -60,6 +60,7 @@ def test_the_shared_prompt_starts_both_texts(start, chosen, rejected):
     "row",
     [
         {"conversations": [ASKED], "chosen": CAT, "rejected": DOG},
+        {"Conversations": [ASKED | {"from": "Human"}], "chosen": CAT, "rejected": DOG},
         {"chosen": [ASKED, CAT], "rejected": [ASKED, DOG]},
         {"prompt": QUESTION, "chosen": "cat", "rejected": "dog"},
     ],

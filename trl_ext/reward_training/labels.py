@@ -12,7 +12,7 @@ from trl_ext.data.files import ROW_COLUMN
 from trl_ext.data.messages import cleaned, is_message
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError, name_rows
-from trl_ext.reward_training.layouts import Row, in_our_columns, shared_prompt
+from trl_ext.reward_training.layouts import OTHER_NAMES, Row, in_our_columns, shared_prompt
 from trl_ext.rewards.passages import document_text
 from trl_ext.rewards.sentences import split_sentences
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _PAIRS, _STEPS, _SPANS = "a preference pair", "labelled steps", "error spans"
 _KINDS = {_PAIRS: ("chosen", "rejected"), _STEPS: ("completions", "labels"), _SPANS: ("completion", "spans")}
-COLUMNS = ("prompt", "document", *(name for names in _KINDS.values() for name in names), "margin")
+COLUMNS = ("prompt", "document", *(name for names in _KINDS.values() for name in names), "margin", *OTHER_NAMES)
 
 
 class _BadRow(ValueError):

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from copy import deepcopy
 from os.path import commonprefix
 from typing import Any
 
@@ -15,6 +16,7 @@ from trl_ext.errors import UsageError, name_rows, warn_once
 
 Row = dict[str, Any]
 
+OTHER_NAMES = ("conversations", "label", "text")
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
 # Where a reply may start, the surest first: after a speaker's name, as in HH-RLHF; after a sentence; after a word.
 _PROMPT_ENDS = (r".*\n\w+:", r".*(?:[.!?:](?=\s)|[。！？\n])", r".*\S(?=\s)")
@@ -66,11 +68,15 @@ def _parsed(cell: Any) -> Any:
     return cell
 
 
+def _role(message: Row) -> str | None:
+    return _ROLES.get(str(message["role"]).strip().casefold())
+
+
 def _with_chats(row: Row) -> Row:
     """Each cell that holds messages, in JSON text or as ShareGPT writes them, as a chat."""
     for name in row.keys() & {"prompt", "chosen", "rejected", "completion"}:
-        cell = _parsed(row[name])
+        cell = deepcopy(_parsed(row[name]))  # TRL converts in place
         messages = maybe_convert_to_chatml({"prompt": cell if isinstance(cell, list) else [cell]})["prompt"]
-        if messages and all(is_message(each) and str(each["role"]) in _ROLES for each in messages):
-            row[name] = [each | {"role": _ROLES[each["role"]]} for each in messages]
+        if messages and all(is_message(each) and _role(each) for each in messages):
+            row[name] = [each | {"role": _role(each)} for each in messages]
     return row

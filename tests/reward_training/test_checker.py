@@ -83,7 +83,7 @@ def test_a_model_without_an_nli_head_is_served_as_it_was_trained(tmp_path, monke
     built, original = [], CheckerTrainer.train
     monkeypatch.setattr(CheckerTrainer, "train", lambda self: built.append(self) or original(self))
     start = encoder(tmp_path / "start") if kind == "bert" else tiny.saved(tmp_path / "start", tiny.model(kind))
-    table = [row | {"document": f"a b ran. {row['document'][:-4]} sat. c d ran."} for row in marked(40)]
+    table = [row | {"document": f"a </s> ran. {row['document'][:-4]} sat. c d ran."} for row in marked(40)]
     held_out = written(tmp_path / "held_out.jsonl", table[30:])
     result = train(tmp_path, start, table[:30], "--eval_file", held_out, "--num_train_epochs", 1, *flags)
     pairs = sentences_with_documents(read_labels(read_table(held_out), "rows"))

@@ -24,7 +24,7 @@ from trl_ext.reward_training.trainer import StepTrainer
 from trl_ext.rewards.checker import Checker, novelty
 from trl_ext.rewards.passages import passage_picker
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
-from trl_ext.rewards.text_formats import mark
+from trl_ext.rewards.text_formats import as_literal, mark
 
 CHECKER_DEFAULTS = {
     "model_name_or_path": NLI_MODEL,
@@ -81,7 +81,8 @@ class CheckerTrainer(StepTrainer):
         limit, rows = tokenizer.model_max_length, []
         passage = passage_picker(tokenizer, min(self._checker.passage_tokens, limit // 2))
         for document, sentence, label in cases:
-            inputs = dict(tokenizer(passage(document, sentence), sentence, truncation=True, max_length=limit))
+            texts = (as_literal(tokenizer, text) for text in (passage(document, sentence), sentence))
+            inputs = dict(tokenizer(*texts, truncation=True, max_length=limit))
             rows.append(inputs | {"novelty": novelty(document, sentence), "is_sound": float(label)})
             rows[-1]["length"] = len(inputs["input_ids"])
         return Dataset.from_list(rows)

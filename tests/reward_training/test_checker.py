@@ -73,7 +73,16 @@ def test_evaluate_finds_the_probabilities_that_the_run_reported(run, tmp_path):
     assert all((row["score"] > 0.5) == ("cat" in row["sentence"]) == row["is_sound"] for row in scored)
 
 
-def test_a_checker_refuses_options_of_windows(run):
+def test_a_reward_reads_a_record_in_any_form(run):
+    record, reward = {"a": {"b": "cat"}, "c": ["d", "dog"]}, EntailmentInstructor(str(run[0]), document_column="facts")
+    forms = [record, json.dumps(record), ["a b: cat", "c: d", "c: dog"], "a b: cat\n\nc: d\n\nc: dog", "a"]
+    *same, other = reward(["a"] * 5, ["a cat"] * 5, facts=forms)
+    assert same == pytest.approx([same[0]] * 4) and other != pytest.approx(same[0])
+
+
+def test_a_checker_is_read_only_as_it_was_trained(run):
+    with pytest.raises(UsageError, match="entailment:MODEL"):
+        RewardModel(str(run[0]), "entailment")
     with pytest.raises(UsageError, match="reads as it was trained"):
         EntailmentInstructor(str(run[0]), max_windows=None)
 

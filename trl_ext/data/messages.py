@@ -18,6 +18,10 @@ def is_message(message: object) -> bool:
     return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
+def is_chat(cell: object) -> bool:
+    return isinstance(cell, list) and bool(cell) and all(map(is_message, cell))
+
+
 def with_text_content(cell: Any) -> Any:
     """A chat with the parts of each message joined, since a column cannot hold both texts and lists."""
     if not (isinstance(cell, list) and all(map(is_message, cell))):

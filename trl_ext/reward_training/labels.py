@@ -9,7 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from trl_ext.data.files import ROW_COLUMN
-from trl_ext.data.messages import cleaned, is_message
+from trl_ext.data.messages import cleaned, is_chat
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError, name_rows
 from trl_ext.reward_training.layouts import OTHER_NAMES, Row, in_our_columns, shared_prompt
@@ -85,12 +85,8 @@ def _kind_of(cells: Row, kinds: list[str]) -> str:
     return filled[0] if filled else kinds[0]
 
 
-def _is_chat(cell: object) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(map(is_message, cell))
-
-
 def _prompt(cells: Row) -> Prompt:
-    return cleaned(cells["prompt"]) if _is_chat(cells.get("prompt")) else _text(cells, "prompt")
+    return cleaned(cells["prompt"]) if is_chat(cells.get("prompt")) else _text(cells, "prompt")
 
 
 def _context(cells: Row) -> Row:
@@ -112,12 +108,12 @@ def _text(cells: Row, column: str) -> str:
 
 def _reply(cells: Row, column: str) -> tuple[Prompt, str]:
     """A reply that is a whole chat brings its own prompt, as in UltraFeedback."""
-    if not _is_chat(cells[column]):
+    if not is_chat(cells[column]):
         return _prompt(cells), _text(cells, column)
     *before, last = cleaned(cells[column])
     if last["role"] != "assistant" or "tool_calls" in last:
         raise _BadRow(f'"{column}" does not end in the words of the assistant. End it with the reply that was judged.')
-    if before and not _is_chat(cells.get("prompt")):
+    if before and not is_chat(cells.get("prompt")):
         return before, last["content"]
     prompt = _prompt(cells)
     if isinstance(prompt, str):
@@ -139,7 +135,7 @@ def _list(cells: Row, column: str) -> list[Any]:
 
 
 def _prompt_and_replies(cells: Row) -> tuple[Prompt, str, str]:
-    if "prompt" in cells or _is_chat(cells["chosen"]):
+    if "prompt" in cells or is_chat(cells["chosen"]):
         (prompt, chosen), (other_prompt, rejected) = _reply(cells, "chosen"), _reply(cells, "rejected")
         if prompt != other_prompt:
             raise _BadRow('"chosen" and "rejected" differ before their last message. Compare two replies to one chat.')

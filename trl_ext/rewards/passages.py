@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from trl_ext.data.messages import is_message
+from trl_ext.data.messages import is_chat
 from trl_ext.data.prompts import prompt_text
 from trl_ext.data.tokens import token_starts
 from trl_ext.rewards.sentences import split_sentences, split_words
@@ -23,7 +23,7 @@ def document_text(cell: Any) -> str:
         with suppress(ValueError, RecursionError):
             return document_text(json.loads(cell, parse_float=str)) or cell
     if isinstance(cell, list):
-        return prompt_text(cell) if cell and all(map(is_message, cell)) else "\n\n".join(map(document_text, cell))
+        return prompt_text(cell) if is_chat(cell) else "\n\n".join(map(document_text, cell))
     if isinstance(cell, dict):
         return "\n\n".join(_fields(cell, ()))
     return "" if cell is None else str(cell)

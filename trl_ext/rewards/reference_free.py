@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel, PreTrainedTokenizerBase
 
-from trl_ext.data.prompts import Prompt, PromptEncoder
+from trl_ext.data.prompts import Prompt, PromptEncoder, prompt_text
 from trl_ext.errors import UsageError
 from trl_ext.generation.readers import open_reader
 from trl_ext.generation.sampling import left_pad
@@ -44,8 +44,7 @@ class ModelInstructor(Instructor):
         """How good each sentence is, from 0 to 1, for the document beside it."""
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        cells = get_documents(prompts, columns, self.document_column, self)
-        documents = [cell if isinstance(cell, str) else document_text(cell) for cell in cells]
+        documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         questions = [
             [
                 (document, sentence.strip()) if is_payable else None

@@ -10,12 +10,19 @@ from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError, warn_once
 from trl_ext.generation.texts import Completion
 from trl_ext.rewards.scoring_models import Classifier
-from trl_ext.rewards.text_formats import MAKERS, TextEncoder, find_maker
+from trl_ext.rewards.text_formats import MAKERS, TextEncoder, find_maker, read_mark
 from trl_ext.rewards.texts import completion_text
 
 
 class _TextClassifier(Classifier):
     is_from_openrlhf = False
+
+    def _check_use(self) -> None:
+        if "checker" in read_mark(self.tokenizer):
+            raise UsageError(
+                f"{self.name} checks sentences against a document. Use EntailmentInstructor(model), or "
+                "entailment:MODEL on the command line."
+            )
 
     def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
         """OpenRLHF reads the end token even where it also pads, and transformers then reads the one before it."""

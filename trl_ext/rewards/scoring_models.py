@@ -119,6 +119,7 @@ class Classifier(ScoringModel):
             inner = model.get_base_model() if isinstance(model, PeftModel) else model
             self._check_head(type(inner).__name__, head_of(type(inner).__name__))
         super().__init__(model, self._load, tokenizer, max_length, batch_size, **init_kwargs)
+        self._check_use()
         labels = [str(name) for _, name in sorted(self.model.config.id2label.items())]
         indices = {str(index): index for index in range(len(labels))}
         indices |= {name.casefold(): index for index, name in enumerate(labels)}
@@ -163,6 +164,9 @@ class Classifier(ScoringModel):
                 f'"{name}" is a {own_class}, which needs the code that comes with it. If you trust that code, set '
                 "trust_remote_code (--trust_remote_code)."
             )
+
+    def _check_use(self) -> None:
+        """Refuse a model that was trained to read other texts than this class writes."""
 
     def _check_head(self, name: str, head: str | None) -> None:
         """BERT's two heads have the same weights by name, so either would load as the other without a word."""

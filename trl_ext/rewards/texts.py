@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trl_ext.data.messages import is_chat
 from trl_ext.data.prompts import Prompt, whole_text
 from trl_ext.errors import RewardError
 from trl_ext.generation.texts import Completion
+from trl_ext.rewards.passages import document_text
 
 RewardFunction = Callable[..., Any]
 
@@ -33,9 +35,9 @@ def get_column(columns: dict[str, Any], name: str, reader: object, option: str) 
 
 
 def get_documents(prompts: list[Prompt], columns: dict[str, Any], column: str | None, owner: object) -> list[Prompt]:
-    """The cells of `column`, or without one the prompts."""
+    """The cells of `column`, or without one the prompts. A record or a list of passages becomes text."""
     cells = prompts if column in (None, "prompt") else get_column(columns, str(column), owner, "document_column")
-    return [cell or "" for cell in cells]
+    return [cell if isinstance(cell, str) or is_chat(cell) else document_text(cell) for cell in cells]
 
 
 def get_sources(

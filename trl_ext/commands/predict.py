@@ -31,7 +31,6 @@ from trl_ext.generation.episodes import Row
 from trl_ext.options.fields import check_options, option
 from trl_ext.rewards import EntailmentInstructor, split_sentences
 from trl_ext.rewards.passages import document_text
-from trl_ext.rewards.reference_free import NLI_MODEL
 from trl_ext.rewards.sentences import split_words
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts import trained
@@ -74,10 +73,8 @@ class PredictOptions:
     )
     faithfulness_model: str | None = option(
         None,
-        f"Mark the sentences that this checker or NLI model (alone, {NLI_MODEL}) finds unsupported: as "
-        'spans in a column "unsupported", or in text as [[this]].',
-        nargs="?",
-        const=NLI_MODEL,
+        "A checker from `trl-ext reward`. The sentences that it finds unsupported are marked: as spans in a column "
+        '"unsupported", or in text as [[this]].',
     )
     min_support: float = option(0.5, "A sentence that scores less is marked.", low=0, high=1)
     use_chat_template: bool | None = DataOptions.__dataclass_fields__["use_chat_template"]  # type: ignore[assignment]

@@ -97,7 +97,7 @@ class ClassifierInstructor(ModelInstructor):
 
 
 class EntailmentInstructor(ModelInstructor):
-    """Rewards each sentence with the probability that the document supports it.
+    """Rewards each sentence with how well the document supports it, from 0 to 1.
 
     Natural language inference (NLI) models are trained on short premises, so one reads windows of neighbouring
     sentences, as in Laban et al. (2022), "SummaC: Re-Visiting NLI-based Models for Inconsistency Detection in

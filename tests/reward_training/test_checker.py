@@ -199,3 +199,23 @@ def test_an_exported_adapter_scores_as_in_its_run(tmp_path, kind, reward):
     assert reward(str(exported))(*texts) == pytest.approx(reward(str(tmp_path / "reward"))(*texts), abs=1e-5)
     call(EVALUATE, "--model_name_or_path", exported, "--eval_file", held_out, "--output_dir", tmp_path / "scored")
     assert report(tmp_path / "scored")["after"] == pytest.approx(result["after"], abs=0.02)
+
+
+def test_a_few_rows_cannot_fit_the_model_away():
+    log_odds = np.linspace(-4, 4, 24)
+    assert fit_calibration(Checker(0), log_odds, np.zeros(24), np.arange(24) % 6 > 0).slope > 0.2
+
+
+def test_a_record_in_a_file_gets_no_keys_from_other_rows(tmp_path):
+    documents = [{"name": "Rio", "price": 3}, {"name": "Uno", "seating": True, "price": 2.5}, "plain text"]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"document": each}) + "\n" for each in documents))
+    read = read_table(tmp_path / "rows.jsonl")["document"]
+    assert [document_text(each) for each in read] == [document_text(each) for each in documents]
+
+
+def test_held_out_rows_of_one_class_cannot_calibrate(tmp_path):
+    table = [{"document": f"a {number}", "completions": ["b"], "labels": [True]} for number in range(40)]
+    table[0]["labels"] = [False]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in table))
+    with pytest.raises(UsageError, match="Once rows are held out, every step of"):
+        LabelData(train_file=str(tmp_path / "rows.jsonl")).load(has_chat_template=False)

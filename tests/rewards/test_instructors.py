@@ -132,3 +132,8 @@ def test_rouge_instructor_trains_stock_grpo(tmp_path):
     run.train()
     rewards = tiny.logged(run, "rewards/RougeInstructor/mean")
     assert rewards[-1] > rewards[0] + 0.1
+
+
+def test_a_reference_may_be_a_chats_reply_or_missing_as_in_pandas():
+    references = [[{"role": "assistant", "content": "the dog ran"}], float("nan")]
+    assert RougeInstructor()(["a", "b"], ["the dog ran"] * 2, summary=references) == [pytest.approx(1), None]

@@ -105,7 +105,7 @@ class Columns:
         for name, column in self._columns.items():
             try:
                 name.encode()  # a key, too, may hold half of a character
-                arrays[name] = column.convert([row.cells.get(name) for row in rows])
+                arrays[name] = column.convert([_cell(row, name) for row in rows])
             except _UNFIT as error:
                 raise self._misfit(name, rows, error) from error
         return pa.record_batch(arrays)
@@ -115,7 +115,7 @@ class Columns:
             try:
                 if name in row.cells:
                     name.encode()
-                self._columns[name].convert([row.cells.get(name)])
+                self._columns[name].convert([_cell(row, name)])
             except _UNFIT as its_error:
                 error = its_error
                 break
@@ -152,6 +152,12 @@ class _Column:
             schemas = [pa.schema({"cell": kind}) for kind in (self._type, array.type)]
             self._type = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
         return array if array.type == self._type else pa.array(cells, self._type)
+
+
+def _cell(row: Row, name: str) -> Any:
+    """A document that is a record stays JSON. Arrow would give it the keys of all other rows, as if it had them."""
+    cell = row.cells.get(name)
+    return json.dumps(cell, ensure_ascii=False) if isinstance(cell, dict) and name.casefold() == "document" else cell
 
 
 def _is_gap(cell: Any) -> bool:

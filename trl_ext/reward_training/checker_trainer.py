@@ -35,7 +35,7 @@ CHECKER_DEFAULTS = {
     "eval_steps": 0.5,
 }
 _SOUND_PER_FLAWED = 3
-_SPREADS = (1.0, 0.2, 2.0)  # of the prior on the slope, the cost of novelty and the bias
+_SPREADS = (0.5, 0.2, 2.0)  # of the prior on the slope's logarithm, the cost of novelty and the bias
 _SUPPORTED = "entailment"
 
 
@@ -125,11 +125,12 @@ class CheckerTrainer(StepTrainer):
 
 def fit_calibration(checker: Checker, log_odds: Floats, novelties: Floats, is_sound: Sequence[bool]) -> Checker:
     """Platt scaling, with novelty as a second input. On few rows, a prior keeps the numbers near their defaults."""
-    signs, prior = np.where(is_sound, 1, -1), np.array([Checker.slope, Checker.novelty_cost, Checker.bias])
+    signs, prior = np.where(is_sound, 1, -1), np.array([np.log(Checker.slope), Checker.novelty_cost, Checker.bias])
     inputs = np.stack([log_odds, -novelties, np.ones(len(signs))], axis=1)
 
     def loss(point: Floats) -> float:
-        return float(np.logaddexp(0, -signs * (inputs @ point)).sum() + np.square((point - prior) / _SPREADS).sum() / 2)
+        margins = signs * (inputs @ [np.exp(point[0]), *point[1:]])
+        return float(np.logaddexp(0, -margins).sum() + np.square((point - prior) / _SPREADS).sum() / 2)
 
-    slope, cost, bias = minimize(loss, prior, bounds=[(0.01, None), (0, None), (None, None)]).x.tolist()
-    return replace(checker, slope=slope, novelty_cost=cost, bias=bias)
+    log_slope, cost, bias = minimize(loss, prior, bounds=[(-10, 10), (0, None), (None, None)]).x.tolist()
+    return replace(checker, slope=float(np.exp(log_slope)), novelty_cost=cost, bias=bias)

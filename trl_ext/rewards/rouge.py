@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from itertools import accumulate, chain
 from typing import Any
 
+from trl_ext.data.messages import is_chat
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
 from trl_ext.rewards.growing_rouge import Words, rouge_l, rouge_lsum, rouge_n
@@ -36,7 +37,10 @@ def _stems(text: str) -> list[str]:
 def as_references(cell: Any) -> list[str]:
     """A reference column's cell, which may hold one text, several or none."""
     cells = cell if isinstance(cell, list | tuple) else [cell]
-    return [str(text) for text in cells if text is not None and str(text).strip()]
+    if is_chat(cells):
+        cells = [cells[-1].get("content")]
+    texts = (str(text) for text in cells if text is not None and text == text)  # pandas has NaN for an empty cell
+    return [text for text in texts if text.strip()]
 
 
 def rouge_f1(text: str, references: Sequence[str], variant: str) -> float:

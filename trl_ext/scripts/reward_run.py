@@ -31,7 +31,8 @@ class LabelData(DataOptions):
     def load(self, has_chat_template: bool) -> Splits:
         self.was_split_by_row = False  # labels never were
         splits = self._load(COLUMNS, marked_summaries, partial(self._prepare, has_chat_template))
-        if found := only_class(splits.train):
+        is_calibrated = trainer_class(splits.train) is CheckerTrainer  # on the held-out rows
+        if found := only_class(splits.train) or (is_calibrated and only_class(splits.eval)):
             raise UsageError(f"Once rows are held out, {found}. Label more rows, or pass --eval_file.")
         for name, table in (("validation", splits.eval), ("test", splits.test)):
             if table is not None and trainer_class(table) is not trainer_class(splits.train):

@@ -18,7 +18,7 @@ from trl_ext.evaluation.report import Table
 from trl_ext.slateq import read_logs
 from trl_ext.slateq.evaluation.off_policy import has_too_little_data, off_policy_metrics
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
-from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.logs.slate_logs import PaddedLogs, SlateLogs
 
 ITEMS, CLICK_RATE, TRIALS = 34, 0.004, 100
 SEEN = np.array([1.2, 1.0, 0.8])
@@ -40,7 +40,7 @@ class Site:
         table = {"item_id": items, "position": positions, "click": clicks, "propensity": self.policy[items]}
         return read_logs(Dataset.from_dict(table), Dataset.from_dict({"item_id": range(ITEMS)}), all_candidates=True)
 
-    def redraw(self, logs: SlateLogs) -> SlateLogs:
+    def redraw(self, logs: PaddedLogs) -> PaddedLogs:
         """New items and clicks at the same positions, which is quicker than reading new logs."""
         shown = logs.slate >= 0
         items = self._random.choice(ITEMS, shown.shape, p=self.policy)
@@ -60,13 +60,13 @@ def coverage(skew: float, sizes: tuple[int, ...]) -> list[list[object]]:
     lines: list[list[object]] = []
     for size in sizes:
         logs, counts = site.read(size), defaultdict[str, int](int)
-        share = (logs.slate >= 0).mean(0)
+        share = (logs.slate[:] >= 0).mean(0)
         truths = {"item_": own @ share, "random_item_": site.rates.mean() * SEEN @ share}
         scored = ScoredLogs(ranker, logs, ranker.baselines, 1024)  # what it says is the same in every trial
         scores = scored.served(ranker.serving)
         slates = scored.slates(ranker.serving, scores)
         for _ in range(TRIALS):
-            metrics = off_policy_metrics(site.redraw(logs), scores, slates, ranker.config.reward_scale)
+            metrics = off_policy_metrics(site.redraw(scored.logs), scores, slates, ranker.config.reward_scale)
             for policy, truth in truths.items():
                 for name in (f"{policy}snips_reward", f"{policy}dr_reward"):
                     counts[name] += int(metrics[f"{name}_low"] <= truth <= metrics[f"{name}_high"])

@@ -24,7 +24,8 @@ from trl_ext.slateq.evaluation.measures import evaluate_on_logs
 from trl_ext.slateq.evaluation.reports import report_on_logs
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.logs.cells import parse_columns
-from trl_ext.slateq.logs.reading import SlateLogs, read_logs
+from trl_ext.slateq.logs.reading import read_logs
+from trl_ext.slateq.logs.slate_logs import SlateLogs
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def main() -> None:
     for each in (logs, *training):
         ranker.check_inputs(each.observation)
         ranker.warn_of_missing_ids(each.observation, each.source)
+        if ranker.config.time_scales:  # as in service, each slate knows of those before it
+            ranker.history = ranker.history.merged(each.history())
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
     baselines = fit_baselines(ranker, training[0], batch_size) if training else ranker.baselines

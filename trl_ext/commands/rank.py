@@ -15,13 +15,14 @@ from trl_ext.options.fields import check_options, option
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
-from trl_ext.slateq.logs.reading import check_widths, open_tables
+from trl_ext.slateq.logs.reading import check_widths, open_tables, read_logs
 from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
 from trl_ext.slateq.model.observations import to_observation
 from trl_ext.slateq.model.ranker import Ranker, replies_of
 from trl_ext.slateq.slates import METHODS
 
 _OUTPUT_VERSION = 1
+_OF_OUTCOMES = ("slate", "clicks", "clicked", "reward", "rewards", "item_id", "position", "click", "session_id", "step")
 
 
 @dataclass
@@ -34,6 +35,7 @@ class RankOptions:
     slate_size: int | None = option(None, "Items in each slate. By default, all of a row's candidates.", low=1)
     slate_optimizer: str | None = option(None, "By default, the one that it was trained with.", choices=METHODS)
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
+    history_file: str | None = option(None, "Newer logs, with times. A request sees the rows before its own time.")
     log_columns: list[str] = field(
         default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS. By default, the run's."}
     )
@@ -107,11 +109,15 @@ def main() -> None:
     # The run's names apply as far as this file has them: it has no clicks, for one.
     of_the_run = {} if options.log_columns else parse_columns(report_of(name).get("config", {}).get("log_columns", ()))
     columns = of_the_run or parse_columns(options.log_columns)
-    rows, catalogue = open_tables(options.input_file, options.items_file, columns, optional=of_the_run)
+    optional = {*of_the_run, *(_OF_OUTCOMES if options.history_file else ())}
+    rows, catalogue = open_tables(options.input_file, options.items_file, columns, optional=optional)
     requests = list(_read_requests(rows, catalogue, options.slate_size))
     check_widths(rows, [(request.number, request.inputs) for request in requests])
     with redirect_stdout(sys.stderr):
         ranker = Ranker.from_pretrained(name)
+    if options.history_file:
+        of_history = {name: own for name, own in columns.items() if name in (*_OF_OUTCOMES, "time", "user_id")}
+        ranker.observe(read_logs(options.history_file, columns=of_history))
     ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))
     ranker.warn_of_missing_ids(requests[0].inputs, rows.source)
     if not options.use_cpu and torch.accelerator.is_available():

@@ -16,7 +16,8 @@ from trl_ext.slateq.checks import holds_sessions_out
 from trl_ext.slateq.config import EVAL_ENV_OPTIONS, LOG_OPTIONS, ONLINE_OPTIONS, TEXT_OPTIONS, SlateQConfig
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.logs.cells import columns_to_find, parse_columns
-from trl_ext.slateq.logs.reading import HELD_OUT_SHARE, SlateLogs, read_logs
+from trl_ext.slateq.logs.reading import read_logs
+from trl_ext.slateq.logs.slate_logs import HELD_OUT_SHARE, SlateLogs
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class SlateData:
     train_file: str | None = option(None, f"Click logs, with a row for each slate or impression: {FILE_FORMS}.")
     dataset_name: str | None = option(None, 'Logs on the Hub, instead of train_file: "train", and any "validation".')
     dataset_config: str | None = option(None, "The data set's configuration.")
-    eval_file: str | None = option(None, "Held-out logs. Without them, a tenth of the sessions is held out.")
+    eval_file: str | None = option(None, "Held-out logs. Without them, the latest sessions are held out.")
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
     log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
     all_candidates: bool = option(False, "Any item could have been shown: those of items_file, or all in the logs.")
@@ -78,7 +79,7 @@ class SlateData:
             return logs, read(held_out)
         if holds_sessions_out(args, logs):
             return logs, None
-        logger.info("No --eval_file was given, so a tenth of the sessions is held out.")
+        logger.info("No --eval_file was given, so the last tenth of the logs is held out.")
         return logs.split(HELD_OUT_SHARE)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from accelerate import Accelerator, DistributedType
 
 from trl_ext.errors import UsageError
@@ -18,7 +19,7 @@ from trl_ext.slateq.config import (
     SlateQConfig,
 )
 from trl_ext.slateq.envs.environments import Users
-from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.logs.slate_logs import SlateLogs
 from trl_ext.slateq.model.observations import Observation, select_rows
 from trl_ext.slateq.model.ranker import VOCABULARY_FILE, Ranker, read_vocabularies
 from trl_ext.slateq.model.ranker_config import RankerConfig
@@ -29,7 +30,7 @@ _FEWEST_SESSIONS, _FEWEST_IMPRESSIONS = 20, 300
 _SHAPE = (
     *("feature_sizes", "vocabulary_sizes", "text_inputs", "hidden_size", "head_layers", "num_positions", "lora"),
     *("reward_scale", "user_gain", "null_value", "choice_model", "learns_choice", "freeze_backbone", "pooling"),
-    "cross_encoder",
+    *("cross_encoder", "time_scales"),
 )
 
 
@@ -61,6 +62,8 @@ def check_arguments(
     if isinstance(model, Ranker):
         if model.config.replies:
             raise UsageError("This ranker chooses among a model's samples, and has no clicks. Use RerankTrainer.")
+        if model.config.time_scales and (env is not None or eval_env is not None):
+            raise UsageError("This ranker reads a history of timed logs, which an environment lacks. Train it on logs.")
         if any(given is not None for given in (choice_fn, tokenizer, lora)):
             raise UsageError("A Ranker brings its own choice_fn, processing_class and peft_config. Leave them out.")
         differing = [name for name in NETWORK_OPTIONS if getattr(model.config, name, None) != getattr(args, name)]
@@ -106,12 +109,13 @@ def check_data(
 
 def holds_sessions_out(args: SlateQConfig, logs: SlateLogs) -> bool:
     """Whether a trainer that is given no held-out logs takes some from `logs`."""
-    is_enough = len(set(logs.session)) >= _FEWEST_SESSIONS and (logs.slate >= 0).sum() >= _FEWEST_IMPRESSIONS
+    is_enough = len(set(logs.session)) >= _FEWEST_SESSIONS and len(logs.impressions[0]) >= _FEWEST_IMPRESSIONS
     return args.serve != "value" and bool(is_enough)
 
 
 def warn_of_equal_slates(logs: SlateLogs) -> None:
-    if logs.clicks.any(1).all() and (logs.reward == logs.reward[0]).all() and (logs.next_row < 0).all():
+    has_click = np.bincount(logs.impressions[0], logs.clicks.at(*logs.impressions)) > 0
+    if has_click.all() and (logs.reward == logs.reward[0]).all() and (logs.next_row < 0).all():
         logger.warning(
             "%s: every slate has a click, the same reward and no slate after it, so all slates are worth the same, and "
             "the order by value will be arbitrary. Leave serve at auto, or add the slates that got no click.",

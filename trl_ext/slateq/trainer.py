@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
 from peft import LoraConfig
@@ -19,10 +20,11 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.report import Report
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.options.defaults import intervals
-from trl_ext.runs.resuming import resolve_defaults
+from trl_ext.options.fields import overridden
+from trl_ext.runs.resuming import began_with, resolve_defaults
 from trl_ext.slateq import checks
 from trl_ext.slateq.config import SlateQConfig
-from trl_ext.slateq.defaults import log_defaults, simulator_defaults
+from trl_ext.slateq.defaults import defaults_of_the_logs, log_defaults, simulator_defaults
 from trl_ext.slateq.envs.environments import Environment, Users
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.evaluation.baselines import fit_baselines
@@ -34,14 +36,18 @@ from trl_ext.slateq.learning.learner import Learner
 from trl_ext.slateq.learning.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
 from trl_ext.slateq.learning.state_file import read_state, write_state
 from trl_ext.slateq.logs.cells import Table
-from trl_ext.slateq.logs.reading import HELD_OUT_SHARE, SlateLogs, read_logs
+from trl_ext.slateq.logs.reading import as_logs
+from trl_ext.slateq.logs.slate_logs import HELD_OUT_SHARE, SlateLogs
 from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_users
 from trl_ext.slateq.model.choice import ChoiceFunction
+from trl_ext.slateq.model.history import History
 from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.model.serving import Serving
 from trl_ext.training.judged import JudgedTrainer
 
 logger = logging.getLogger(__name__)
+
+_MOST_HELD_OUT = 20_000  # slates
 
 
 class SlateQTrainer(JudgedTrainer):
@@ -60,8 +66,8 @@ class SlateQTrainer(JudgedTrainer):
         eval_env: The same, for evaluation. That resets its users, so it must be another object than `env`. If None, a
             function in `env` serves for both.
         train_dataset: Logs, as a path, a `datasets.Dataset` or the result of `read_logs`.
-        eval_dataset: Held-out logs, in the same forms. They decide what the ranker serves. If None, a tenth of the
-            sessions of `train_dataset` is held out, unless those are very few.
+        eval_dataset: Held-out logs, in the same forms. They decide what the ranker serves. If None, the latest
+            fifth of `train_dataset` is held out, unless it is very small: half to decide, and the later half to report.
         choice_fn: A known choice model, in place of a learned one. It gets an observation, and returns the scores of
             the candidates `(batch, candidates)` and of no click `(batch,)`.
         processing_class: The text model's tokenizer. If None, it is loaded from the model's id or folder.
@@ -98,13 +104,20 @@ class SlateQTrainer(JudgedTrainer):
             )
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
         logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
-        self._unsplit_logs = None
+        history, time_scales = _history_of(logs, model)
+        if logs is not None and time_scales:
+            logs = logs.with_history(history, time_scales)
+        if eval_logs is not None and time_scales and "time" in eval_logs.observation:
+            history = history.merged(eval_logs.history())
+        self._unsplit_logs, self._deciding_logs = None, eval_logs
         if logs is not None and eval_logs is None and checks.holds_sessions_out(args, logs):
-            logger.info("No held-out logs were given, so a tenth of the sessions is held out.")
-            self._unsplit_logs, (logs, eval_logs) = logs, logs.split(HELD_OUT_SHARE)
+            self._unsplit_logs, (logs, self._deciding_logs, eval_logs) = logs, _hold_out(logs)
         if logs is not None:
             evaluates = eval_logs is not None and not args.load_best_model_at_end
             args = resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
+            began = began_with(args.resume_from_checkpoint, Path(args.output_dir))
+            of_the_logs = defaults_of_the_logs(len(logs), len(set(logs.session)))
+            args.choose(**{name: began.get(name, value) for name, value in of_the_logs.items() if name in args.chosen})
         self._eval_env = eval_env = env if eval_env is None and callable(env) else eval_env
         self.main_metric = "ndcg" if eval_env is None else "mean_return"
         self._users = None if env is None else Users(env, args.num_envs)
@@ -112,13 +125,14 @@ class SlateQTrainer(JudgedTrainer):
         if logs is not None:
             if args.serve == "value":
                 checks.warn_of_equal_slates(logs)
-            sample = sample_logs(logs, args)
+            sample = sample_logs(logs, args, time_scales)
         else:
             assert self._users is not None
             sample = sample_users(self._users, args)
         is_new = not isinstance(model, Ranker)
         if not isinstance(model, Ranker):
             model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
+        model.history = history
         checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
         self._ranker: Ranker = model
         self._eval_logs = eval_logs
@@ -145,9 +159,13 @@ class SlateQTrainer(JudgedTrainer):
 
     def _scored(self, logs: SlateLogs) -> ScoredLogs:
         # A ranker that was trained here has baselines of all sessions, which have seen those that were held out.
-        is_own = logs is self._eval_logs and self._ranker.baselines is self._final_baselines
-        baselines = self._baselines if is_own else self._ranker.baselines
-        return ScoredLogs(self._ranker, logs, baselines, self.args.per_device_eval_batch_size)
+        is_held_out = logs is self._eval_logs or logs is self._deciding_logs
+        ranker, history = self._ranker, self._ranker.history
+        baselines = self._baselines if is_held_out and ranker.baselines is self._final_baselines else ranker.baselines
+        if not is_held_out and ranker.config.time_scales and "time" in logs.observation:
+            history = history.merged(logs.history())
+        with overridden(ranker, history=history):
+            return ScoredLogs(ranker, logs, baselines, self.args.per_device_eval_batch_size)
 
     def _fit_baselines(self) -> None:
         """Once held-out sessions have chosen a baseline, it is served as fitted on them too."""
@@ -178,7 +196,7 @@ class SlateQTrainer(JudgedTrainer):
         serving = Serving(reasons=["Both heads are served as they are, since serve=value."])
         if args.serve != "value":
             is_held_out = self._eval_logs is not None
-            scored = self._scored(self._eval_logs or self.train_dataset)
+            scored = self._scored(self._deciding_logs or self.train_dataset)
             serving = select_serving(scored, is_held_out, tries_value=args.serve == "auto")
         ranker.config.serving = asdict(serving)
 
@@ -295,6 +313,10 @@ class SlateQTrainer(JudgedTrainer):
             )
             report = report_on_users(kept.metrics, baselines, before, f"{args.eval_episodes} fresh users, step {step}")
         report.figures |= {"before": start.metrics} if start else {}
+        if rows is self._deciding_logs and args.serve != "value":
+            report.shown.append(
+                "These logs also decided what is served. For an unbiased figure, evaluate on later ones."
+            )
         report.reasons += [f"It was the best of {tries} on these data, which flatters it."] * (tries > 1)
         return report
 
@@ -318,17 +340,27 @@ class SlateQTrainer(JudgedTrainer):
 
     def _check_resumable(self, checkpoint: Path) -> None:
         logs, path = self._unsplit_logs, checkpoint / "slateq_state_0.npz"
-        if logs is not None and path.exists() and read_state(path)["source"]["layout"]["rows"] == len(logs):
-            self._go_on_with_all_sessions(checkpoint, logs)
+        if logs is not None and path.exists():
+            rows = read_state(path)["source"]["layout"]["rows"]
+            if rows == len(logs):
+                self._go_on_with(checkpoint, logs, None)
+            elif rows != len(self.train_dataset) and rows == len((parts := _split_at_random(logs))[0]):
+                self._go_on_with(checkpoint, *parts)
         checks.check_same_network(self._ranker, checkpoint)
         super()._check_resumable(checkpoint)
 
-    def _go_on_with_all_sessions(self, checkpoint: Path, logs: SlateLogs) -> None:
-        """Release 0.1.0 held none out, and its network has the ids and scales of them all."""
-        logger.warning("%s was trained on all sessions, so it goes on with all, and serves by value.", checkpoint)
+    def _go_on_with(self, checkpoint: Path, logs: SlateLogs, held_out: SlateLogs | None) -> None:
+        """Release 0.1.0 held no session out, and 0.2.0 a random tenth. The network has the ids of the rest."""
         ranker = Ranker.from_pretrained(checkpoint, choice_fn=self._ranker.choice_fn).to(self._ranker.device)
         self.model = self.model_wrapped = self._ranker = ranker
-        self.args.serve, self.train_dataset, self._unsplit_logs = "value", logs, None
+        self.train_dataset = logs
+        if held_out is None:
+            logger.warning("%s was trained on all sessions, so it goes on with all, and serves by value.", checkpoint)
+            self.args.serve, self._unsplit_logs = "value", None
+        else:
+            logger.warning("%s held sessions out at random, and goes on so, which flatters its report.", checkpoint)
+            self.eval_dataset = self._eval_logs = self._deciding_logs = held_out
+            self._untrained_similarity = None
         self._source = self._new_source()
         self._fit_baselines()
 
@@ -353,4 +385,27 @@ class SlateQTrainer(JudgedTrainer):
 
 
 def _as_logs(dataset: Table | SlateLogs | None) -> SlateLogs | None:
-    return dataset if dataset is None or isinstance(dataset, SlateLogs) else read_logs(dataset)
+    return None if dataset is None else as_logs(dataset)
+
+
+def _history_of(logs: SlateLogs | None, model: object) -> tuple[History, list[float]]:
+    """With the lengths of its windows, of which a ranker that keeps no history has none."""
+    if isinstance(model, Ranker):
+        scales = model.config.time_scales
+        return model.history.merged(logs.history()) if logs and scales else model.history, scales
+    history = logs.history() if logs and "time" in logs.observation else None
+    return (history, scales) if history and (scales := history.time_scales()) else (History.empty(), [])
+
+
+def _hold_out(logs: SlateLogs) -> tuple[SlateLogs, SlateLogs, SlateLogs]:
+    """Logs to train on, later ones to decide what is served, and the latest to report on."""
+    earlier, later = logs.split(min(2 * HELD_OUT_SHARE, _MOST_HELD_OUT / len(logs)))
+    order = "time" if "time" in logs.observation else 'the order of the file, since it has no "time"'
+    logger.info("No held-out logs were given, so the last %d slates are held out, by %s.", len(later), order)
+    return earlier, *later.split(0.5)
+
+
+def _split_at_random(logs: SlateLogs) -> tuple[SlateLogs, SlateLogs]:
+    sessions = np.random.default_rng(0).permutation(np.unique(logs.session))
+    is_held_out = np.isin(logs.session, sessions[: round(HELD_OUT_SHARE * len(sessions))])
+    return logs.keep(np.flatnonzero(~is_held_out)), logs.keep(np.flatnonzero(is_held_out))

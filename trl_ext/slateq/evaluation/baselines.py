@@ -1,28 +1,51 @@
 """Fitting the simple click models: of positions alone, and of positions and one kind of signal."""
 
 import numpy as np
-import torch
 from scipy.optimize import minimize
-from scipy.special import logsumexp
 
-from trl_ext.slateq.learning.losses import outcome_shares
-from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.logs.slate_logs import SlateLogs
 from trl_ext.slateq.model.baselines import PRIOR_CLICKS, Baselines, ClickModel, click_signal, digest
-from trl_ext.slateq.model.observations import select_items, select_rows
+from trl_ext.slateq.model.history import RECENT_RATE
+from trl_ext.slateq.model.observations import number_names, select_items, select_rows
 from trl_ext.slateq.model.ranker import Ranker
+from trl_ext.slateq.model.trees import grow_trees
 
+_MOST_IMPRESSIONS = 1_000_000  # the latest, to fit slopes and trees on; clicks are counted on all
 _ROUNDS = 200
 _LEAST_SLOPE = 0.01  # a lone signal keeps its direction, so that its order is the one that its name promises
 
 
-def click_shares(logs: SlateLogs) -> np.ndarray:
-    return outcome_shares(torch.from_numpy(logs.clicks)).double().numpy()
+class _Choices:
+    """The logit model on the impressions of some logs, against a no-click weight of 1."""
+
+    def __init__(self, logs: SlateLogs) -> None:
+        self.row, self.position = logs.impressions
+        clicks = logs.clicks.at(*logs.impressions)
+        self.shares = clicks / np.bincount(self.row, clicks).clip(min=1)[self.row]
+        self.width, self._starts = logs.slate.shape[1], self.row.searchsorted(np.arange(len(logs)))
+
+    def log_totals(self, logits: np.ndarray) -> np.ndarray:
+        """Of each row's weights."""
+        largest = np.maximum.reduceat(logits, self._starts).clip(min=0)
+        return np.asarray(
+            largest + np.log(np.bincount(self.row, np.exp(logits - largest[self.row])) + np.exp(-largest))
+        )
+
+    def chances(self, logits: np.ndarray) -> np.ndarray:
+        return np.asarray(np.exp(logits - self.log_totals(logits)[self.row]))
 
 
 def fit_position_weights(logs: SlateLogs) -> np.ndarray:
     """The most likely weight of each position against a no-click weight of 1, with half a click of smoothing."""
-    patterns, counts = np.unique(logs.slate >= 0, axis=0, return_counts=True)
-    outcomes = click_shares(logs).sum(0) + PRIOR_CLICKS / 2
+    choices = _Choices(logs)
+    shown = np.zeros(logs.slate.shape, bool)
+    shown[logs.impressions] = True
+    patterns, counts = np.unique(np.packbits(shown, 1), axis=0, return_counts=True)
+    patterns, clicks = (
+        np.unpackbits(patterns, 1, choices.width),
+        np.bincount(choices.position, choices.shares, choices.width),
+    )
+    outcomes = np.append(clicks, len(logs) - clicks.sum()) + PRIOR_CLICKS / 2
     offered = np.column_stack([patterns, np.ones(len(patterns))])
     offered, counts = np.vstack([offered, np.ones(len(outcomes))]), np.append(counts, len(outcomes) * PRIOR_CLICKS / 2)
     weights = outcomes
@@ -33,59 +56,94 @@ def fit_position_weights(logs: SlateLogs) -> np.ndarray:
 
 def fit_baselines(ranker: Ranker, logs: SlateLogs, batch_size: int) -> Baselines:
     """Those that the ranker's inputs allow. They have position bias if it has."""
-    seen, shown = select_items(logs.observation, logs.slate), logs.slate >= 0
+    choices = _Choices(logs)
     if logs.has_positions:
         positions = fit_position_weights(logs)
     else:
-        positions = np.full(shown.shape[1], np.exp(_fit(np.zeros((shown.sum(), 1)), logs, None, False).intercept))
-    weights = positions * shown
-    chances = weights / (1 + weights.sum(1, keepdims=True))
-    of_impressions = np.stack([click_shares(logs)[:, :-1][shown], chances[shown]])
-
-    ids, item = np.unique(seen["item_ids"][shown], return_inverse=True)
+        positions = np.full(
+            choices.width, np.exp(_fit(np.zeros((len(choices.row), 1)), choices, None, False).intercept)
+        )
+    of_impressions = np.stack([choices.shares, choices.chances(np.log(positions)[choices.position])])
+    ids, item = number_names(logs.of_impressions("item_ids"))
     of_items = _sums(of_impressions, item)
+    counts = dict(zip(ids, of_items.T.tolist(), strict=True))
+
+    logs = logs.latest(max(len(logs) * _MOST_IMPRESSIONS // len(item), 1))
+    choices = _Choices(logs)
+    of_impressions = np.stack([choices.shares, choices.chances(np.log(positions)[choices.position])])
+    ids, item = number_names(logs.of_impressions("item_ids"))
     # In training an item is known by its other sessions alone, as it will be in serving.
-    _, visit = np.unique(logs.session[shown.nonzero()[0]] * len(ids) + item, return_inverse=True)
-    elsewhere = (of_items[:, item] - _sums(of_impressions, visit)[:, visit]).clip(min=0)
+    _, visit = np.unique(logs.session[choices.row] * len(ids) + item, return_inverse=True)
+    elsewhere = (np.array([counts[name] for name in ids]).T[:, item] - _sums(of_impressions, visit)[:, visit]).clip(
+        min=0
+    )
     signals = {name: click_signal(name, *elsewhere) for name in ("popularity", "most_clicked")}
     if "item_features" in ranker.config.feature_sizes:
-        signals["linear"] = seen["item_features"][shown]
+        signals["linear"] = logs.of_impressions("item_features")
     if ranker.config.compares_texts:
-        batches = (select_rows(seen, slice(start, start + batch_size)) for start in range(0, len(logs), batch_size))
-        signals["untrained"] = torch.cat(list(map(ranker.compare_texts, batches))).cpu().numpy()[shown][:, None]
+        signals["untrained"] = _similarities(ranker, logs, batch_size)
+    if ranker.config.time_scales:
+        inputs, num_categories, signals["recent"] = _tree_inputs(ranker, logs)
 
-    start = np.log(positions) if ranker.position_bias is not None else None
-    return Baselines(
-        position_weights=positions.tolist(),
-        counts=dict(zip(map(digest, ids), of_items.T.round(6).tolist(), strict=True)),
-        models={name: _fit(each, logs, start, name != "linear") for name, each in signals.items()},
+    start = np.log(positions[: choices.width]) if ranker.position_bias is not None else None
+    models = {name: _fit(each, choices, start, name != "linear") for name, each in signals.items()}
+    baselines = Baselines(
+        positions.tolist(), {digest(name): np.round(each, 6).tolist() for name, each in counts.items()}, models
     )
+    if ranker.config.time_scales:
+        recent = models["recent"]  # its position bias allows for the better items having stood higher
+        offsets = recent.intercept + np.resize(recent.position_bias, choices.width)[choices.position]
+        models["trees"] = ClickModel([1.0], recent.intercept, recent.position_bias)
+        baselines.trees = grow_trees(
+            inputs, num_categories, choices.shares, lambda scores: choices.chances(scores + offsets)
+        )
+    return baselines
+
+
+def _similarities(ranker: Ranker, logs: SlateLogs, batch_size: int) -> np.ndarray:
+    parts = []
+    for start in range(0, len(logs), batch_size):
+        rows = slice(start, start + batch_size)
+        seen = select_items(select_rows(logs.observation, rows), logs.slate[rows])
+        parts.append(ranker.compare_texts(seen).cpu().numpy()[seen["item_mask"]])
+    return np.concatenate(parts)[:, None]
+
+
+def _tree_inputs(ranker: Ranker, logs: SlateLogs) -> tuple[np.ndarray, int, np.ndarray]:
+    """For each impression, with its recent click rate. The inputs compare it with all of its row's candidates."""
+    parts, rates = [], []
+    for rows in logs.blocks():
+        observation, slate = select_rows(logs.observation, rows), logs.slate[rows]
+        inputs, num_categories, history = ranker.tree_inputs(observation)
+        counts = observation["item_mask"].sum(1)
+        shown = ((counts.cumsum() - counts)[:, None] + slate)[slate >= 0]
+        parts.append(inputs[shown])
+        rates.append(history[shown, RECENT_RATE])
+    return np.concatenate(parts), num_categories, np.concatenate(rates)[:, None]
 
 
 def _sums(values: np.ndarray, group: np.ndarray) -> np.ndarray:
     return np.stack([np.bincount(group, each) for each in values])
 
 
-def _fit(signals: np.ndarray, logs: SlateLogs, position_bias: np.ndarray | None, rises: bool) -> ClickModel:
+def _fit(signals: np.ndarray, choices: _Choices, position_bias: np.ndarray | None, rises: bool) -> ClickModel:
     """A logit model of choice, from the `(impressions, signals)` of what was shown.
 
     Standardised slopes, and each position's change from `position_bias`, have a standard normal prior.
     """
-    shown, shares = logs.slate >= 0, click_shares(logs)
     mean, spread = signals.mean(0, dtype=float), signals.std(0, dtype=float)
     spread[spread <= 1e-6 * np.abs(mean)] = 1
     standard, count = (signals - mean) / spread, len(mean)
-    start, has_positions = (np.zeros(shown.shape[1]), False) if position_bias is None else (position_bias, True)
+    start, has_positions = (np.zeros(choices.width), False) if position_bias is None else (position_bias, True)
     precision = np.r_[np.ones(count), 0.01, np.ones(len(start))]
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = np.zeros(shares.shape)
-        logits[:, :-1] = np.where(shown, start + weights[count] + weights[count + 1 :], -np.inf)
-        logits[:, :-1][shown] += standard @ weights[:count]
-        logits -= logsumexp(logits, 1, keepdims=True)
-        errors = (np.exp(logits) - shares)[:, :-1]
-        gradient = np.r_[errors[shown] @ standard, errors.sum(), errors.sum(0) * has_positions]
-        return precision @ weights**2 / 2 - shares[shares > 0] @ logits[shares > 0], gradient + precision * weights
+        logits = (start + weights[count] + weights[count + 1 :])[choices.position] + standard @ weights[:count]
+        totals = choices.log_totals(logits)
+        errors = np.exp(logits - totals[choices.row]) - choices.shares
+        of_positions = np.bincount(choices.position, errors, choices.width) * has_positions
+        gradient = np.r_[errors @ standard, errors.sum(), of_positions]
+        return precision @ weights**2 / 2 + totals.sum() - choices.shares @ logits, gradient + precision * weights
 
     bounds = [(_LEAST_SLOPE if rises else None, None)] * count + [(None, None)] * (1 + len(start))
     weights = minimize(loss, np.zeros(len(precision)), jac=True, method="L-BFGS-B", bounds=bounds).x

@@ -6,12 +6,14 @@ import numpy as np
 
 from trl_ext.evaluation.intervals import Interval
 from trl_ext.evaluation.verdict import Verdict, judge
+from trl_ext.slateq.evaluation.fitted_q import best_rival
 from trl_ext.slateq.evaluation.measures import ORDER_METRICS
 from trl_ext.slateq.evaluation.off_policy import has_too_little_data
 from trl_ext.slateq.model.baselines import BASELINES
 
 Metrics = Mapping[str, float]
 RIVALS = {"random": "a random order"} | BASELINES
+POLICIES = {"logged_": "the logging policy", "random_": "a random policy"}
 _RELATIONS = {1: "ahead of", 0: "within chance of", -1: "behind"}
 _FOR_NO_LEAD = "Add sessions, train for more epochs, or give the ranker more to read: features, texts or ids."
 _FOR_A_LOSS = {
@@ -47,13 +49,24 @@ def judge_logs(metrics: Metrics) -> Verdict:
         reasons.append(f"{label} is {metrics[metric]:.3f}, {relation}.")
         if signs[-1] < 0:
             advice.append(_FOR_A_LOSS.get(best.replace("most_clicked", "popularity"), _FOR_OTHER_LOSSES))
+    has_returns = not np.isnan(metrics.get("session_return_gain_low", np.nan))
+    if has_returns:
+        gain, rival = estimate_of(metrics, "session_return_gain"), best_rival(metrics)
+        reason = (
+            f"The estimated return of a session is {metrics['session_return']:.4g}, {_RELATIONS[gain.sign]} "
+            f"{POLICIES[rival]} at {metrics[f'{rival}session_return']:.4g}: {gain.in_words('+.3g')}."
+        )
+        if gain.sign:
+            return judge([gain.sign], [reason, *reasons], [_FOR_OTHER_LOSSES], _FOR_NO_LEAD)
+        reasons.append(reason)
     if not np.isnan(metrics.get("long_term_gain_low", np.nan)):
         gain = estimate_of(metrics, "long_term_gain")
         reason = f"Long-term DCG is {_RELATIONS[gain.sign]} the best order by click chance: {gain.in_words('+.2g')}."
         if gain.sign:  # clicks now are what such a ranker gives up
             return judge([gain.sign], [reason, *reasons], [_FOR_OTHER_LOSSES], _FOR_NO_LEAD)
         reasons.append(reason)
-    return judge(signs, reasons, advice, _FOR_NO_LEAD) if signs else _judge_estimates(metrics, reasons)
+    # The reward of one slate says nothing of a ranker that may give it up for a longer session.
+    return judge(signs, reasons, advice, _FOR_NO_LEAD) if signs or has_returns else _judge_estimates(metrics, reasons)
 
 
 def _judge_estimates(metrics: Metrics, reasons: list[str]) -> Verdict:

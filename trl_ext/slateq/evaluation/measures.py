@@ -10,6 +10,7 @@ from trl_ext.evaluation.intervals import grouped_mean
 from trl_ext.slateq.envs.environments import Policy, Users, random_slates
 from trl_ext.slateq.envs.simulator import InterestEvolution
 from trl_ext.slateq.evaluation import orders
+from trl_ext.slateq.evaluation.fitted_q import return_metrics
 from trl_ext.slateq.evaluation.off_policy import off_policy_metrics
 from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
 from trl_ext.slateq.model.baselines import Baselines
@@ -52,7 +53,11 @@ def evaluate_on_logs(
         metrics["position_only_log_likelihood"] = float(by_position.mean())
         metrics["popularity_log_likelihood"] = float(scored.likelihoods(simple["popularity"]).mean())
         metrics |= grouped_mean(likelihood - by_position, logs.session).named("likelihood_gain")
-    return metrics | off_policy_metrics(logs, served, scored.slates(serving, served), ranker.config.reward_scale)
+    if not logs.has_candidates and logs.propensity is None and logs.item_propensities is None:
+        return metrics
+    slates = scored.slates(serving, served)
+    metrics |= off_policy_metrics(logs, served, slates, ranker.config.reward_scale)
+    return metrics | return_metrics(scored, served, slates)
 
 
 def _by_choice(served: Scores, simple: dict[str, Scores]) -> list[Scores]:
@@ -67,7 +72,7 @@ def _baseline_scores(
     zeros = {name: torch.zeros_like(getattr(heads, name)) for name in ("log_weights", "null_log_weight")}
     simple = {"random": heads._replace(**zeros)}
     if baselines is not None:
-        names = [name for name in baselines.models if name != "untrained"]
+        names = [name for name in baselines.models if name not in ("untrained", "trees")]
         simple |= {name: baselines.rescore(name, heads, scored.logs.observation) for name in names}
     if heads.similarity is not None:
         simple["untrained"] = heads._replace(log_weights=heads.similarity)

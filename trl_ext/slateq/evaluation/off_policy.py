@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from trl_ext.evaluation.intervals import Interval, grouped_mean, self_normalized
-from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.logs.slate_logs import PaddedLogs
 from trl_ext.slateq.model.scores import Scores
 
 _ENOUGH_ROWS, _ENOUGH_CLICKS = 30, 10
@@ -16,7 +16,7 @@ NO_CANDIDATES = (
 )
 
 
-def off_policy_metrics(logs: SlateLogs, scores: Scores, slate: np.ndarray, click_reward: float) -> dict[str, float]:
+def off_policy_metrics(logs: PaddedLogs, scores: Scores, slate: np.ndarray, click_reward: float) -> dict[str, float]:
     """`slate` is the ranker's own for each row. `scores` and `click_reward` make the model of rewards."""
     if logs.propensity is None and logs.item_propensities is None:
         return {}

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from trl_ext.evaluation.report import Report, Table
-from trl_ext.slateq.evaluation.comparison import RIVALS, Metrics, estimate_of, judge_logs, judge_returns
+from trl_ext.slateq.evaluation.comparison import POLICIES, RIVALS, Metrics, estimate_of, judge_logs, judge_returns
+from trl_ext.slateq.evaluation.fitted_q import ASSUMPTIONS
 from trl_ext.slateq.evaluation.measures import ORDER_METRICS
 from trl_ext.slateq.evaluation.off_policy import NO_CANDIDATES, has_too_little_data
 from trl_ext.slateq.model.serving import Serving
@@ -17,6 +18,10 @@ _POLICIES = {
     "random_": "a random policy, by whole slates",
     "random_item_": "a random policy, by position",
 }
+_UP_TO_DATE = (
+    "Each slate was ranked with all that was logged before it. To get these figures in service, keep the ranker up to "
+    "date, with Ranker.observe or rank --history_file."
+)
 _TOO_LITTLE = "too little data"
 
 
@@ -44,6 +49,14 @@ def report_on_logs(metrics: Metrics, serving: Serving, title: str) -> Report:
             rows.append([words, *estimates, _TOO_LITTLE if has_too_little_data(metrics, prefix) else None])
         shown.append(Table("Mean reward, with 95% intervals", ["policy", "self-normalised", "doubly robust", ""], rows))
         notes += [] if estimated else [NO_CANDIDATES]
+    if "session_return" in metrics:
+        rows = [
+            [words, estimate_of(metrics, f"{prefix}session_return").in_words(".4g") or _TOO_LITTLE]
+            for prefix, words in ({"": "the ranker"} | POLICIES).items()
+        ]
+        shown.append(Table("Estimated return of a session, with 95% intervals", ["policy", "return"], rows))
+        notes.append(ASSUMPTIONS)
+    shown += [_UP_TO_DATE] * ("recent_auc" in metrics)
     shown += [*notes, f"Served by: {serving.by}", *(f"  {each}" for each in serving.reasons)]
     figures = {"after": metrics, "serving": {"by": serving.by} | asdict(serving), "off_policy_notes": notes}
     return Report.of(judge_logs(metrics), figures, shown)

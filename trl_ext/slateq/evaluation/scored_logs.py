@@ -10,7 +10,7 @@ from torch import Tensor
 from trl_ext.evaluation.intervals import grouped_mean
 from trl_ext.slateq.evaluation.orders import discounts
 from trl_ext.slateq.learning.losses import choice_log_likelihood, outcome_shares
-from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.logs.slate_logs import SlateLogs
 from trl_ext.slateq.model.baselines import Baselines
 from trl_ext.slateq.model.observations import select_rows
 from trl_ext.slateq.model.ranker import Ranker
@@ -24,10 +24,16 @@ class ScoredLogs:
     """Its tensors are on the CPU. `baselines` are those to serve with, and must not have been fitted on `logs`."""
 
     def __init__(self, ranker: Ranker, logs: SlateLogs, baselines: Baselines | None, batch_size: int) -> None:
-        self.ranker, self.logs, self.baselines, self.shown = ranker, logs, baselines, logs.slate >= 0
+        self.ranker, self.logs, self.baselines = ranker, logs.padded(), baselines
+        self.shown, self._slate = self.logs.slate >= 0, torch.from_numpy(self.logs.slate)
+        observation = self.logs.observation
         batches = (slice(start, start + batch_size) for start in range(0, len(logs), batch_size))
-        self.heads = Scores.join([ranker.score(select_rows(logs.observation, rows)) for rows in batches])
-        self._slate = torch.from_numpy(logs.slate)
+        seen = [ranker.with_history(select_rows(observation, rows), baselines) for rows in batches]
+        self.heads = Scores.join(list(map(ranker.score, seen)))
+        if ranker.config.time_scales:
+            observation |= {
+                key: np.concatenate([each[key] for each in seen]) for key in ("item_history", "item_tree_scores")
+            }
 
     def served(self, serving: Serving) -> Scores:
         return serving.adjust(self.heads, self.logs.observation, self.baselines, self.ranker.config.reward_scale)

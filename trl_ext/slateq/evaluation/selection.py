@@ -8,7 +8,7 @@ from scipy.optimize import isotonic_regression
 from trl_ext.evaluation.intervals import Interval, grouped_mean
 from trl_ext.slateq.evaluation.orders import auc
 from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
-from trl_ext.slateq.model.baselines import BASELINES
+from trl_ext.slateq.model.baselines import CLICK_MODELS
 from trl_ext.slateq.model.serving import Serving
 
 _SHARES = (0.25, 0.5, 1.0)
@@ -54,7 +54,7 @@ def _select_choice(scored: ScoredLogs, is_held_out: bool) -> Serving:
     assert scored.baselines is not None
     # Whether any clicked item has a rival in its slate. If none has, a count of clicks mostly counts showings.
     compares = bool((logs.clicks.any(1) & (scored.shown & ~logs.clicks).any(1)).any())
-    has_ids = "item_ids" in ranker.vocabularies  # else requests may have none
+    has_ids = "item_ids" in ranker.vocabularies or bool(ranker.config.time_scales)  # else requests may have none
     applies = {"popularity": has_ids, "most_clicked": has_ids and compares}
     names = [name for name in scored.baselines.models if applies.get(name, True)]
     if ranker.choice_head is None or not names:
@@ -73,14 +73,14 @@ def _select_choice(scored: ScoredLogs, is_held_out: bool) -> Serving:
     to_beat = likelihoods(simple)
     gains = [_gain(scored, likelihoods(rival), to_beat) for rival in rivals]
     best, wins = _winner(gains, is_held_out)
-    rival, words = rivals[best], BASELINES[str(simple.baseline)]
+    rival, words = rivals[best], CLICK_MODELS[str(simple.baseline)]
     measured = f"log-likelihood {gains[best].in_words('+.2g')}"
     if not wins:
         reason = f"Click chances come from {words}: the choice head did not clearly beat it, at best by {measured}."
         return replace(simple, reasons=[reason])
     source = f"{rival.head_share:.0%} from the choice head"
     if not rival.head_share:
-        source = f"from {BASELINES[str(rival.baseline)]}"
+        source = f"from {CLICK_MODELS[str(rival.baseline)]}"
     reason = f"Click chances come {source}, which beat {words} by {measured}."
     return replace(rival, baseline=None if rival.head_share == 1 else rival.baseline, reasons=[reason])
 

@@ -14,7 +14,7 @@ from datasets import Dataset, IterableDataset
 
 from trl_ext.data.files import read_table
 from trl_ext.errors import UsageError, did_you_mean
-from trl_ext.slateq.model.observations import tidy_id, tidy_text
+from trl_ext.slateq.model.observations import CATEGORY_KEYS, tidy_category, tidy_id, tidy_text, to_seconds
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +65,18 @@ def _whole(cell: Any) -> int:
     return int(value)
 
 
+def _time(cell: Any) -> float:
+    try:
+        return to_seconds(cell)
+    except (ValueError, OverflowError) as error:
+        raise CellError(f"holds {cell!r:.40}. Write a date-time like 2024-05-21 18:30:00, or seconds") from error
+
+
+def _step(cell: Any) -> float:
+    is_number = isinstance(cell, int | float) or (isinstance(cell, str) and _NUMBER.fullmatch(cell.strip()))
+    return _whole(cell) if is_number else _time(cell)
+
+
 def _probability(cell: Any) -> float:
     if not 0 < (value := _number(cell)) <= 1:
         raise CellError(f"holds {value:g}. Give a probability above 0 and at most 1")
@@ -109,9 +121,12 @@ def _click_flags(cell: Any) -> list[bool]:
         raise CellError(f"{error}. {IF_IDS}") from error
 
 
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith("["))
+
+
 def _one_or_more_ids(cell: Any) -> list[str]:
-    is_list = isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith("["))
-    return _list_of(_id)(cell) if is_list else [_id(cell)]
+    return _list_of(_id)(cell) if _is_list(cell) else [_id(cell)]
 
 
 def _features(cell: Any) -> np.ndarray:
@@ -126,14 +141,39 @@ def _features(cell: Any) -> np.ndarray:
     return array
 
 
+def _category(cell: Any) -> str:
+    """A gap is a category of its own."""
+    return "" if cell is None or (isinstance(cell, float) and math.isnan(cell)) else tidy_category(str(cell))
+
+
+def _user_categories(cells: tuple[Any, ...]) -> np.ndarray:
+    if any(isinstance(cell, list | dict) for cell in cells):
+        raise CellError("holds several values in one cell. Give each its own column, and name them as A,B")
+    return np.array(list(map(_category, cells)), object)
+
+
+def _item_categories(cells: tuple[Any, ...]) -> np.ndarray:
+    """Of one item, or where each cell is a list, `(candidates, columns)`."""
+    if not any(map(_is_list, cells)):
+        return _user_categories(cells)
+    columns = list(map(_as_list, cells))
+    if len(set(map(len, columns))) > 1:
+        raise CellError("holds lists of unequal length. Give each candidate one entry in each")
+    return np.array(list(map(_user_categories, zip(*columns, strict=True))))
+
+
 COLUMNS: dict[str, Callable[[Any], Any]] = {
     "session_id": _id,
-    "step": _whole,
+    "step": _step,
+    "time": _time,
     "truncated": _flag,
     "user_id": _id,
     "query": _query,
     "user_features": _features,
     "item_features": _features,
+    "user_categories": _user_categories,
+    "item_categories": _item_categories,
+    "user_clicks": _one_or_more_ids,
     "reward": _number,
     "propensity": _probability,
     # One row for each slate
@@ -155,8 +195,14 @@ COLUMNS: dict[str, Callable[[Any], Any]] = {
 
 def columns_to_find(columns: Mapping[str, str]) -> tuple[list[str], list[str]]:
     """The names that a log's columns may have, and those of them that hold one number."""
-    numbers = [name for name, read in COLUMNS.items() if read in (_number, _whole, _probability, _flag)]
-    return [*columns.values(), *COLUMNS], [columns.get(name, name) for name in numbers]
+    numbers = [name for name, read in COLUMNS.items() if read in (_number, _whole, _step, _time, _probability, _flag)]
+    own = [part for name in columns for part in _parts(name, columns[name])]
+    return [*own, *COLUMNS], [columns.get(name, name) for name in numbers]
+
+
+def _parts(name: str, own: str) -> list[str]:
+    """Categories may come from several columns, as A,B."""
+    return [part.strip() for part in own.split(",")] if name in CATEGORY_KEYS else [own]
 
 
 def _cells(column: pa.Array, name: str) -> list[Any]:
@@ -168,6 +214,8 @@ def _cells(column: pa.Array, name: str) -> list[Any]:
             if pa.types.is_floating(numbers.type) or pa.types.is_integer(numbers.type):
                 items = numbers.to_numpy(zero_copy_only=False).reshape(len(inner), len(numbers) // len(inner))
                 return np.split(items, np.cumsum(column.value_lengths().to_numpy())[:-1])
+    if pa.types.is_timestamp(column.type):  # Python's date-times have no nanoseconds, and need a table of zones
+        column = column.cast(pa.timestamp("us"), safe=False)
     return column.to_pylist()
 
 
@@ -189,14 +237,17 @@ class Rows:
             table = read_table(table, expected, number_columns=numbers)
         self._table: Dataset = table
         self._found = self._table.column_names
-        for name, own in columns.items():
-            self._require(own in self._found or name in optional, f'has no column "{own}" to read as {name}')
-        columns = {name: own for name, own in columns.items() if own in self._found}
-        own_names = {name: name for name in COLUMNS if name not in columns.values()} | columns
-        self._own_names = {name: own for name, own in own_names.items() if own in self._found}
+        named = {name: _parts(name, own) for name, own in columns.items()}
+        for name, parts in named.items():
+            for own in parts:
+                self._require(own in self._found or name in optional, f'has no column "{own}" to read as {name}')
+        named = {name: parts for name, parts in named.items() if set(parts) <= set(self._found)}
+        taken = {own for name, parts in named.items() if name not in CATEGORY_KEYS for own in parts}
+        self._own_names = {name: [name] for name in COLUMNS if name in self._found and name not in taken} | named
+        self._read_columns = list({own for parts in self._own_names.values() for own in parts})
 
     def mention_unread(self) -> None:
-        if unread := [own for own in self._found if own not in self._own_names.values()]:
+        if unread := [own for own in self._found if own not in self._read_columns]:
             listed = ", ".join(unread[:10]) + (f" and {len(unread) - 10} more" if len(unread) > 10 else "")
             logger.info("%s: these columns are not part of the schema, and are not read: %s.", self.source, listed)
 
@@ -223,10 +274,13 @@ class Rows:
 
     def __iter__(self) -> Iterator[tuple[int, Row]]:
         """Each row's number and its cells that are not empty."""
-        table = self._table.select_columns(list(set(self._own_names.values()))).with_format("arrow")
+        table = self._table.select_columns(self._read_columns).with_format("arrow")
         number = -1
         for block in table.iter(1024):
-            columns = (_cells(block[own].combine_chunks(), name) for name, own in self._own_names.items())
+            columns = []
+            for name, parts in self._own_names.items():
+                each = [_cells(block[own].combine_chunks(), name) for own in parts]
+                columns.append(list(zip(*each, strict=True)) if name in CATEGORY_KEYS else each[0])
             for cells in zip(*columns, strict=True):
                 number += 1
                 yield number, self._read(number, cells)
@@ -236,12 +290,12 @@ class Rows:
         for name, cell in zip(self._own_names, cells, strict=True):
             if cell is None or (isinstance(cell, str) and not cell.strip()):
                 continue
-            if isinstance(cell, float) and math.isnan(cell) and name in ("position", "click", "clicked"):
+            if isinstance(cell, float) and math.isnan(cell) and name in ("position", "click", "clicked", "user_clicks"):
                 continue  # how pandas writes "not shown" and "no click"
             try:
                 row[name] = COLUMNS[name](cell)
             except CellError as error:
-                raise self.refuse(number, f'"{self._own_names[name]}" {error}') from error
+                raise self.refuse(number, f'"{",".join(self._own_names[name])}" {error}') from error
         return row
 
 

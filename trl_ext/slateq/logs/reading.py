@@ -1,64 +1,30 @@
-"""Click logs in memory: read from a file or a dataset, and split by session."""
+"""Reading click logs from a file or a dataset."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from trl_ext.errors import UsageError
 from trl_ext.models.memory import fitting_in_memory
-from trl_ext.slateq.learning.steps import Steps
-from trl_ext.slateq.logs.cells import Rows, Table, row_error
+from trl_ext.slateq.logs.cells import Rows, Table
+from trl_ext.slateq.logs.ragged import Ragged
 from trl_ext.slateq.logs.records import Catalogue, Record, read_catalogue, read_records
-from trl_ext.slateq.model.observations import FEATURE_KEYS, Observation, select_rows, to_observation
+from trl_ext.slateq.logs.slate_logs import SlateLogs
+from trl_ext.slateq.model.observations import FEATURE_KEYS, ITEM_KEYS, USER_KEYS, number_names
 
 logger = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.1
 _MOST_POSITIONS = 1000
-
-
-@dataclass
-class SlateLogs(Steps):
-    """Logged slates, session by session and in order. `read_logs` makes them."""
-
-    rewards: np.ndarray  # (rows, positions)
-    session: np.ndarray
-    row_number: np.ndarray  # in the source
-    propensity: np.ndarray | None
-    item_propensities: np.ndarray | None
-    source: str
-    has_positions: bool  # else the order within a slate means nothing
-    has_candidates: bool  # else it is not known what else could have been shown
-    has_lone_impressions: bool  # each row is one position of a slate whose others are not known
-
-    def split(self, share: float) -> tuple["SlateLogs", "SlateLogs"]:
-        """Logs to train on, and `share` of the sessions held out."""
-        sessions = np.unique(self.session)
-        if len(sessions) < 2:
-            raise UsageError(
-                f"{self.source} has one session, so none can be held out. Pass eval_dataset (--eval_file)."
-            )
-        count = min(max(round(share * len(sessions)), 1), len(sessions) - 1)
-        is_held_out = np.isin(self.session, np.random.default_rng(0).permutation(sessions)[:count])
-        return self._keep(~is_held_out), self._keep(is_held_out)
-
-    def _keep(self, kept: np.ndarray) -> "SlateLogs":
-        parts: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
-        parts |= {name: value[kept] for name, value in parts.items() if isinstance(value, np.ndarray)}
-        parts["observation"] = select_rows(self.observation, kept)
-        parts["next_row"] = np.where(parts["next_row"] >= 0, (kept.cumsum() - 1)[parts["next_row"]], -1)
-        return SlateLogs(**parts)
-
-    def require_candidates(self, slate_size: int) -> None:
-        counts = self.observation["item_mask"].sum(1)
-        if (short := np.flatnonzero(counts < slate_size)).size:
-            fault = f"slate_size={slate_size} is larger than its {counts[short[0]]} candidates"
-            way_out = "Lower slate_size, or leave it out to follow each logged slate"
-            raise row_error(self.source, self.row_number[short[0]], f"{fault}. {way_out}")
+_BLOCK = 4096  # a record is many times the size of its numbers, so few are held at once
+_TYPES = {"slate": np.int64, "clicks": bool, "rewards": np.float32, "item_propensities": np.float64}
+_TYPES |= dict.fromkeys(FEATURE_KEYS, np.float32) | {"reward": np.float32, "propensity": np.float64, "time": np.float64}
+_TYPES |= dict.fromkeys(("number", "num_candidates", "num_positions"), np.int64) | {"truncated": bool}
+_FILLERS = {"slate": -1, "clicks": False, "rewards": 0.0, "item_propensities": 1.0}
+Columns = dict[str, np.ndarray]
 
 
 def read_logs(
@@ -76,16 +42,8 @@ def read_logs(
         The logs, ordered by session and step, for `SlateQTrainer`'s `train_dataset` or `eval_dataset`.
     """
     rows, catalogue = open_tables(table, items, columns, may_only_list=all_candidates)
-    records = list(read_records(rows, catalogue, _all_items(rows, catalogue) if all_candidates else None))
-    if not records:
-        raise UsageError(f"{rows.source} has no rows. Pass logs with data in them.")
+    found = _to_columns(rows, read_records(rows, catalogue, _all_items(rows, catalogue) if all_candidates else None))
     rows.mention_unread()
-    check_widths(rows, [(record.number, record.inputs) for record in records])
-    sessions = _sessions(rows, records)
-    records = [record for session in sessions for record in session]
-    session = np.repeat(np.arange(len(sessions)), [len(session) for session in sessions])
-    is_last = np.append(session[1:] != session[:-1], True)
-    is_cut = np.array([record.cells.get("truncated", False) for record in records])
     has_positions = "slate" in rows or "position" in rows
     if not has_positions:
         logger.warning(
@@ -94,29 +52,68 @@ def read_logs(
             rows.source,
         )
     is_lone = "slate" not in rows and "session_id" not in rows and "position" in rows
-    if repeats := sum(-1 in record.slate for record in records):
-        logger.info("%s: %d slates show an item twice; it counts once, at its first position.", rows.source, repeats)
+    if repeats := (found["slate"] < 0).sum():
+        logger.info("%s: %d items are shown twice in a slate; each counts at its first position.", rows.source, repeats)
+    counts, lengths = found["num_candidates"], found["num_positions"]
+    has_unshown = counts.sum() > lengths.sum() - repeats
+    has_propensities = _all_or_none(rows, found, np.isnan(found["item_propensities"][lengths.cumsum() - 1]))
     if is_lone:
-        _move_to_their_positions(rows, records)
-    has_unshown = any(len(record.inputs["item_ids"]) > len(record.slate) - record.slate.count(-1) for record in records)
-    item_propensities = _all_or_none(rows, records, "item_propensities")
-    propensity = _all_or_none(rows, records, "propensity")
+        _move_to_their_positions(rows, found)
+    of_slates: dict[str, Any] = {key: Ragged.of(found[key], found["num_positions"], _FILLERS[key]) for key in _FILLERS}
+    observation: dict[str, Any] = {key: found[key] for key in (*USER_KEYS, "time") if key in found}
+    for key in (key for key in ITEM_KEYS if key in found):
+        observation[key] = Ragged.of(found[key], counts, 0 if key in FEATURE_KEYS else "")
+    observation["item_mask"] = Ragged.of(np.ones(counts.sum(), bool), counts, False)
+
+    session, order = _sessions(rows, found)
+    next_row = np.full(len(order), -1)
+    next_row[order[:-1]] = np.where(np.diff(session[order]) == 0, order[1:], -1)
     return SlateLogs(
-        observation=_observation(rows, records),
-        slate=_pad([record.slate for record in records], -1, np.int64),
-        clicks=_pad([record.clicks for record in records], False, bool),
-        reward=np.array([record.reward for record in records], np.float32),
-        terminated=is_last & ~is_cut,
-        next_row=np.where(is_last | is_cut, -1, np.arange(len(records)) + 1),
-        rewards=_pad([record.rewards for record in records], 0.0, np.float32),
+        observation=observation,
+        **of_slates | ({} if has_propensities else {"item_propensities": None}),
+        reward=found["reward"],
+        terminated=(next_row < 0) & ~found["truncated"],
+        next_row=np.where(found["truncated"], -1, next_row),
         session=session,
-        row_number=np.array([record.number for record in records]),
-        propensity=None if propensity is None else np.array(propensity),
-        item_propensities=None if item_propensities is None else _pad(item_propensities, 1.0, np.float64),
+        row_number=found["number"],
+        propensity=found["propensity"] if _all_or_none(rows, found, np.isnan(found["propensity"])) else None,
         source=rows.source,
         has_positions=has_positions,
-        has_candidates="candidates" in rows or has_unshown,
+        has_candidates="candidates" in rows or bool(has_unshown),
         has_lone_impressions=is_lone,
+    ).keep(order)
+
+
+def as_logs(logs: Table | SlateLogs) -> SlateLogs:
+    return logs if isinstance(logs, SlateLogs) else read_logs(logs)
+
+
+def _to_columns(rows: Rows, records: Iterator[Record]) -> Columns:
+    """An entry for each record, or for each of its candidates or positions in turn."""
+    blocks, first = defaultdict(list), []
+    while block := list(islice(records, _BLOCK)):
+        first = first or block[:1]
+        check_widths(rows, [(record.number, record.inputs) for record in first + block])
+        cells = [_cells_of(record) for record in block]
+        for key in cells[0]:
+            values: Any = [each[key] for each in cells]
+            values = list(chain.from_iterable(values)) if key in (*ITEM_KEYS, *_FILLERS) else values
+            blocks[key].append(np.array(values, _TYPES.get(key, object)))
+    if not first:
+        raise UsageError(f"{rows.source} has no rows. Pass logs with data in them.")
+    size = max(sum(array.nbytes for array in arrays) for arrays in blocks.values())
+    with fitting_in_memory(size, rows.source, "List fewer candidates or features, or pass fewer rows."):
+        return {key: np.concatenate(blocks.pop(key)) for key in list(blocks)}
+
+
+def _cells_of(record: Record) -> dict[str, Any]:
+    defaults = {"session_id": record.number, "step": 0, "position": 0, "truncated": False, "propensity": np.nan}
+    defaults["item_propensities"] = [np.nan] * len(record.slate)
+    return (
+        {key: record.cells.get(key, default) for key, default in defaults.items()}
+        | {key: getattr(record, key) for key in ("number", "slate", "clicks", "rewards", "reward")}
+        | {"num_candidates": len(record.inputs["item_ids"]), "num_positions": len(record.slate)}
+        | record.inputs
     )
 
 
@@ -129,28 +126,20 @@ def _all_items(rows: Rows, catalogue: Catalogue | None) -> list[str]:
     listed = (row.get("slate", [row.get("item_id")]) for _, row in rows)
     ids = list(catalogue or sorted({name for names in listed for name in names if name is not None}))
     features = next(iter(catalogue.values())).get("item_features", ()) if catalogue else ()
-    size = len(rows) * len(ids) * (32 + 8 * len(features))  # as records, and again as arrays
+    size = len(rows) * len(ids) * (16 + 8 * len(features))  # in blocks, and again joined
     with fitting_in_memory(size, f"{rows.source} with all_candidates", 'List fewer in "candidates" instead.'):
         return ids
 
 
-def _move_to_their_positions(rows: Rows, records: list[Record]) -> None:
+def _move_to_their_positions(rows: Rows, found: Columns) -> None:
     """Positions count from 1, or from 0 if any is 0. Those before a lone impression are empty."""
-    first = min(1, *(record.cells["position"] for record in records))
-    for record in records:
-        if (before := record.cells["position"] - first) >= _MOST_POSITIONS:
-            raise rows.refuse(record.number, f"its position is over {_MOST_POSITIONS}. Give its place in its slate")
-        record.slate[:0], record.clicks[:0], record.rewards[:0] = [-1] * before, [False] * before, [0.0] * before
-        record.cells.get("item_propensities", [])[:0] = [1.0] * before
-
-
-def _observation(rows: Rows, records: list[Record]) -> Observation:
-    longest = max(records, key=lambda record: len(record.inputs["item_ids"]))
-    count = len(longest.inputs["item_ids"])
-    size = len(records) * (16 * count + 4 * np.size(longest.inputs.get("item_features", ())))
-    way_out = f"Every row is padded to the {count} candidates of row {longest.number}: list fewer, or pass fewer rows."
-    with fitting_in_memory(size, rows.source, way_out):
-        return to_observation({key: [record.inputs[key] for record in records] for key in records[0].inputs})
+    lengths = found["position"] + 1 - min(1, found["position"].min())
+    for number in found["number"][lengths > _MOST_POSITIONS]:
+        raise rows.refuse(number, f"its position is over {_MOST_POSITIONS}. Give its place in its slate")
+    lengths = found["num_positions"] = lengths.astype(np.int64)
+    for key, filler in _FILLERS.items():
+        moved = np.full(lengths.sum(), filler, found[key].dtype)
+        moved[lengths.cumsum() - 1], found[key] = found[key], moved
 
 
 def open_tables(
@@ -163,14 +152,14 @@ def open_tables(
     """The rows of `table`, and the catalogue of `items`. Each takes the names in `columns` that are its own."""
     if items is None:
         return Rows(table, columns, optional), None
-    of_items = ("item_id", "item_text", "item_features")
+    of_items = ("item_id", "item_text", "item_features", "item_categories")
     item_rows = Rows(items, {name: own for name, own in (columns or {}).items() if name in of_items}, optional)
     rows = Rows(table, columns, (*of_items, *optional))
-    for name in ("item_features", "item_text"):
+    for name in of_items[1:]:
         if name in item_rows and (name in rows or f"{name}s" in rows):
             raise UsageError(f"{rows.source} and {item_rows.source} both give {name}. Keep it in one of them.")
     if not may_only_list:
-        item_rows.require_any("item_features", "item_text")
+        item_rows.require_any("item_features", "item_text", "item_categories")
     item_rows.mention_unread()
     return rows, read_catalogue(item_rows)
 
@@ -186,34 +175,27 @@ def check_widths(rows: Rows, numbered: Sequence[tuple[int, dict[str, Any]]]) -> 
                 )
 
 
-def _sessions(rows: Rows, records: list[Record]) -> list[list[Record]]:
-    by_id: dict[object, list[Record]] = {}
-    for record in records:
-        by_id.setdefault(record.cells.get("session_id", record.number), []).append(record)
+def _sessions(rows: Rows, found: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """The number of each record's session, and the order of the records: by session, then by step or else time."""
     if "session_id" not in rows:
         logger.warning(
             '%s has no "session_id", so each row is a whole session, with no future to learn. If rows belong together, '
             "name the column that joins them in columns (--log_columns), as session_id=YOURS.",
             rows.source,
         )
+    session = number_names(found["session_id"])[1].astype(np.int64)
+    step = np.unique(found["step" if "step" in rows or "time" not in rows else "time"], return_inverse=True)[1]
+    order = np.lexsort((step, session))
     if "step" in rows:
-        for session in by_id.values():
-            session.sort(key=lambda record: record.cells["step"])
-            for earlier, later in pairwise(session):
-                if earlier.cells["step"] == later.cells["step"]:
-                    raise rows.refuse(later.number, f"it has the session and step of row {earlier.number}. Keep one")
-    return list(by_id.values())
+        for place in np.flatnonzero((np.diff(session[order]) == 0) & (np.diff(step[order]) == 0)):
+            earlier, later = found["number"][order[place : place + 2]]
+            raise rows.refuse(later, f"it has the session and step of row {earlier}. Keep one")
+    return session, order
 
 
-def _all_or_none(rows: Rows, records: list[Record], name: str) -> list[Any] | None:
-    lacking = [record for record in records if name not in record.cells]
-    if len(lacking) == len(records):
-        return None
-    if lacking:
-        raise rows.refuse(lacking[0].number, "it has no propensity, and other rows have. Give one to all, or to none")
-    return [record.cells[name] for record in records]
-
-
-def _pad(lists: list[list[Any]], filler: Any, dtype: type) -> np.ndarray:
-    width = max(map(len, lists))
-    return np.array([row + [filler] * (width - len(row)) for row in lists], dtype)
+def _all_or_none(rows: Rows, found: Columns, lacks: np.ndarray) -> bool:
+    """Whether the records have a propensity."""
+    if lacks.any() and not lacks.all():
+        fault = "it has no propensity, and other rows have. Give one to all, or to none"
+        raise rows.refuse(found["number"][lacks.argmax()], fault)
+    return not lacks.any()

@@ -8,10 +8,10 @@ import numpy as np
 
 from trl_ext.errors import UsageError
 from trl_ext.slateq.logs.cells import IF_IDS, CellError, Row, Rows
-from trl_ext.slateq.model.observations import ITEM_KEYS, USER_KEYS, tidy_text
+from trl_ext.slateq.model.observations import ITEM_KEYS, USER_KEYS, last_clicks, tidy_text
 
 # The plural column of a slate's row, and the singular one of an impression's or of a catalogue's.
-_ITEM_COLUMNS = {"item_features": "item_features", "item_texts": "item_text"}
+_ITEM_COLUMNS = {"item_features": "item_features", "item_texts": "item_text", "item_categories": "item_categories"}
 _SHARED_BY_A_SLATE = ("session_id", "step", "truncated", *USER_KEYS, "slate_propensity")
 _OF_IMPRESSIONS = ("item_id", "item_text", "position", "click", "slate_propensity")
 _OF_SLATE_ROWS = ("candidates", "item_texts", "clicks", "clicked", "rewards", "item_propensities")
@@ -52,6 +52,9 @@ def read_inputs(rows: Rows, row: Row, ids: list[str] | None, catalogue: Catalogu
         inputs["user_features"] = _filled(row, "user_features")
         if inputs["user_features"].ndim != 1 or not inputs["user_features"].size:
             raise CellError('"user_features" must be one list of numbers')
+    inputs |= {key: _filled(row, key) for key in ("time", "user_categories") if key in rows}
+    if "user_clicks" in rows:
+        inputs["user_clicks"] = last_clicks([row.get("user_clicks", [])])[0]
     if ids is not None:
         inputs["item_ids"] = ids
     for plural, singular in _ITEM_COLUMNS.items():
@@ -61,6 +64,8 @@ def read_inputs(rows: Rows, row: Row, ids: list[str] | None, catalogue: Catalogu
             for missing in set(ids) - catalogue.keys():
                 raise CellError(f'item "{missing}" is not in the items file. Add it there')
             inputs[plural] = [catalogue[name][singular] for name in ids]
+        if plural == "item_categories" and plural in inputs and np.ndim(inputs[plural]) != 2:
+            raise CellError('"item_categories" must list a category for each candidate')
         if ids is not None and len(inputs.get(plural, ids)) != len(ids):
             raise CellError(f'"{plural}" has {len(inputs[plural])} entries for {len(ids)} candidates. Give one each')
     if (features := inputs.get("item_features")) is not None:
@@ -182,9 +187,9 @@ def _clicks(row: Row, has_ids: bool) -> list[bool]:
 
 
 def _join_impressions(rows: Rows) -> Iterator[tuple[int, Row]]:
-    """The impressions of each session and step as one slate's row, numbered like the first of them."""
+    """The impressions of each session and step, or else time, as one slate's row, numbered like the first of them."""
     rows.require_any("click", "reward")
-    groups: dict[tuple[object, int], list[tuple[int, Row]]] = {}
+    groups: dict[tuple[object, float], list[tuple[int, Row]]] = {}
     for number, row in rows:
         if "position" not in rows:  # all were shown, in no known order
             row["position"] = number
@@ -194,13 +199,15 @@ def _join_impressions(rows: Rows) -> Iterator[tuple[int, Row]]:
             _check_impression(rows, row)
         except CellError as error:
             raise rows.refuse(number, error) from error
-        groups.setdefault((row.get("session_id", number), row.get("step", 0)), []).append((number, row))
+        groups.setdefault((row.get("session_id", number), row.get("step", row.get("time", 0))), []).append(
+            (number, row)
+        )
     for group in groups.values():
         yield group[0][0], _join(rows, group)
 
 
 def _check_impression(rows: Rows, row: Row) -> None:
-    for name in ("session_id", "step", "item_id", *_ITEM_COLUMNS.values()):
+    for name in ("session_id", "step", "time", "item_id", *_ITEM_COLUMNS.values()):
         if name in rows:
             _filled(row, name)
     if "position" not in row and "session_id" not in rows:
@@ -227,6 +234,8 @@ def _join(rows: Rows, group: list[tuple[int, Row]]) -> Row:
     shown = [by_position[position] for position in sorted(by_position)]
     joined |= {"slate": [row["item_id"] for row in shown], "candidates": [row["item_id"] for _, row in group]}
     joined |= {plural: [row[name] for _, row in group] for plural, name in _ITEM_COLUMNS.items() if name in rows}
+    if "time" in rows:
+        joined["time"] = min(row["time"] for _, row in group)
     if "session_id" not in rows:
         joined["position"] = shown[0]["position"]
     if "click" in rows:

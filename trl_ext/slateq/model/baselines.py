@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trl_ext.data.stored import read_json, write_json
+from trl_ext.slateq.model.history import RECENT_RATE
 from trl_ext.slateq.model.observations import Observation
 from trl_ext.slateq.model.scores import Scores
 
@@ -19,9 +20,11 @@ BASELINES = {
     "most_clicked": "the most clicked",
     "linear": "a linear model",
     "untrained": "the text model's own score",
+    "recent": "the recent click rate",
 }
+CLICK_MODELS = BASELINES | {"trees": "boosted trees"}  # these are the ranker's own, and no rival
 PRIOR_CLICKS = 1.0
-_VERSION = 1
+_VERSION = 2
 
 
 @lru_cache(2**16)
@@ -49,6 +52,7 @@ class Baselines:
     position_weights: list[float]  # of the model that knows nothing else
     counts: dict[str, list[float]]  # for the digest of each id, its clicks and those that its positions would get
     models: dict[str, ClickModel]
+    trees: str | None = None
 
     def rescore(self, name: str, scores: Scores, observation: Observation) -> Scores:
         """`scores` with the choice model `name` in place of the ranker's."""
@@ -63,11 +67,17 @@ class Baselines:
     def _signals(self, name: str, scores: Scores, observation: Observation) -> np.ndarray:
         if name == "linear":
             return observation["item_features"]
+        if name == "recent":
+            return observation["item_history"][..., [RECENT_RATE]]
+        if name == "trees":
+            return observation["item_tree_scores"][..., None]
         if name == "untrained":
             assert scores.similarity is not None
             return scores.similarity.numpy(force=True)[..., None]
-        ids = observation.get("item_ids", np.full(scores.mask.shape, ""))
-        counts = np.array([self.counts.get(digest(each), (0.0, 0.0)) for each in ids.flat]).reshape(*ids.shape, 2)
+        counts = np.zeros((*scores.mask.shape, 2))
+        if "item_ids" in observation:
+            mask = observation["item_mask"]
+            counts[mask] = [self.counts.get(digest(each), (0.0, 0.0)) for each in observation["item_ids"][mask]]
         return click_signal(name, counts[..., 0], counts[..., 1])
 
     def save(self, folder: Path) -> None:
@@ -78,4 +88,4 @@ class Baselines:
     def load(cls, path: Path) -> Self:
         stored = read_json(path, _VERSION)
         models = {name: ClickModel(**model) for name, model in stored["models"].items()}
-        return cls(stored["position_weights"], stored["counts"], models)
+        return cls(stored["position_weights"], stored["counts"], models, stored.get("trees"))

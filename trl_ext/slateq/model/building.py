@@ -29,10 +29,20 @@ from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.envs.environments import Users, random_slates
 from trl_ext.slateq.evaluation.baselines import fit_position_weights
 from trl_ext.slateq.learning.sources import stream_seed
-from trl_ext.slateq.logs.reading import SlateLogs
+from trl_ext.slateq.logs.slate_logs import SlateLogs
 from trl_ext.slateq.model.choice import ChoiceFunction
 from trl_ext.slateq.model.heads import Standardizer
-from trl_ext.slateq.model.observations import FEATURE_KEYS, ITEM_KEYS, TEXT_KEYS, USER_KEYS, Observation, select_items
+from trl_ext.slateq.model.observations import (
+    CATEGORY_KEYS,
+    FEATURE_KEYS,
+    ITEM_KEYS,
+    LIST_KEYS,
+    TEXT_KEYS,
+    USER_KEYS,
+    Observation,
+    as_tokens,
+    select_rows,
+)
 from trl_ext.slateq.model.ranker import VOCABULARY_FILE, Ranker, number_ids
 from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.model.text import encoder_of
@@ -40,6 +50,7 @@ from trl_ext.slateq.model.text import encoder_of
 logger = logging.getLogger(__name__)
 
 _PROBE_SLATES = 1_000
+_SAMPLED_CANDIDATES = 2_000_000  # with their padding
 _LARGEST_USER_GAIN = 10.0
 _SIMILARITY_SLOPE = 5.0  # until logs give a better one
 _COPIED_OPTIONS = (
@@ -57,17 +68,19 @@ class Sample:
     ids: dict[str, list[str]]  # for each input that could be read as ids, those that get an embedding
     position_weights: np.ndarray  # empty if the data does not say where items stood
     has_unshown: bool
+    time_scales: list[float]
 
 
-def sample_logs(logs: SlateLogs, args: SlateQConfig) -> Sample:
-    seen, shown = select_items(logs.observation, logs.slate), logs.slate >= 0
+def sample_logs(logs: SlateLogs, args: SlateQConfig, time_scales: list[float]) -> Sample:
     ids = {}
-    for key in seen.keys() - {*FEATURE_KEYS, "item_mask"}:
-        counts = Counter(seen[key][shown] if key in ITEM_KEYS else seen[key])
+    for key in logs.observation.keys() & {*USER_KEYS, *ITEM_KEYS} - {*FEATURE_KEYS}:
+        counts = Counter(as_tokens(key, logs.of_impressions(key) if key in ITEM_KEYS else logs.observation[key]).flat)
         ids[key] = [name for name, count in counts.items() if count >= args.min_id_count]
-    has_unshown = bool(logs.observation["item_mask"].sum() > shown.sum())
+    mask = logs.observation["item_mask"]
+    has_unshown = bool(mask.lengths.sum() > len(logs.impressions[0]))
     positions = fit_position_weights(logs) if logs.has_positions else np.ones(0)
-    return Sample(logs.observation, logs.reward, ids, positions, has_unshown)
+    observation = select_rows(logs.observation, slice(None, None, -(-np.prod(mask.shape) // _SAMPLED_CANDIDATES)))
+    return Sample(observation, logs.reward, ids, positions, has_unshown, time_scales)
 
 
 def sample_users(users: Users, args: SlateQConfig) -> Sample:
@@ -80,7 +93,10 @@ def sample_users(users: Users, args: SlateQConfig) -> Sample:
     observation = {key: np.concatenate([turn.observation[key] for turn in turns]) for key in users.observation}
     spaces = getattr(users.env.single_observation_space, "spaces", {})
     ids = {key: _declared_ids(key, spaces.get(key)) for key in observation.keys() & {"user_id", "item_ids"}}
-    return Sample(observation, np.concatenate([turn.reward for turn in turns]), ids, np.ones(users.slate_size), False)
+    for key in observation.keys() & LIST_KEYS:
+        ids[key] = list(dict.fromkeys(as_tokens(key, observation[key]).flat))
+    rewards = np.concatenate([turn.reward for turn in turns])
+    return Sample(observation, rewards, ids, np.ones(users.slate_size), False, [])
 
 
 def _declared_ids(key: str, space: gym.Space | None) -> list[str]:
@@ -114,6 +130,8 @@ def build_ranker(
     config = RankerConfig(
         feature_sizes=feature_sizes,
         text_inputs=text_inputs,
+        category_columns={key: observation[key].shape[-1] for key in CATEGORY_KEYS if key in observation},
+        time_scales=sample.time_scales,
         vocabulary_sizes={key: len(vocabulary) + 1 for key, vocabulary in vocabularies.items()},
         reward_scale=args.reward_scale or (float(rewards.mean()) if len(rewards) else 1.0),
         user_gain=1 / max(1 - args.discount, 1 / _LARGEST_USER_GAIN),  # a user's value sums many rewards
@@ -137,7 +155,7 @@ def build_ranker(
     if ranker.text is not None:
         ranker.text.tokenizer = tokenizer
     for key, standardizer in ranker.standardizers.items():
-        rows = observation[key][observation["item_mask"]] if key in ITEM_KEYS else observation[key]
+        rows = observation[key][observation["item_mask"]] if key.startswith("item") else observation[key]
         cast(Standardizer, standardizer).fit(torch.from_numpy(rows))
     if ranker.position_bias is not None:  # start as the position-only model, so that items explain only what it cannot
         untrained_weight = 1.0 if args.choice_model == "logit" else np.log(2)
@@ -148,7 +166,7 @@ def build_ranker(
 
 
 def _ids_to_embed(sample: Sample, described: list[str], args: SlateQConfig) -> dict[str, list[str]]:
-    ids: dict[str, list[str]] = {}
+    ids = {key: sample.ids[key] for key in LIST_KEYS if key in sample.ids}
     for side in (USER_KEYS, ITEM_KEYS):
         if args.use_ids == "always" or not set(side) & set(described):
             ids |= {key: sample.ids[key] for key in side if key in sample.ids and key not in described}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trl_ext.slateq.model.observations import ITEM_KEYS, USER_KEYS
+from trl_ext.slateq.model.observations import ITEM_KEYS, LIST_KEYS, USER_KEYS
 
 
 class Texts(NamedTuple):
@@ -16,7 +16,16 @@ class Texts(NamedTuple):
     index: Tensor  # type: ignore[assignment]
 
 
+class Packing(NamedTuple):
+    """Where the real candidates of a padded batch stand. Packed, each is a row of one candidate."""
+
+    row: Tensor
+    column: Tensor
+    shape: tuple[int, ...]
+
+
 SIMILARITY_GAIN = 10  # cosines differ by tenths
+_ITEM_INPUTS = (*ITEM_KEYS, "item_history")
 Inputs = Mapping[str, Tensor | Texts]
 
 
@@ -61,6 +70,8 @@ class _Tower(nn.ModuleDict):
                 if isinstance(value, Texts)
                 else project(value)
             )
+            if key in LIST_KEYS:
+                part = part.sum(-2)
             total = part if total is None else total + part
         return total
 
@@ -79,8 +90,8 @@ class Head(nn.Module):
         self._user_gain = user_gain
         self.user = _Tower(USER_KEYS, widths, ids, size)
         self.user_bias = nn.Parameter(torch.empty(size))
-        self.item = _Tower(ITEM_KEYS, widths, ids, size)
-        self.item_bias = _Tower(ITEM_KEYS, widths, ids, 1)
+        self.item = _Tower(_ITEM_INPUTS, widths, ids, size)
+        self.item_bias = _Tower(_ITEM_INPUTS, widths, ids, 1)
         self.modulation = nn.Linear(2 * size, 3 * size)
         self.user_terms = nn.Linear(2 * size, 2)
         self.layers = nn.ModuleList(nn.Linear(size, size) for _ in range(depth - 1))
@@ -109,16 +120,23 @@ class Head(nn.Module):
         self.similarity_bias.fill_(slope / SIMILARITY_GAIN)
         self.user_terms.bias[0] = intercept / self._user_gain
 
-    def forward(self, inputs: Inputs, similarity: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`(batch, candidates)` and `(batch,)`. `similarity` is the text model's score of the query and each item."""
+    def forward(self, inputs: Inputs, similarity: Tensor | None, packing: Packing | None) -> tuple[Tensor, Tensor]:
+        """`(batch, candidates)` and `(batch,)`. `similarity` is the text model's score of the query and each item.
+
+        With `packing`, the items' inputs are packed, and padding costs nothing.
+        """
         items, user = self.item(inputs), self.user(inputs)
-        user = self.user_bias.expand(len(items), -1) if user is None else user + self.user_bias
+        count = len(items) if packing is None else packing.shape[0]
+        user = self.user_bias.expand(count, -1) if user is None else user + self.user_bias
         user = torch.cat([user, user.relu()], -1)
-        gate, shift, direction = self.modulation(user)[:, None].chunk(3, -1)
+        modulation = self.modulation(user) if packing is None else self.modulation(user).index_select(0, packing.row)
+        gate, shift, direction = modulation[:, None].chunk(3, -1)
         pair = torch.addcmul(shift, items, 1 + gate).relu_()
         for layer in self.layers:
             pair = pair + layer(pair).relu()
         scores = pair @ self.pair_term.weight[0] + (self.item_bias(inputs) + items @ direction.mT)[..., 0]
+        if packing is not None:
+            scores = scores.new_zeros(packing.shape).index_put((packing.row, packing.column), scores[:, 0])
         if self.similarity_bias is not None and similarity is not None:
             scores = scores + SIMILARITY_GAIN * self.similarity_bias * similarity
         shared, null = self.user_terms(user).unbind(-1)

@@ -6,10 +6,18 @@
 | `user_id`, `query` | (batch,) | strings |
 | `item_features` | (batch, candidates, features) | float32 |
 | `item_ids`, `item_texts` | (batch, candidates) | strings |
+| `user_categories`, `item_categories` | like the features | strings |
+| `user_clicks` | (batch, 20) | the ids that were clicked last, and "" |
+| `time` | (batch,) | seconds, as float64 |
 | `item_mask` | (batch, candidates) | False for padding |
+
+A ranker with a history adds `item_history`, like the features, and `item_tree_scores`, like the ids.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from datetime import UTC, date, datetime
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,11 +28,14 @@ from trl_ext.slateq.model.ranker_config import RankerConfig
 
 Observation = dict[str, np.ndarray]
 
-USER_KEYS = ("user_features", "user_id", "query")
-ITEM_KEYS = ("item_features", "item_ids", "item_texts")
+USER_KEYS = ("user_features", "user_id", "query", "user_categories", "user_clicks")
+ITEM_KEYS = ("item_features", "item_ids", "item_texts", "item_categories")
 FEATURE_KEYS = ("user_features", "item_features")
 TEXT_KEYS = ("query", "item_texts")
-_KEYS = (*USER_KEYS, *ITEM_KEYS, "item_mask")
+CATEGORY_KEYS = ("user_categories", "item_categories")
+LIST_KEYS = (*CATEGORY_KEYS, "user_clicks")  # several names for each user or item
+_KEYS = (*USER_KEYS, *ITEM_KEYS, "item_mask", "time")
+_LAST_CLICKS = 20
 
 
 def to_observation(given: Mapping[str, Any]) -> Observation:
@@ -37,7 +48,9 @@ def to_observation(given: Mapping[str, Any]) -> Observation:
             observation[key], lengths = _pad_rows(key, value)
             counts.append(lengths)
         elif key in USER_KEYS:
-            observation[key] = _convert(key, value, leading_axes=1)
+            observation[key] = _convert(key, last_clicks(value) if key == "user_clicks" else value, leading_axes=1)
+        elif key == "time":
+            observation[key] = _read_times(value)
     if not counts:
         raise UsageError(f"Nothing describes the candidates. Give one of: {', '.join(ITEM_KEYS)}.")
     if len({len(array) for array in observation.values()}) > 1:
@@ -63,10 +76,63 @@ def tidy_text(text: str) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
+@lru_cache(2**16)  # a log then holds each common id once
 def tidy_id(name: str) -> str:
     """pandas writes the id 5 as `5.0` in a column that has gaps."""
     name = tidy_text(name)
     return name[:-2] if name.endswith(".0") and name[:-2].isdecimal() else name
+
+
+@lru_cache(2**16)
+def tidy_category(name: str) -> str:
+    """A flag is True in Python, true in JSON and TRUE in a spreadsheet."""
+    name = tidy_id(name)
+    return name.lower() if name.lower() in ("true", "false") else name
+
+
+def last_clicks(rows: Any) -> list[list[Any]]:
+    if any(isinstance(row, str) or not hasattr(row, "__len__") for row in rows):
+        raise UsageError("user_clicks has too few axes. Pass a list of item ids for each user.")
+    return [([""] * _LAST_CLICKS + list(_from_torch(row)))[-_LAST_CLICKS:] for row in rows]
+
+
+def to_seconds(moment: Any) -> float:
+    """Since 1970, from a number or a date-time, which is in UTC unless it says. Anything else is a ValueError."""
+    if isinstance(moment, np.datetime64):
+        moment = str(moment)
+    if isinstance(moment, str):
+        text = tidy_text(moment)
+        try:
+            moment = float(text)
+        except ValueError:
+            moment = datetime.fromisoformat(text.replace("/", "-").replace(" UTC", "Z"))
+    if isinstance(moment, date):
+        moment = moment if isinstance(moment, datetime) else datetime(moment.year, moment.month, moment.day)
+        return float(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+    if not isinstance(moment, int | float | np.number) or isinstance(moment, bool) or not math.isfinite(moment):
+        raise ValueError(f"{moment!r:.40} is no time")
+    return float(moment)
+
+
+def _read_times(moments: Any) -> np.ndarray:
+    try:
+        return np.array([to_seconds(each) for each in (moments.tolist() if torch.is_tensor(moments) else moments)])
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"time cannot be read ({error}). Pass a date-time, or seconds, for each user.") from error
+
+
+def number_names(names: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The distinct names in the order of their first use, and the place of each name among them."""
+    numbers: dict[str, int] = {}
+    places = np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int32, len(names))
+    return list(numbers), places
+
+
+def as_tokens(key: str, names: np.ndarray) -> np.ndarray:
+    """What a vocabulary lists. Two columns may both have a category "1", so each is marked with its column."""
+    if key not in CATEGORY_KEYS:
+        return names
+    return np.array([f"{column}:" for column in range(names.shape[-1])], object) + names
 
 
 def select_rows(observation: Observation, rows: np.ndarray | slice) -> Observation:
@@ -76,7 +142,7 @@ def select_rows(observation: Observation, rows: np.ndarray | slice) -> Observati
 def select_items(observation: Observation, slate: np.ndarray) -> Observation:
     """Keep only the candidates that `slate` `(batch, slate_size)` points at; -1 is an empty position."""
     rows = np.arange(len(slate))[:, None]
-    selected = {key: array[rows, slate] if key in ITEM_KEYS else array for key, array in observation.items()}
+    selected = {key: array[rows, slate] if key.startswith("item") else array for key, array in observation.items()}
     return selected | {"item_mask": slate >= 0}
 
 
@@ -101,14 +167,15 @@ def _convert(key: str, value: Any, leading_axes: int) -> np.ndarray:
             array = np.asarray(value, dtype=np.float32 if is_features else object)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{key} must hold numbers, equally many for each ({error}).") from error
-    if array.ndim != leading_axes + is_features:
+    if array.ndim != leading_axes + (is_features or key in LIST_KEYS):
         axes = ["batch", *["candidates"] * (key in ITEM_KEYS), *["features"] * is_features]
+        axes += ["columns"] * (key in LIST_KEYS)
         raise UsageError(
             f"{key} has too {'many' if array.ndim > leading_axes else 'few'} axes. Pass ({', '.join(axes)})."
         )
     if is_features or (kinds := set(map(type, array.flat))) <= {str}:
         return array
-    if not all(issubclass(kind, str | int | np.integer) for kind in kinds):
+    if not all(issubclass(kind, str | int | np.integer | np.bool) for kind in kinds):
         raise UsageError(f"{key} holds {', '.join(sorted(kind.__name__ for kind in kinds))}. Pass strings or integers.")
     return np.frompyfunc(str, 1, 1)(array)
 
@@ -132,7 +199,7 @@ def _pad_rows(key: str, value: Any) -> tuple[np.ndarray, np.ndarray]:
     return padded, lengths
 
 
-def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any) -> Observation:
+def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any, time: Any = None) -> Observation:
     """The arguments of `Ranker.rank`, matched to the inputs that a ranker was trained with."""
     if isinstance(user, str):  # one query and its candidates
         user = [user]
@@ -140,8 +207,14 @@ def read_request(config: RankerConfig, user: Any, candidates: Any, mask: Any) ->
             candidates = [candidates]
     named = _name_inputs(config, user, USER_KEYS) | _name_inputs(config, candidates, ITEM_KEYS)
     observation = to_observation(named if mask is None else named | {"item_mask": mask})
-    for key in observation.keys() & {"user_id", "query", "item_ids"}:  # as the logs were read
-        observation[key] = np.vectorize(tidy_text if key == "query" else tidy_id, otypes=[object])(observation[key])
+    if time is not None:
+        count, times = len(observation["item_mask"]), _read_times(time if np.ndim(time) else [time])
+        if len(times) not in (1, count):
+            raise UsageError(f"time has {len(times)} entries for {count} users. Pass one, or one for each.")
+        observation["time"] = np.broadcast_to(times, count)
+    for key in observation.keys() & {"user_id", "query", "item_ids", *LIST_KEYS}:  # as the logs were read
+        tidy = tidy_text if key == "query" else tidy_category if key in CATEGORY_KEYS else tidy_id
+        observation[key] = np.vectorize(tidy, otypes=[object])(observation[key])
     return observation
 
 
@@ -152,7 +225,7 @@ def _name_inputs(config: RankerConfig, value: Any, side: tuple[str, ...]) -> dic
     keys = [key for key in config.inputs if key in side]
     if value is None or not keys:
         return {}
-    needed = [key for key in keys if key not in config.vocabulary_sizes] or keys
+    needed = [key for key in keys if key not in config.vocabulary_sizes or key in LIST_KEYS] or keys
     if len(needed) > 1:
         example = ", ".join(f'"{key}": …' for key in needed)
         raise UsageError(f"This ranker reads {' and '.join(needed)}. Pass them by name: {{{example}}}.")

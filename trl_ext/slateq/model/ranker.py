@@ -15,15 +15,18 @@ from transformers.utils import cached_file
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError
 from trl_ext.models.files import find_file
+from trl_ext.options.fields import overridden
 from trl_ext.slateq.learning.losses import is_supported
 from trl_ext.slateq.model.baselines import BASELINES_FILE, Baselines
 from trl_ext.slateq.model.choice import ChoiceFunction, log_weights_of, supplied_log_weights
-from trl_ext.slateq.model.heads import Head, Standardizer, Texts
-from trl_ext.slateq.model.observations import Observation, read_request
+from trl_ext.slateq.model.heads import Head, Packing, Standardizer, Texts
+from trl_ext.slateq.model.history import HISTORY_FILE, SUMMARY_SIZE, History
+from trl_ext.slateq.model.observations import CATEGORY_KEYS, LIST_KEYS, Observation, as_tokens, read_request
 from trl_ext.slateq.model.ranker_config import RankerConfig
 from trl_ext.slateq.model.scores import Scores
 from trl_ext.slateq.model.serving import Serving
 from trl_ext.slateq.model.text import CrossEncoder, TextEncoder, add_lora, encoder_of
+from trl_ext.slateq.model.trees import tree_inputs, tree_scores
 from trl_ext.slateq.slates import as_slate_size, check_method
 
 logger = logging.getLogger(__name__)
@@ -58,8 +61,9 @@ class Ranker(PreTrainedModel):
         self.vocabularies: dict[str, dict[str, int]] = {}  # 0 stands for every id that is not listed
         self.choice_fn: ChoiceFunction | None = None
         self.baselines: Baselines | None = None
-        self.standardizers = nn.ModuleDict({key: Standardizer(size) for key, size in config.feature_sizes.items()})
-        widths = dict(config.feature_sizes)
+        self.history = History.empty()
+        widths = config.feature_sizes | ({"item_history": SUMMARY_SIZE} if config.time_scales else {})
+        self.standardizers = nn.ModuleDict({key: Standardizer(size) for key, size in widths.items()})
         self.text: TextEncoder | None = None
         if config.replies:
             from trl_ext.slateq.model.replies import ReplyReader, always_taken  # other rankers serve without TRL
@@ -119,20 +123,20 @@ class Ranker(PreTrainedModel):
 
     def forward(self, observation: Observation, q_only: bool = False) -> Scores:
         """With `q_only`, every head but the Q head is skipped and gives zeros."""
-        inputs, similarity = self._read(observation)
+        inputs, similarity, packing = self._read(observation)
         mask = torch.from_numpy(observation["item_mask"]).to(self.device)
         # In bf16 a value near 250 has steps of 1, more than most items differ by.
         with torch.autocast(mask.device.type, enabled=False):
-            q_values, null_q = (self.config.reward_scale * q for q in self.q_head(inputs, similarity))
+            q_values, null_q = (self.config.reward_scale * q for q in self.q_head(inputs, similarity, packing))
             log_weights, null_log_weight = torch.zeros_like(q_values), torch.zeros_like(null_q)
             supported, shown_logits = torch.ones_like(mask), torch.zeros_like(q_values)
             if not q_only and self.choice_head is not None:
-                log_weights = log_weights_of(self.choice_head(inputs, similarity)[0], self.config.choice_model)
+                log_weights = log_weights_of(self.choice_head(inputs, similarity, packing)[0], self.config.choice_model)
             elif not q_only:
                 supplied = supplied_log_weights(self.choice_fn, observation, self.config.choice_model)
                 log_weights, null_log_weight = (tensor.to(mask.device) for tensor in supplied)
             if not q_only and self.shown_head is not None:
-                shown_logits = self.shown_head(inputs, similarity)[0]
+                shown_logits = self.shown_head(inputs, similarity, packing)[0]
                 supported = is_supported(shown_logits, mask, self.config.support_threshold)
         if self.config.null_value == "zero":
             null_q = null_q * 0
@@ -142,28 +146,81 @@ class Ranker(PreTrainedModel):
             q_values, null_q, log_weights, null_log_weight, position_bias, mask, supported, shown_logits, similarity
         )
 
-    def _read(self, observation: Observation) -> tuple[dict[str, Tensor | Texts], Tensor | None]:
+    def _read(self, observation: Observation) -> tuple[dict[str, Tensor | Texts], Tensor | None, Packing | None]:
         self.check_inputs(observation)
-        inputs: dict[str, Tensor | Texts] = {}
-        device, mask = self.device, observation["item_mask"]
+        device, mask, packing = self.device, observation["item_mask"], None
+        texts, similarity = self.text.read(observation, not self.trains_backbone) if self.text else ({}, None)
+        if not mask.all():
+            row, column = (torch.from_numpy(each).to(device) for each in mask.nonzero())
+            packing = Packing(row, column, mask.shape)
+            observation = {
+                key: each[mask, None] if key.startswith("item") else each for key, each in observation.items()
+            }
+            if items := texts.get("item_texts"):
+                texts["item_texts"] = items._replace(index=items.index[row, column, None])
+        inputs: dict[str, Tensor | Texts] = dict(texts)
         for key, standardize in self.standardizers.items():
             inputs[key] = standardize(torch.from_numpy(observation[key]).to(device))
-        for key, vocabulary in self.vocabularies.items():
-            ids = np.zeros(mask.shape if key.startswith("item") else len(mask), np.int64)
-            if key in observation:
-                ids.flat[:] = [vocabulary.get(name, 0) for name in observation[key].flat]
-            inputs[key] = torch.from_numpy(ids).to(device)
-        if self.text is None:
-            return inputs, None
-        texts, similarity = self.text.read(observation, not self.trains_backbone)
-        return inputs | texts, similarity
+        for key in self.vocabularies:
+            inputs[key] = torch.from_numpy(self._numbered(observation, key)).to(device)
+        return inputs, similarity, packing
+
+    def _numbered(self, observation: Observation, key: str) -> np.ndarray:
+        mask, vocabulary = observation["item_mask"], self.vocabularies[key]
+        if key not in observation:
+            return np.zeros(mask.shape if key.startswith("item") else len(mask), np.int64)
+        names = as_tokens(key, observation[key])
+        return np.array([vocabulary.get(name, 0) for name in names.flat], np.int64).reshape(names.shape)
+
+    def tree_inputs(self, observation: Observation) -> tuple[np.ndarray, int, np.ndarray]:
+        """What the trees read of each candidate, how many of those are categories, and the history's part."""
+        history = self.history.features(observation, self.config.time_scales)
+        codes = {key: self._numbered(observation, key) for key in CATEGORY_KEYS if key in self.vocabularies}
+        return *tree_inputs(observation, history, self.config.inputs, codes), history
+
+    def with_history(self, observation: Observation, baselines: Baselines | None) -> Observation:
+        """With what was known of each candidate at its row's time, and what the trees of `baselines` make of it."""
+        if not self.config.time_scales:
+            return observation
+        self.check_inputs(observation)
+        mask, (inputs, _, history) = observation["item_mask"], self.tree_inputs(observation)
+        summary, scores = np.zeros((*mask.shape, SUMMARY_SIZE), np.float32), np.zeros(mask.shape, np.float32)
+        summary[mask] = history[:, :SUMMARY_SIZE]
+        if baselines and baselines.trees:
+            scores[mask] = tree_scores(baselines.trees, inputs)
+        return observation | {"item_history": summary, "item_tree_scores": scores}
+
+    def observe(self, logs: Any) -> None:
+        """Bring the ranker up to date with newer logs, without training. Its weights stay as they are.
+
+        A request sees only the rows strictly before its own time. Rows that it has seen already count once. It forgets
+        those that no request from the first of `logs` on would read, so give logs in the order of their times.
+
+        Args:
+            logs: Logs with a `time` column, as a path, a `datasets.Dataset` or the result of `read_logs`.
+        """
+        from trl_ext.slateq.logs.reading import as_logs  # a process that only ranks reads no tables
+
+        if not self.config.time_scales:
+            raise UsageError(
+                'This ranker keeps no history, since its logs had no "time". Train it on logs with that column.'
+            )
+        newer = as_logs(logs).history()
+        self.history = self.history.needed_from(newer.time.min(), self.config.time_scales).merged(newer)
 
     def check_inputs(self, observation: Observation) -> None:
         """Refuse data that lacks what this ranker reads. Missing ids count as unseen, unless they are all it reads."""
-        items = [key for key in self.config.inputs if key.startswith("item")]
-        for key in [*self.config.feature_sizes, *self.config.text_inputs, *(items if len(items) == 1 else [])]:
+        config = self.config
+        items = [key for key in config.inputs if key.startswith("item")]
+        needed = [*config.feature_sizes, *config.text_inputs, *(key for key in config.inputs if key in LIST_KEYS)]
+        for key in needed + (items if len(items) == 1 else []) + ["item_ids"] * bool(config.time_scales):
             if key not in observation:
                 raise UsageError(f"This ranker was trained with {key}, and the data has none. Add it.")
+        for key, size in config.category_columns.items():
+            if (found := observation[key].shape[-1]) != size:
+                raise UsageError(
+                    f"{key} has {found} columns, and this ranker was trained on {size}. Pass the same ones."
+                )
         for key, size in self.config.feature_sizes.items():
             if (found := observation[key].shape[-1]) != size:
                 raise UsageError(
@@ -195,13 +252,15 @@ class Ranker(PreTrainedModel):
     @torch.no_grad()
     def compare_texts(self, observation: Observation) -> Tensor:
         """The text model's own score `(batch, candidates)` of each query and item."""
+        assert self.text is not None
         with self.without_dropout():
-            similarity = self._read(observation)[1]
+            similarity = self.text.read(observation, not self.trains_backbone)[1]
         assert similarity is not None
         return similarity
 
     def served_scores(self, observation: Observation) -> Scores:
         """`score`, shrunk to what held-out sessions bore out."""
+        observation = self.with_history(observation, self.baselines)
         return self.serving.adjust(self.score(observation), observation, self.baselines, self.config.reward_scale)
 
     def choose(self, scores: Scores, filled: Tensor, method: str | None = None) -> Tensor:
@@ -210,7 +269,14 @@ class Ranker(PreTrainedModel):
         return serving.choose(scores, filled, check_method(method or serving.optimizer or self.config.slate_optimizer))
 
     def rank(
-        self, user: Any, candidates: Any, slate_size: int, *, mask: Any = None, method: str | None = None
+        self,
+        user: Any,
+        candidates: Any,
+        slate_size: int,
+        *,
+        mask: Any = None,
+        method: str | None = None,
+        time: Any = None,
     ) -> Tensor:
         """Choose a slate for each user, by long-term value or by click chance, as `serving` says.
 
@@ -223,12 +289,16 @@ class Ranker(PreTrainedModel):
             mask: `(batch, candidates)`, False for padding.
             method: "exact", "greedy" or "top_k", as in `best_slate`. If None, the `slate_optimizer` that it was trained
                 with.
+            time: For a ranker with a history, the moment of the request, or of each: a date-time or seconds. If None,
+                just after all that it has observed.
 
         Returns:
             Indices `(batch, slate_size)` into each row's candidates, on the CPU, in the order to show them.
         """
         slate_size = as_slate_size(slate_size)
-        scores = self.served_scores(read_request(self.config, user, candidates, mask))
+        if time is not None and not self.config.time_scales:
+            raise UsageError('This ranker keeps no history, since its logs had no "time". Leave time out.')
+        scores = self.served_scores(read_request(self.config, user, candidates, mask, time))
         filled = scores.mask.new_ones(len(scores.mask), slate_size)
         return self.choose(scores, filled, method).cpu()
 
@@ -241,12 +311,19 @@ class Ranker(PreTrainedModel):
             self.config.has_baselines = self.baselines is not None
             if self.baselines is not None:
                 self.baselines.save(Path(save_directory))
+            if len(self.history.time):
+                self.history.needed_from(np.inf, self.config.time_scales).save(Path(save_directory))
             (Path(save_directory) / f"{_LOADER}.py").write_text(_LOADER_CODE, encoding="utf-8")
             self.config.auto_map = {"AutoConfig": f"{_LOADER}.RankerConfig", "AutoModel": f"{_LOADER}.Ranker"}
             if self.text is not None and self.text.tokenizer is not None:
                 self.text.tokenizer.save_pretrained(save_directory)
         # Trainer loads a checkpoint by the names in memory, not by those that the text model was published with.
         super().save_pretrained(save_directory, is_main_process, **{"save_original_format": False} | options)
+
+    def push_to_hub(self, *args: Any, **options: Any) -> Any:
+        """As for any model, but without the history, which says what each user saw and clicked."""
+        with overridden(self, history=History.empty()):
+            return super().push_to_hub(*args, **options)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:
@@ -285,6 +362,12 @@ class Ranker(PreTrainedModel):
                 else f"{name_or_path} was trained with a choice_fn, which is not saved. Pass choice_fn= again."
             )
         ranker.vocabularies, ranker.choice_fn = vocabularies, choice_fn
+        if (history := Path(name_or_path, options.get("subfolder") or "", HISTORY_FILE)).is_file():
+            ranker.history = History.load(history)
+        elif ranker.config.time_scales:
+            logger.warning(
+                "%s comes without its history. Give it recent logs: observe, or --history_file.", name_or_path
+            )
         if ranker.text is not None:
             config = ranker.config.backbone_config()
             ranker.text.tokenizer = AutoTokenizer.from_pretrained(name_or_path, config=config, **hub_options)

@@ -6,7 +6,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from trl_ext.errors import check_format_version
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 
 class RankerConfig(PreTrainedConfig):
@@ -20,11 +20,13 @@ class RankerConfig(PreTrainedConfig):
 
     def __init__(self, **settings: Any) -> None:
         check_format_version(settings.pop("format_version", 1), _FORMAT_VERSION, "The ranker's config.json")
-        self.format_version = _FORMAT_VERSION  # what version 1 lacks has a default that ranks as it did
+        self.format_version = _FORMAT_VERSION  # what an older version lacks has a default that ranks as it did
         # How each input is read: as that many numbers, as one of that many ids, or by the text model.
         self.feature_sizes: dict[str, int] = settings.pop("feature_sizes", {})
         self.vocabulary_sizes: dict[str, int] = settings.pop("vocabulary_sizes", {})
         self.text_inputs: list[str] = settings.pop("text_inputs", [])
+        self.category_columns: dict[str, int] = settings.pop("category_columns", {})
+        self.time_scales: list[float] = settings.pop("time_scales", [])  # of its history's windows, if it keeps one
 
         self.hidden_size: int = settings.pop("hidden_size", 64)
         self.head_layers: int = settings.pop("head_layers", 1)

@@ -1,0 +1,102 @@
+"""A policy's return over a session, estimated from logs by fitted Q evaluation.
+
+Q is linear in features of a state and a slate, so the fixed point of the fitting is one solve (LSTD-Q), and its
+sampling error is that of an estimating equation.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from trl_ext.evaluation.intervals import grouped_mean
+from trl_ext.slateq.envs.environments import random_slates
+from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
+from trl_ext.slateq.model.observations import number_names
+from trl_ext.slateq.model.scores import Scores
+
+_ENOUGH_ENDINGS = 30
+_WIDEST = 24  # of the users' features, and of the items'
+_NEGLIGIBLE = 1e-4
+ASSUMPTIONS = (
+    "The return of a session is estimated by fitted Q evaluation, which uses no propensities. It assumes that the "
+    "logging policy went by nothing that the ranker cannot read, and that it also showed items like the ranker's."
+)
+
+
+def return_metrics(scored: ScoredLogs, served: Scores, slate: np.ndarray) -> dict[str, float]:
+    """Of the ranker's own `slate`, the logged one and a random one. Empty where the logs cannot tell them apart."""
+    logs = scored.logs
+    if not logs.has_candidates or (logs.next_row < 0).all() or logs.terminated.sum() < _ENOUGH_ENDINGS:
+        return {}
+    drawn = random_slates(logs.observation, slate.shape[1], np.random.default_rng(0))
+    random = np.where(scored.shown, np.take_along_axis(drawn, (scored.shown.cumsum(1) - 1).clip(min=0), 1), -1)
+    fitted = FittedQ(scored, served)
+    returns = {
+        name: fitted.returns(each) for name, each in {"": slate, "logged_": logs.slate, "random_": random}.items()
+    }
+    metrics: dict[str, float] = {}
+    for prefix, values in returns.items():
+        metrics |= grouped_mean(values, np.arange(len(values))).named(f"{prefix}session_return")
+    gains = returns[""] - returns[best_rival(metrics)]
+    return metrics | grouped_mean(gains, np.arange(len(gains))).named("session_return_gain")
+
+
+def best_rival(metrics: Mapping[str, float]) -> str:
+    return "random_" if metrics["random_session_return"] > metrics["logged_session_return"] else "logged_"
+
+
+class FittedQ:
+    """`choice` gives the click chances by which a slate's features are the mean of its items'."""
+
+    def __init__(self, scored: ScoredLogs, choice: Scores) -> None:
+        self._logs, self._choice, heads, seen = scored.logs, choice, scored.heads, scored.logs.observation
+        mask = seen["item_mask"]
+        users = seen.get("user_features", np.zeros((len(mask), 0)))
+        self._of_states = np.column_stack([np.ones(len(mask)), heads.null_q, _leading_components(users)])
+        if "item_features" in seen:
+            described = _leading_components(seen["item_features"][mask])
+        else:
+            item = number_names(seen["item_ids"][mask])[1]
+            described = item[:, None] == np.argsort(-np.bincount(item), kind="stable")[:_WIDEST]
+        advantages = (heads.q_values - heads.null_q[:, None]).numpy()[mask]
+        self._of_items = np.column_stack([np.ones(len(advantages)), advantages, described])
+        self._starts = mask.sum(1).cumsum() - mask.sum(1)
+        self._is_known = self._logs.terminated | (self._logs.next_row >= 0)
+
+        # An orthonormal basis of what varies in the logs. Of other directions they say nothing.
+        logged = self._features(self._logs.slate) * self._is_known[:, None]
+        sizes = np.linalg.norm(logged, axis=0).clip(min=_NEGLIGIBLE)
+        basis, spreads, directions = np.linalg.svd(logged / sizes, full_matrices=False)
+        varies = spreads > _NEGLIGIBLE * spreads[0]
+        self._logged, self._to_basis = basis[:, varies], directions[varies].T / spreads[varies] / sizes[:, None]
+
+    def _features(self, slate: np.ndarray) -> np.ndarray:
+        chances = self._choice.click_probabilities(torch.from_numpy(slate)).double().numpy()
+        items = (self._starts[:, None] + slate.clip(min=0)).T
+        expected = sum(chance[:, None] * self._of_items[item] for chance, item in zip(chances.T, items, strict=True))
+        return np.column_stack([self._of_states, expected])
+
+    def returns(self, slate: np.ndarray) -> np.ndarray:
+        """For the policy that shows `slate` in each row, a number for each session.
+
+        Their mean is the estimate of the undiscounted return, and they scatter as each session pulls on it. So their
+        intervals and paired differences are those of the estimate. NaN if, by the fit, sessions would never end.
+        """
+        logs, logged, own = self._logs, self._logged, self._features(slate) @ self._to_basis
+        _, firsts, session = np.unique(logs.session, return_index=True, return_inverse=True)
+        differences = logged - own[logs.next_row] * (logs.next_row >= 0)[:, None]
+        inverse = np.linalg.pinv(logged.T @ differences)
+        weights = inverse @ (logged.T @ logs.reward)
+        visits = logged @ (own[firsts].mean(0) @ inverse)  # how often one session of the policy meets each row
+        if visits.sum() < 1 - _NEGLIGIBLE:
+            return np.full(len(firsts), np.nan)
+        errors = logs.reward - differences @ weights
+        return np.asarray(own[firsts] @ weights + len(firsts) * np.bincount(session, visits * errors))
+
+
+def _leading_components(features: np.ndarray) -> np.ndarray:
+    if features.shape[1] <= _WIDEST:
+        return features
+    standard = (features - features.mean(0)) / features.std(0).clip(min=_NEGLIGIBLE)
+    return np.asarray(standard @ np.linalg.eigh(standard.T @ standard)[1][:, -_WIDEST:])

@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranker")
     parser.add_argument("--trials", type=int, default=100)
-    parser.add_argument("--sessions", type=int, default=500, help="in each trial's logs")
+    parser.add_argument("--sessions", type=int, default=300, help="in each trial's logs")
     parser.add_argument("--seed", type=int, default=1000, help="of the first trial")
     options = parser.parse_args()
     ranker, env = Ranker.from_pretrained(options.ranker), InterestEvolution(TRUE_SESSIONS)

@@ -107,11 +107,13 @@ class SlateQTrainer(JudgedTrainer):
         history, time_scales = _history_of(logs, model)
         if logs is not None and time_scales:
             logs = logs.with_history(history, time_scales)
-        if eval_logs is not None and time_scales and "time" in eval_logs.observation:
-            history = history.merged(eval_logs.history())
         self._unsplit_logs, self._deciding_logs = None, eval_logs
         if logs is not None and eval_logs is None and checks.holds_sessions_out(args, logs):
             self._unsplit_logs, (logs, self._deciding_logs, eval_logs) = logs, _hold_out(logs)
+        if logs is not None and time_scales:
+            history = history.needed_from(logs.latest().observation["time"].min(), time_scales)
+            if self._unsplit_logs is None and eval_logs is not None:
+                history = history.merged(eval_logs.history())
         if logs is not None:
             evaluates = eval_logs is not None and not args.load_best_model_at_end
             args = resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
@@ -162,7 +164,7 @@ class SlateQTrainer(JudgedTrainer):
         is_held_out = logs is self._eval_logs or logs is self._deciding_logs
         ranker, history = self._ranker, self._ranker.history
         baselines = self._baselines if is_held_out and ranker.baselines is self._final_baselines else ranker.baselines
-        if not is_held_out and ranker.config.time_scales and "time" in logs.observation:
+        if not is_held_out and logs is not self.train_dataset and ranker.config.time_scales:
             history = history.merged(logs.history())
         with overridden(ranker, history=history):
             return ScoredLogs(ranker, logs, baselines, self.args.per_device_eval_batch_size)

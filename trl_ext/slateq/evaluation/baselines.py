@@ -10,7 +10,6 @@ from trl_ext.slateq.model.observations import number_names, select_items, select
 from trl_ext.slateq.model.ranker import Ranker
 from trl_ext.slateq.model.trees import grow_trees
 
-_MOST_IMPRESSIONS = 1_000_000  # the latest, to fit slopes and trees on; clicks are counted on all
 _ROUNDS = 200
 _LEAST_SLOPE = 0.01  # a lone signal keeps its direction, so that its order is the one that its name promises
 
@@ -56,27 +55,20 @@ def fit_position_weights(logs: SlateLogs) -> np.ndarray:
 
 def fit_baselines(ranker: Ranker, logs: SlateLogs, batch_size: int) -> Baselines:
     """Those that the ranker's inputs allow. They have position bias if it has."""
-    choices = _Choices(logs)
     if logs.has_positions:
         positions = fit_position_weights(logs)
     else:
-        positions = np.full(
-            choices.width, np.exp(_fit(np.zeros((len(choices.row), 1)), choices, None, False).intercept)
-        )
-    of_impressions = np.stack([choices.shares, choices.chances(np.log(positions)[choices.position])])
-    ids, item = number_names(logs.of_impressions("item_ids"))
-    of_items = _sums(of_impressions, item)
-    counts = dict(zip(ids, of_items.T.tolist(), strict=True))
+        level = _fit(np.zeros((len(logs.impressions[0]), 1)), _Choices(logs), None, False).intercept
+        positions = np.full(logs.slate.shape[1], np.exp(level))
+    ids, item, of_impressions = _clicks_and_chances(logs, positions)
+    counts = dict(zip(ids, _sums(of_impressions, item).T.tolist(), strict=True))
 
-    logs = logs.latest(max(len(logs) * _MOST_IMPRESSIONS // len(item), 1))
-    choices = _Choices(logs)
-    of_impressions = np.stack([choices.shares, choices.chances(np.log(positions)[choices.position])])
-    ids, item = number_names(logs.of_impressions("item_ids"))
+    logs = logs.latest()
+    choices, (ids, item, of_impressions) = _Choices(logs), _clicks_and_chances(logs, positions)
     # In training an item is known by its other sessions alone, as it will be in serving.
     _, visit = np.unique(logs.session[choices.row] * len(ids) + item, return_inverse=True)
-    elsewhere = (np.array([counts[name] for name in ids]).T[:, item] - _sums(of_impressions, visit)[:, visit]).clip(
-        min=0
-    )
+    of_items = np.array([counts[name] for name in ids]).T
+    elsewhere = (of_items[:, item] - _sums(of_impressions, visit)[:, visit]).clip(min=0)
     signals = {name: click_signal(name, *elsewhere) for name in ("popularity", "most_clicked")}
     if "item_features" in ranker.config.feature_sizes:
         signals["linear"] = logs.of_impressions("item_features")
@@ -98,6 +90,13 @@ def fit_baselines(ranker: Ranker, logs: SlateLogs, batch_size: int) -> Baselines
             inputs, num_categories, choices.shares, lambda scores: choices.chances(scores + offsets)
         )
     return baselines
+
+
+def _clicks_and_chances(logs: SlateLogs, positions: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """The ids, each impression's place among them, and `(2, impressions)`: its clicks and those of its position."""
+    choices = _Choices(logs)
+    chances = choices.chances(np.log(positions)[choices.position])
+    return *number_names(logs.of_impressions("item_ids")), np.stack([choices.shares, chances])
 
 
 def _similarities(ranker: Ranker, logs: SlateLogs, batch_size: int) -> np.ndarray:
@@ -137,16 +136,22 @@ def _fit(signals: np.ndarray, choices: _Choices, position_bias: np.ndarray | Non
     start, has_positions = (np.zeros(choices.width), False) if position_bias is None else (position_bias, True)
     precision = np.r_[np.ones(count), 0.01, np.ones(len(start))]
 
-    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+    # The search is in units of each weight's rough standard error, since late positions have few clicks.
+    clicks = np.r_[np.full(count + 1, choices.shares.sum()), np.bincount(choices.position, choices.shares, len(start))]
+    units = (precision + clicks) ** -0.5
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        weights = units * point
         logits = (start + weights[count] + weights[count + 1 :])[choices.position] + standard @ weights[:count]
         totals = choices.log_totals(logits)
         errors = np.exp(logits - totals[choices.row]) - choices.shares
         of_positions = np.bincount(choices.position, errors, choices.width) * has_positions
         gradient = np.r_[errors @ standard, errors.sum(), of_positions]
-        return precision @ weights**2 / 2 + totals.sum() - choices.shares @ logits, gradient + precision * weights
+        value = precision @ weights**2 / 2 + totals.sum() - choices.shares @ logits
+        return value, units * (gradient + precision * weights)
 
-    bounds = [(_LEAST_SLOPE if rises else None, None)] * count + [(None, None)] * (1 + len(start))
-    weights = minimize(loss, np.zeros(len(precision)), jac=True, method="L-BFGS-B", bounds=bounds).x
+    bounds = [(_LEAST_SLOPE / units[0] if rises else None, None)] * count + [(None, None)] * (1 + len(start))
+    weights = units * minimize(loss, np.zeros(len(precision)), jac=True, method="L-BFGS-B", bounds=bounds).x
     slopes = weights[:count] / spread
     fitted = (start + weights[count + 1 :]).tolist() if has_positions else [0.0]
     return ClickModel(slopes.tolist(), float(weights[count] - slopes @ mean), fitted)

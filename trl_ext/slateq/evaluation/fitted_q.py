@@ -52,8 +52,6 @@ class FittedQ:
     def __init__(self, scored: ScoredLogs, choice: Scores) -> None:
         self._logs, self._choice, heads, seen = scored.logs, choice, scored.heads, scored.logs.observation
         mask = seen["item_mask"]
-        users = seen.get("user_features", np.zeros((len(mask), 0)))
-        self._of_states = np.column_stack([np.ones(len(mask)), heads.null_q, _leading_components(users)])
         if "item_features" in seen:
             described = _leading_components(seen["item_features"][mask])
         else:
@@ -62,6 +60,8 @@ class FittedQ:
         advantages = (heads.q_values - heads.null_q[:, None]).numpy()[mask]
         self._of_items = np.column_stack([np.ones(len(advantages)), advantages, described])
         self._starts = mask.sum(1).cumsum() - mask.sum(1)
+        users = _leading_components(seen.get("user_features", np.zeros((len(mask), 0))))
+        self._of_states = self._states(np.column_stack([np.ones(len(mask)), heads.null_q, users]))
         self._is_known = self._logs.terminated | (self._logs.next_row >= 0)
 
         # An orthonormal basis of what varies in the logs. Of other directions they say nothing.
@@ -71,11 +71,32 @@ class FittedQ:
         varies = spreads > _NEGLIGIBLE * spreads[0]
         self._logged, self._to_basis = basis[:, varies], directions[varies].T / spreads[varies] / sizes[:, None]
 
+    def _states(self, users: np.ndarray) -> np.ndarray:
+        """What a session has consumed stands in for what is hidden of its user, such as patience.
+
+        Users differ more while much of a session is left, so their features also come scaled by its progress: the
+        part of the logged remainder that the consumption explains.
+        """
+        logs = self._logs
+        shares = logs.clicks / logs.clicks.sum(1, keepdims=True).clip(min=1)
+        clicked = np.delete(self._mean_item(logs.slate, shares), 1, 1)  # an advantage belongs to its own step
+        steps = np.column_stack([logs.reward, np.ones(len(users)), clicked])
+        before = steps.cumsum(0) - steps
+        before -= before[logs.session.searchsorted(logs.session)]
+        consumed, remainder = before[:, 1:], np.bincount(logs.session, logs.reward)[logs.session] - before[:, 0]
+        slopes = np.linalg.lstsq(np.column_stack([users, consumed]), remainder, rcond=_NEGLIGIBLE**2)[0]
+        progress = consumed @ slopes[users.shape[1] :]
+        return np.column_stack([users, consumed, progress[:, None] * users[:, 1:]])
+
     def _features(self, slate: np.ndarray) -> np.ndarray:
         chances = self._choice.click_probabilities(torch.from_numpy(slate)).double().numpy()
+        return np.column_stack([self._of_states, self._mean_item(slate, chances)])
+
+    def _mean_item(self, slate: np.ndarray, shares: np.ndarray) -> np.ndarray:
         items = (self._starts[:, None] + slate.clip(min=0)).T
-        expected = sum(chance[:, None] * self._of_items[item] for chance, item in zip(chances.T, items, strict=True))
-        return np.column_stack([self._of_states, expected])
+        return np.asarray(
+            sum(share[:, None] * self._of_items[item] for share, item in zip(shares.T, items, strict=True))
+        )
 
     def returns(self, slate: np.ndarray) -> np.ndarray:
         """For the policy that shows `slate` in each row, a number for each session.

@@ -17,6 +17,7 @@ from trl_ext.slateq.model.observations import number_names, select_rows
 
 HELD_OUT_SHARE = 0.1
 _BLOCK = 2048
+_ENOUGH_IMPRESSIONS = 1_000_000
 
 
 @dataclass
@@ -89,7 +90,9 @@ class SlateLogs(PaddedLogs):
     def _is_after_a_moment(self, share: float) -> np.ndarray:
         return self._times >= np.quantile(self._times, 1 - share, method="higher")
 
-    def latest(self, count: int) -> Self:
+    def latest(self) -> Self:
+        """As many as it takes to fit a simple model of clicks."""
+        count = -(-len(self) * _ENOUGH_IMPRESSIONS // self.slate.lengths.sum())
         return self.keep(np.sort(self._times.argsort(kind="stable")[-count:]))
 
     @cached_property

@@ -9,11 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from trl_ext.evaluation.intervals import grouped_mean
 from trl_ext.evaluation.report import Table
 from trl_ext.slateq import InterestEvolution, Ranker
 from trl_ext.slateq.envs.environments import Users, random_slates
-from trl_ext.slateq.evaluation.fitted_q import FittedQ
+from trl_ext.slateq.evaluation.fitted_q import FittedQ, interval_of
 from trl_ext.slateq.evaluation.measures import evaluate_baselines, evaluate_policy
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.learning.sources import best_slates
@@ -72,7 +71,7 @@ def main() -> None:
             scored.slates(ranker.serving, served),
         )
         fitted = FittedQ(scored, served)
-        trials.append([grouped_mean(fitted.returns(slate), np.arange(options.sessions))[:3] for slate in slates])
+        trials.append([interval_of(fitted.estimate(slate))[:3] for slate in slates])
     means, lows, highs = np.array(trials).transpose(2, 0, 1)
     truths = np.array([played[name]["mean_return"] for name in names])
     columns = (

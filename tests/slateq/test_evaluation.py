@@ -100,7 +100,7 @@ def test_an_untrained_ranker_is_the_position_only_model_in_any_batches(tmp_path)
 
 
 def test_recorded_sessions_read_back_with_their_propensities():
-    logs = read_logs(record_random_sessions(simulator(time_limit=3), sessions=10))
+    logs = read_logs(record_random_sessions(simulator(time_limit=3), sessions=10)).padded()
     assert np.bincount(logs.session).tolist() == [3] * 10
     assert not logs.terminated.any()
     assert (logs.reward == 4 * logs.clicks.any(1)).all()

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 
 from tests.slateq.helpers import Batches, bait_logs, kiosk, make_trainer, train
+from trl_ext import SlateQConfig, SlateQTrainer
+from trl_ext.slateq.defaults import defaults_of_the_logs
 from trl_ext.slateq.model.observations import to_observation
 
 QUICK = {"max_steps": 120, "learning_rate": 0.05, "weight_decay": 0.0}
@@ -35,6 +38,20 @@ def test_each_target_learns_its_own_values(tmp_path, settings, keeper):
     q_values = scores_of(trainer, user_features=[[0]], item_ids=[["bait", "keeper"]]).q_values[0]
     assert q_values.tolist() == pytest.approx([2, keeper], abs=0.1)
     assert trainer.model.rank([[0]], [["bait", "keeper"]], 1).item() == (keeper > 2)
+
+
+@pytest.mark.slow
+def test_the_chosen_defaults_learn_the_true_values_of_short_sessions(tmp_path):
+    args = SlateQConfig(str(tmp_path), gamma=0.9, eval_strategy="no", save_strategy="no", max_steps=300)
+    trainer = SlateQTrainer(args=args, train_dataset=Dataset.from_list(bait_logs(256)))
+    trainer.train()
+    q_values = scores_of(trainer, user_features=[[0]], item_ids=[["bait", "keeper"]]).q_values[0]
+    assert q_values.tolist() == pytest.approx([2, 1 + 0.9 * 2], abs=0.1)
+
+
+def test_long_sessions_keep_the_decay_of_q_and_large_logs_take_fewer_epochs():
+    chosen = defaults_of_the_logs(slates=1_000_000, sessions=15_000)
+    assert (chosen["q_weight_decay"], chosen["num_train_epochs"]) == (10, 2)
 
 
 def test_the_target_reads_the_next_state_and_not_the_current_one(tmp_path):

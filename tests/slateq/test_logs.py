@@ -58,13 +58,13 @@ def write(rows, path):
 
 
 def read(*rows, **options):
-    return read_logs(Dataset.from_list(list(rows)), **options)
+    return read_logs(Dataset.from_list(list(rows)), **options).padded()
 
 
 @pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet", "xlsx"])
 @pytest.mark.parametrize("layout", [list, as_impressions])
 def test_every_format_and_layout_gives_the_same_sessions(tmp_path, ending, layout):
-    logs = read_logs(write(layout(SLATES), tmp_path / f"logs.{ending}"))
+    logs = read_logs(write(layout(SLATES), tmp_path / f"logs.{ending}")).padded()
     assert logs.observation["query"].tolist() == ["007", "null", "NA"]
     assert logs.observation["item_ids"].tolist() == [["a", "b", "c"], ["b", "c", ""], ["a", "", ""]]
     assert logs.observation["item_features"][..., 0].tolist() == [[1, 2, 3], [2, 3, 0], [1, 0, 0]]
@@ -114,7 +114,7 @@ def test_an_items_table_and_own_column_names():
 
 def test_a_split_keeps_sessions_whole_and_linked():
     rows = [{"session_id": s, "user_features": [s, t], "slate": [1], "clicks": [0]} for t in range(3) for s in range(8)]
-    parts = read(*rows).split(0.25)
+    parts = read_logs(Dataset.from_list(rows)).split(0.25)
     assert [len(part) for part in parts] == [18, 6]
     assert not set(parts[0].session) & set(parts[1].session)
     for part in parts:
@@ -173,21 +173,21 @@ def test_stray_spaces_make_no_new_id_or_query(tmp_path):
     path.write_text(
         "session_id; query; item_id; position; click\n1; red\xa0shoes; a; 1; 0\n1 ;red shoes ;b;2;TRUE", "utf-8"
     )
-    logs = read_logs(path)
+    logs = read_logs(path).padded()
     assert (logs.observation["query"].tolist(), logs.observation["item_ids"].tolist()) == (["red shoes"], [["a", "b"]])
 
 
 def test_a_european_spreadsheet_with_its_own_names(tmp_path):
     path = tmp_path / "logs.csv"
     path.write_text("Export\nSession ID;Query;ItemId;Position;Dauer\n1;1,5;a;1;1.200\n1;1,5;b;2;0,25\n")
-    logs = read_logs(path, columns={"reward": "dauer"})
+    logs = read_logs(path, columns={"reward": "dauer"}).padded()
     assert (logs.rewards.tolist(), logs.observation["query"].tolist()) == ([[1200, 0.25]], ["1,5"])
 
 
 def test_an_id_that_pandas_wrote_as_a_float_is_that_id(tmp_path):
     path = tmp_path / "logs.csv"
     path.write_text('query,slate,clicked\n2.0,"[4, 5]",5.0\n2.0,"[4, 5]",\n')
-    logs = read_logs(path)
+    logs = read_logs(path).padded()
     assert (logs.clicks.tolist(), logs.observation["query"][0]) == ([[False, True], [False, False]], "2.0")
 
 
@@ -229,7 +229,7 @@ def test_labelled_texts_need_no_id_and_no_position(tmp_path, caplog):
     path.write_text("question,label,answer\nwho,1,Ann\nwho,0,Rome\nwhere,1,Rome\n")
     logs = read_logs(
         path, columns={"session_id": "question", "query": "question", "item_text": "answer", "click": "label"}
-    )
+    ).padded()
     assert logs.observation["item_texts"].tolist() == [["Ann", "Rome"], ["Rome", ""]]
     assert (logs.clicks.tolist(), logs.has_positions) == ([[True, False], [True, False]], False)
     assert "position=YOURS" in caplog.text

@@ -42,9 +42,9 @@ def test_click_only_logs_are_served_by_choice_as_the_report_measures(of_tastes):
     assert metrics["auc_gain_low"] > 0.05
 
 
-def test_a_tenth_of_the_sessions_is_held_out_whole(of_tastes):
-    trained, held_out = (set(logs.session) for logs in (of_tastes.train_dataset, of_tastes.eval_dataset))
-    assert (len(trained), len(held_out), trained & held_out) == (360, 40, set())
+def test_the_last_sessions_are_held_out_whole(of_tastes):
+    parts = of_tastes.train_dataset, of_tastes._deciding_logs, of_tastes.eval_dataset
+    assert [set(logs.session) for logs in parts] == [set(range(320)), set(range(320, 360)), set(range(360, 400))]
 
 
 def test_evaluate_scores_a_saved_ranker_on_new_logs(of_tastes, tmp_path, monkeypatch, capsys):

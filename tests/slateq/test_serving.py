@@ -167,8 +167,8 @@ def test_a_folder_without_a_ranker_or_from_a_later_release_is_refused(tmp_path, 
         Ranker.from_pretrained(tmp_path)
     ranker.save_pretrained(tmp_path)
     path = tmp_path / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    with pytest.raises(UsageError, match="format version 3"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    with pytest.raises(UsageError, match="format version 4"):
         Ranker.from_pretrained(tmp_path)
 
 

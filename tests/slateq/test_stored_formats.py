@@ -1,16 +1,19 @@
-"""A ranker and a checkpoint that version 1 stored. A new version adds fixtures, and replaces none."""
+"""Rankers and checkpoints that earlier versions stored. A new version adds fixtures, and replaces none."""
 
 import json
 import shutil
 
+import pytest
 import torch
 
 from tests import processes
 from tests.slateq.helpers import assert_same_weights, simulator, text_model, train
 from trl_ext.slateq import Ranker
+from trl_ext.slateq.model.observations import to_observation
 
 STORED = processes.ROOT / "tests" / "fixtures" / "slateq_format_1"
 OF_TEXTS = STORED.with_name("slateq_text_format_1")
+OF_LOGS = STORED.with_name("slateq_logs_format_2")
 SETTINGS = {"max_steps": 4, "hidden_size": 4, "replay": "prioritized", "replay_size": 32}
 
 
@@ -50,3 +53,24 @@ def test_a_version_1_run_on_logs_goes_on_with_all_its_sessions(tmp_path):
     resumed = train(tmp_path, train_dataset=list(map(row, range(200))), **settings, **text_model())
     assert_same_weights(resumed.model, Ranker.from_pretrained(OF_TEXTS), tolerance=1e-4)
     assert resumed.model.serving.by == "value"
+
+
+def test_a_version_2_ranker_scores_rows_of_unequal_length_as_it_did(tmp_path):
+    stored = json.loads((OF_LOGS / "slates.json").read_text())
+    Ranker.from_pretrained(OF_LOGS).save_pretrained(tmp_path)
+    for ranker in map(Ranker.from_pretrained, (OF_LOGS, tmp_path)):
+        assert ranker.rank(stored["users"], stored["candidates"], 3).tolist() == stored["slates"]
+        seen = to_observation({"user_id": stored["users"], "item_ids": stored["candidates"]})
+        for name, scores in {"heads": ranker.score(seen), "served": ranker.served_scores(seen)}.items():
+            assert scores.log_weights[scores.mask].tolist() == pytest.approx(stored[name], abs=1e-5)
+
+
+def test_a_version_2_run_on_logs_goes_on_with_the_sessions_that_it_held_out(tmp_path):
+    def row(n):
+        shown = [(n + 2 * place) % 7 for place in range(3 + n % 3)]
+        return {"session_id": n // 2, "user_id": n % 5, "slate": shown, "clicked": [max(shown)][: n % 4]}
+
+    checkpoint = shutil.copytree(OF_LOGS / "checkpoint-2", tmp_path / "checkpoint-2")
+    settings = {"learning_rate": 0.05, "hidden_size": 4, "resume_from_checkpoint": str(checkpoint)}
+    resumed = train(tmp_path, train_dataset=list(map(row, range(200))), **settings)
+    assert_same_weights(resumed.model, Ranker.from_pretrained(OF_LOGS), tolerance=1e-4)

@@ -21,7 +21,8 @@ from trl_ext.evaluation.report import Report
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import overridden
-from trl_ext.runs.resuming import began_with, resolve_defaults
+from trl_ext.runs.checkpoints import began_with
+from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq import checks
 from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.defaults import defaults_of_the_logs, log_defaults, simulator_defaults
@@ -297,6 +298,8 @@ class SlateQTrainer(JudgedTrainer):
     def _checked(self, dataset: Table | SlateLogs, name: str) -> SlateLogs | None:
         if logs := _as_logs(dataset):
             self._ranker.check_inputs(logs.observation)
+            if self._ranker.config.time_scales:
+                logs.require_times()
         return logs
 
     def _examine(self, rows: SlateLogs | Users, split: str) -> Examination:

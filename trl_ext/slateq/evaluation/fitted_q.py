@@ -1,7 +1,6 @@
 """A policy's return over a session, estimated from logs by fitted Q evaluation.
 
-Q is linear in features of a state and a slate, so the fixed point of the fitting is one solve (LSTD-Q), and its
-sampling error is that of an estimating equation.
+Q is linear in features of a state and a slate, so the fixed point of the fitting is one solve (LSTD-Q).
 """
 
 from collections.abc import Mapping
@@ -9,13 +8,14 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from trl_ext.evaluation.intervals import grouped_mean
+from trl_ext.evaluation.intervals import Interval, grouped_mean
 from trl_ext.slateq.envs.environments import random_slates
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.model.observations import number_names
 from trl_ext.slateq.model.scores import Scores
 
 _ENOUGH_ENDINGS = 30
+_GROUPS = 20  # of sessions, which the jackknife leaves out in turn
 _WIDEST = 24  # of the users' features, and of the items'
 _NEGLIGIBLE = 1e-4
 ASSUMPTIONS = (
@@ -33,13 +33,13 @@ def return_metrics(scored: ScoredLogs, served: Scores, slate: np.ndarray) -> dic
     random = np.where(scored.shown, np.take_along_axis(drawn, (scored.shown.cumsum(1) - 1).clip(min=0), 1), -1)
     fitted = FittedQ(scored, served)
     returns = {
-        name: fitted.returns(each) for name, each in {"": slate, "logged_": logs.slate, "random_": random}.items()
+        name: fitted.estimate(each) for name, each in {"": slate, "logged_": logs.slate, "random_": random}.items()
     }
     metrics: dict[str, float] = {}
     for prefix, values in returns.items():
-        metrics |= grouped_mean(values, np.arange(len(values))).named(f"{prefix}session_return")
+        metrics |= interval_of(values).named(f"{prefix}session_return")
     gains = returns[""] - returns[best_rival(metrics)]
-    return metrics | grouped_mean(gains, np.arange(len(gains))).named("session_return_gain")
+    return metrics | interval_of(gains).named("session_return_gain")
 
 
 def best_rival(metrics: Mapping[str, float]) -> str:
@@ -61,7 +61,7 @@ class FittedQ:
         self._of_items = np.column_stack([np.ones(len(advantages)), advantages, described])
         self._starts = mask.sum(1).cumsum() - mask.sum(1)
         users = _leading_components(seen.get("user_features", np.zeros((len(mask), 0))))
-        self._of_states = self._states(np.column_stack([np.ones(len(mask)), heads.null_q, users]))
+        self._of_states = self._states(np.column_stack([np.ones(len(mask)), heads.null_q, users, users**2]))
         self._is_known = self._logs.terminated | (self._logs.next_row >= 0)
 
         # An orthonormal basis of what varies in the logs. Of other directions they say nothing.
@@ -98,22 +98,31 @@ class FittedQ:
             sum(share[:, None] * self._of_items[item] for share, item in zip(shares.T, items, strict=True))
         )
 
-    def returns(self, slate: np.ndarray) -> np.ndarray:
-        """For the policy that shows `slate` in each row, a number for each session.
+    def estimate(self, slate: np.ndarray) -> np.ndarray:
+        """The undiscounted return of the policy that shows `slate` in each row, as the jackknife's pseudo-values.
 
-        Their mean is the estimate of the undiscounted return, and they scatter as each session pulls on it. So their
-        intervals and paired differences are those of the estimate. NaN if, by the fit, sessions would never end.
+        Their mean is the estimate, less the bias of a small sample. `interval_of` takes them, or the differences of two
+        policies'. They are NaN if, by some fit, sessions would never end.
         """
-        logs, logged, own = self._logs, self._logged, self._features(slate) @ self._to_basis
+        logs, own = self._logs, self._features(slate) @ self._to_basis
         _, firsts, session = np.unique(logs.session, return_index=True, return_inverse=True)
-        differences = logged - own[logs.next_row] * (logs.next_row >= 0)[:, None]
-        inverse = np.linalg.pinv(logged.T @ differences)
-        weights = inverse @ (logged.T @ logs.reward)
-        visits = logged @ (own[firsts].mean(0) @ inverse)  # how often one session of the policy meets each row
-        if visits.sum() < 1 - _NEGLIGIBLE:
-            return np.full(len(firsts), np.nan)
-        errors = logs.reward - differences @ weights
-        return np.asarray(own[firsts] @ weights + len(firsts) * np.bincount(session, visits * errors))
+        differences = self._logged - own[logs.next_row] * (logs.next_row >= 0)[:, None]
+        sides = np.column_stack([differences, logs.reward, np.ones(len(logs))])
+        count = min(_GROUPS, len(firsts))
+        groups = [self._logged[rows].T @ sides[rows] for rows in session % count == np.arange(count)[:, None]]
+        total, returns = sum(groups), []
+        for left_out, part in enumerate([*groups, 0]):
+            starts = own[firsts[np.arange(len(firsts)) % count != left_out]]
+            equations = total - part
+            value, length = starts.mean(0) @ np.linalg.lstsq(equations[:, :-2], equations[:, -2:], _NEGLIGIBLE**2)[0]
+            returns.append(value if length > 0 else np.nan)
+        return np.asarray(count * returns[-1] - (count - 1) * np.array(returns[:-1]))
+
+
+def interval_of(pseudo_values: np.ndarray) -> Interval:
+    if np.isnan(pseudo_values).any():
+        return Interval(np.nan)
+    return grouped_mean(pseudo_values, np.arange(len(pseudo_values)))
 
 
 def _leading_components(features: np.ndarray) -> np.ndarray:

@@ -107,12 +107,15 @@ class SlateLogs(PaddedLogs):
         part, row = self.observation[key], self.impressions[0]
         return part.at(row, self.slate.at(*self.impressions)) if isinstance(part, Ragged) else part[row]
 
-    def history(self) -> History:
+    def require_times(self) -> None:
         if "time" not in self.observation:
             raise UsageError(
                 f'{self.source} has no "time", which a ranker\'s history needs. Name its column in columns '
                 "(--log_columns), as time=YOURS."
             )
+
+    def history(self) -> History:
+        self.require_times()
         row, clicks = self.impressions[0], self.clicks.at(*self.impressions)
         user_ids, user = number_names(self.observation.get("user_id", np.full(len(self), NO_USER, object)))
         item_ids, item = number_names(self.of_impressions("item_ids"))

@@ -176,8 +176,10 @@ def test_the_history_is_bounded_saved_and_counts_a_row_once(ranker, tmp_path):
 
 
 def test_a_ranker_that_is_not_kept_up_to_date_goes_by_what_it_last_knew(ranker):
-    assert torch.equal(scores_at(ranker, 10**4), scores_at(ranker, 10**9))
-    assert ranker.rank([3], [[61, 60, 59]], 1).item() == ranker.rank([3], [[61, 60, 59]], 1, time=MOMENT).item() == 1
+    assert ranker.rank([3], [[61, 60, 59]], 1).item() == 1
+    with pytest.warns(UserWarning, match="history ends long before"):
+        assert torch.equal(scores_at(ranker, 10**4), scores_at(ranker, 10**9))
+        assert ranker.rank([3], [[61, 60, 59]], 1, time=MOMENT).item() == 1
 
 
 def test_rank_with_a_history_file(trainer, monkeypatch, capsys, tmp_path):

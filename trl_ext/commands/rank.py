@@ -15,7 +15,7 @@ from trl_ext.options.fields import check_options, option
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import parse_options
 from trl_ext.slateq.logs.cells import CellError, Row, Rows, parse_columns
-from trl_ext.slateq.logs.reading import check_widths, open_tables, read_logs
+from trl_ext.slateq.logs.reading import check_widths, logs_of, open_tables
 from trl_ext.slateq.logs.records import Catalogue, drop_repeats, read_inputs
 from trl_ext.slateq.model.observations import to_observation
 from trl_ext.slateq.model.ranker import Ranker, replies_of
@@ -23,6 +23,7 @@ from trl_ext.slateq.slates import METHODS
 
 _OUTPUT_VERSION = 1
 _OF_OUTCOMES = ("slate", "clicks", "clicked", "reward", "rewards", "item_id", "position", "click", "session_id", "step")
+_OF_A_HISTORY = {"time", "user_id", "reward", "rewards"}
 
 
 @dataclass
@@ -116,8 +117,7 @@ def main() -> None:
     with redirect_stdout(sys.stderr):
         ranker = Ranker.from_pretrained(name)
     if options.history_file:
-        of_history = {name: own for name, own in columns.items() if name in (*_OF_OUTCOMES, "time", "user_id")}
-        ranker.observe(read_logs(options.history_file, columns=of_history))
+        ranker.observe(logs_of(Rows(options.history_file, columns, optional=columns.keys() - _OF_A_HISTORY)))
     ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))
     ranker.warn_of_missing_ids(requests[0].inputs, rows.source)
     if not options.use_cpu and torch.accelerator.is_available():

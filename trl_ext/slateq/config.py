@@ -75,7 +75,11 @@ class SlateQConfig(RunOptions):
     double_q: bool = option(True, "Choose the next slate with the trained network, and value it with the target one.")
     target_update_steps: int = option(1, "Steps between updates of the target network.", low=1)
     target_tau: float = option(0.2, "The share of the way that an update moves the target; 1 copies.", above=0, high=1)
-    q_weight_decay: float = option(0.0, "Added to weight_decay in the Q head, whose targets are the noisiest.", low=0)
+    q_weight_decay: float = option(
+        0.0,
+        "Added to weight_decay in the Q head. On logs, up to 10 by default, by the length of their sessions.",
+        low=0,
+    )
     td_loss: str = option("mse", "Huber resists outliers, and so undercounts rare endings.", choices=("mse", "huber"))
     huber_delta: float = option(1.0, "Where Huber's loss turns linear, in units of `reward_scale`.", above=0)
     null_value: str = option("learned", "The long-term value of no click.", choices=("learned", "zero"))

@@ -118,7 +118,7 @@ class SlateQTrainer(JudgedTrainer):
         if logs is not None:
             evaluates = eval_logs is not None and not args.load_best_model_at_end
             args = resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
-            began = began_with(args.resume_from_checkpoint, Path(args.output_dir))
+            began = began_with(args.resume_from_checkpoint or not args.overwrite_output_dir, Path(args.output_dir))
             of_the_logs = defaults_of_the_logs(len(logs), len(set(logs.session)))
             args.choose(**{name: began.get(name, value) for name, value in of_the_logs.items() if name in args.chosen})
         self._eval_env = eval_env = env if eval_env is None and callable(env) else eval_env

@@ -42,7 +42,11 @@ def read_logs(
         The logs, ordered by session and step, for `SlateQTrainer`'s `train_dataset` or `eval_dataset`.
     """
     rows, catalogue = open_tables(table, items, columns, may_only_list=all_candidates)
-    found = _to_columns(rows, read_records(rows, catalogue, _all_items(rows, catalogue) if all_candidates else None))
+    return logs_of(rows, catalogue, _all_items(rows, catalogue) if all_candidates else None)
+
+
+def logs_of(rows: Rows, catalogue: Catalogue | None = None, candidates: list[str] | None = None) -> SlateLogs:
+    found = _to_columns(rows, read_records(rows, catalogue, candidates))
     rows.mention_unread()
     has_positions = "slate" in rows or "position" in rows
     if not has_positions:

@@ -16,7 +16,7 @@ from trl_ext.slateq.model.observations import Observation
 HISTORY_FILE = "history.npz"
 SUMMARY_SIZE = 12  # the first features, which the heads read too
 RECENT_RATE = 0  # its place among them
-_NUM_SCALES = 6
+_NUM_SCALES, _RECENT_SCALE = 6, 3
 _GAPS_IN_THE_SHORTEST = 2
 _PRIOR_CLICKS = 0.5
 _NUM_RANKED = 7
@@ -159,8 +159,16 @@ class History:
         values = [self.click, self.expected, self.reward]
         return times, [_Timelines(each, ticks, values, len(times)) for each in self._owners(self.user, self.item)]
 
+    def is_stale_at(self, moment: float, scales: list[float]) -> bool:
+        """Whether the window of the recent click rate has passed since the last impression."""
+        times = self._index[0]
+        return bool(len(times) and moment - times[-1] > scales[_RECENT_SCALE])
+
     def features(self, observation: Observation, scales: list[float]) -> np.ndarray:
-        """`(candidates, features)`, for the candidates of all rows in turn. A row with no time comes after all."""
+        """`(candidates, features)`, for the candidates of all rows in turn. A row with no time comes after all.
+
+        Stored trees read them by place, so a change to them needs a new format version of the ranker.
+        """
         mask, (times, (items, users, pairs)) = observation["item_mask"], self._index
         row, shortest, longest = mask.nonzero()[0], scales[0], scales[-1]
         asked = observation.get("time", np.full(len(mask), np.inf))
@@ -189,7 +197,7 @@ class History:
         age = is_old * since(items.tick_at(at_item[-2], is_old))
         lift, views, user_gap = of_item.lift, np.log1p(of_item.views), last_view(users, at_user)
         idle, unseen = since(items.last_click(at_item[-2], at_item[-1])), last_view(pairs, at_pair)
-        summary = [lift[3], lift[1], views[1], age, idle, unseen, np.log1p(of_pair.clicks[-1])]
+        summary = [lift[_RECENT_SCALE], lift[1], views[1], age, idle, unseen, np.log1p(of_pair.clicks[-1])]
         summary += [
             of_item.typical_reward[-1],
             user_gap,

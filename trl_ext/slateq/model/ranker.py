@@ -1,6 +1,7 @@
 """The ranker: a Q head and a choice head on features, ids or a text model."""
 
 import logging
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "vocabularies.json"
 _VOCABULARY_VERSION = 1
+_STALE = "The ranker's history ends long before this request. Give it newer logs: observe, or rank --history_file."
 _HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
 # transformers finds a class that it does not ship through a file beside the weights.
 _LOADER = "modeling_slateq"
@@ -260,6 +262,9 @@ class Ranker(PreTrainedModel):
 
     def served_scores(self, observation: Observation) -> Scores:
         """`score`, shrunk to what held-out sessions bore out."""
+        scales = self.config.time_scales
+        if scales and "time" in observation and self.history.is_stale_at(observation["time"].max(), scales):
+            warnings.warn(_STALE, stacklevel=1)
         observation = self.with_history(observation, self.baselines)
         return self.serving.adjust(self.score(observation), observation, self.baselines, self.config.reward_scale)
 
@@ -362,7 +367,8 @@ class Ranker(PreTrainedModel):
                 else f"{name_or_path} was trained with a choice_fn, which is not saved. Pass choice_fn= again."
             )
         ranker.vocabularies, ranker.choice_fn = vocabularies, choice_fn
-        if (history := Path(name_or_path, options.get("subfolder") or "", HISTORY_FILE)).is_file():
+        history = Path(name_or_path, options.get("subfolder") or "", HISTORY_FILE)
+        if ranker.config.time_scales and history.is_file():
             ranker.history = History.load(history)
         elif ranker.config.time_scales:
             logger.warning(

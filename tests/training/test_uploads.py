@@ -172,6 +172,13 @@ def test_a_ranker_is_pushed_whole_without_the_path_of_its_text_model(tmp_path, h
     slateq.assert_same_weights(Ranker.from_pretrained(commit), trainer.model)
 
 
+def test_a_rankers_history_is_saved_and_not_pushed(tmp_path, hub):
+    rows = [row | {"time": time, "user_id": time} for time, row in enumerate(slateq.bait_logs())]
+    slateq.train(tmp_path / "run", train_dataset=rows, **PUSH, **EACH_STEP, max_steps=1).push_to_hub()
+    assert (tmp_path / "run" / "history.npz").is_file()
+    assert [files(commit) for commit in hub.commits] == [RANKER | {"baselines.json"}] * 2
+
+
 def test_a_models_own_code_goes_with_it(tmp_path, hub, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "modeling_own.py").write_text(

@@ -77,7 +77,7 @@ class SlateQConfig(RunOptions):
     target_tau: float = option(0.2, "The share of the way that an update moves the target; 1 copies.", above=0, high=1)
     q_weight_decay: float = option(
         0.0,
-        "Added to weight_decay in the Q head. On logs, up to 10 by default, by the length of their sessions.",
+        "Added to weight_decay in the Q head. On logs, by default less for short sessions.",
         low=0,
     )
     td_loss: str = option("mse", "Huber resists outliers, and so undercounts rare endings.", choices=("mse", "huber"))

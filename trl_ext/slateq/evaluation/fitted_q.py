@@ -110,7 +110,7 @@ class FittedQ:
         sides = np.column_stack([differences, logs.reward, np.ones(len(logs))])
         count = min(_GROUPS, len(firsts))
         groups = [self._logged[rows].T @ sides[rows] for rows in session % count == np.arange(count)[:, None]]
-        total, returns = sum(groups), []
+        total, returns = np.sum(groups, 0), []
         for left_out, part in enumerate([*groups, 0]):
             starts = own[firsts[np.arange(len(firsts)) % count != left_out]]
             equations = total - part

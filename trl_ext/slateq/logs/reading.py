@@ -94,7 +94,7 @@ def as_logs(logs: Table | SlateLogs) -> SlateLogs:
 
 def _to_columns(rows: Rows, records: Iterator[Record]) -> Columns:
     """An entry for each record, or for each of its candidates or positions in turn."""
-    blocks, first = defaultdict(list), []
+    blocks, first = defaultdict(list), list[Record]()
     while block := list(islice(records, _BLOCK)):
         first = first or block[:1]
         check_widths(rows, [(record.number, record.inputs) for record in first + block])
@@ -111,10 +111,10 @@ def _to_columns(rows: Rows, records: Iterator[Record]) -> Columns:
 
 
 def _cells_of(record: Record) -> dict[str, Any]:
-    defaults = {"session_id": record.number, "step": 0, "position": 0, "truncated": False, "propensity": np.nan}
-    defaults["item_propensities"] = [np.nan] * len(record.slate)
+    defaults = {"session_id": record.number, "step": 0, "position": 0, "truncated": False}
+    unknown = {"propensity": np.nan, "item_propensities": [np.nan] * len(record.slate)}
     return (
-        {key: record.cells.get(key, default) for key, default in defaults.items()}
+        {key: record.cells.get(key, default) for key, default in (defaults | unknown).items()}
         | {key: getattr(record, key) for key in ("number", "slate", "clicks", "rewards", "reward")}
         | {"num_candidates": len(record.inputs["item_ids"]), "num_positions": len(record.slate)}
         | record.inputs

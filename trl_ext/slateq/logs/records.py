@@ -189,7 +189,7 @@ def _clicks(row: Row, has_ids: bool) -> list[bool]:
 def _join_impressions(rows: Rows) -> Iterator[tuple[int, Row]]:
     """The impressions of each session and step, or else time, as one slate's row, numbered like the first of them."""
     rows.require_any("click", "reward")
-    groups: dict[tuple[object, float], list[tuple[int, Row]]] = {}
+    groups: dict[tuple[object, object], list[tuple[int, Row]]] = {}
     for number, row in rows:
         if "position" not in rows:  # all were shown, in no known order
             row["position"] = number

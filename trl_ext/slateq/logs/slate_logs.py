@@ -52,8 +52,9 @@ class SlateLogs(PaddedLogs):
         rows, width = self.observation["item_mask"].shape
         way_out = f"To be evaluated on, every row is padded to {width} candidates: pass fewer rows."
         with fitting_in_memory(rows * width * (size + 16), self.source, way_out):
-            parts = {name: part[:] if isinstance(part, Ragged) else part for name, part in self._parts().items()}
-            return PaddedLogs(**parts | {"observation": select_rows(self.observation, slice(None))})
+            parts: dict[str, Any] = self._parts() | {"observation": select_rows(self.observation, slice(None))}
+            parts |= {name: part[:] for name, part in parts.items() if isinstance(part, Ragged)}
+            return PaddedLogs(**parts)
 
     def blocks(self) -> Iterator[slice]:
         return (slice(start, start + _BLOCK) for start in range(0, len(self), _BLOCK))

@@ -6,7 +6,7 @@ Training, evaluation and serving all call `History.features`, which reads only i
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -102,14 +102,15 @@ class History:
     def empty(cls) -> Self:
         return cls([], [], *(np.zeros(0, dtype) for dtype in (float, np.int32, np.int32, bool, np.float32, np.float32)))
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def _arrays(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)[2:]}
 
     def merged(self, other: Self) -> "History":
         """An impression of `other` replaces those of the same time, user and item, so logs may overlap."""
         if not len(self.time):
             return other
-        ids, theirs = {}, other._arrays()
+        ids: dict[str, Any] = {}
+        theirs = other._arrays()
         for side in ("user", "item"):
             known = dict(self._numbers[side])
             numbers = [known.setdefault(name, len(known)) for name in getattr(other, f"{side}_ids")]
@@ -120,13 +121,14 @@ class History:
         ]
         if not kept.all():  # a complex number holds a time and a pair exactly
             kept[~kept] = ~np.isin(self.time[~kept] + 1j * pairs[0][~kept], other.time + 1j * pairs[1])
-        return History(**ids, **{name: np.append(own[kept], theirs[name]) for name, own in self._arrays().items()})
+        return History(**ids | {name: np.append(own[kept], theirs[name]) for name, own in self._arrays().items()})
 
     def needed_from(self, moment: float, scales: list[float]) -> "History":
         """Without the impressions, and the ids, that no row at or after `moment` reads."""
         last = self.time[self.time < moment].max(initial=-np.inf)
         kept = self.time >= last - scales[-1]
-        ids, arrays = {}, {name: array[kept] for name, array in self._arrays().items()}
+        ids: dict[str, Any] = {}
+        arrays = {name: array[kept] for name, array in self._arrays().items()}
         for side in ("user", "item"):
             used, numbers = np.unique(arrays[side], return_inverse=True)
             names = getattr(self, f"{side}_ids")

@@ -112,6 +112,9 @@ def main() -> None:
     stale = ScoredLogs(ranker, logs, ranker.baselines, 256)
     ranker.observe(logs)
     scored = ScoredLogs(ranker, logs, ranker.baselines, 256)
+    if options.reading_time:
+        print(predictions_of_the_rest(scored))
+        return
     served, unobserved = (
         auc(each.keys(ranker.serving, each.served(ranker.serving)), each.logs.clicks) for each in (scored, stale)
     )
@@ -122,8 +125,6 @@ def main() -> None:
     rows = [[name, grouped_mean(values, logs.session).in_words(".3f")] for name, values in results.items()]
     rows.append(["reported by the run", f"{read_report(run / 'report.json')['after']['auc']:.3f}"])
     print(Table(f"{len(logs)} later slates", ["order", "AUC"], rows))
-    if options.reading_time:
-        print(predictions_of_the_rest(scored))
 
 
 if __name__ == "__main__":

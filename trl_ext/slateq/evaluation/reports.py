@@ -20,7 +20,7 @@ _POLICIES = {
 }
 _UP_TO_DATE = (
     "Each slate was ranked with all that was logged before it. To get these figures in service, keep the ranker up to "
-    "date, with Ranker.observe or rank --history_file."
+    "date, with Ranker.observe (--history_file)."
 )
 _TOO_LITTLE = "too little data"
 

@@ -121,7 +121,8 @@ class History:
         ]
         if not kept.all():  # a complex number holds a time and a pair exactly
             kept[~kept] = ~np.isin(self.time[~kept] + 1j * pairs[0][~kept], other.time + 1j * pairs[1])
-        return History(**ids | {name: np.append(own[kept], theirs[name]) for name, own in self._arrays().items()})
+        arrays: dict[str, Any] = {name: np.append(own[kept], theirs[name]) for name, own in self._arrays().items()}
+        return History(**ids, **arrays)
 
     def needed_from(self, moment: float, scales: list[float]) -> "History":
         """Without the impressions, and the ids, that no row at or after `moment` reads."""

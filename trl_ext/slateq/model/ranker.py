@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "vocabularies.json"
 _VOCABULARY_VERSION = 1
-_STALE = "The ranker's history ends long before this request. Give it newer logs: observe, or rank --history_file."
+_STALE = "The ranker's history ends long before this request. Give it newer logs: Ranker.observe (--history_file)."
 _HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
 # transformers finds a class that it does not ship through a file beside the weights.
 _LOADER = "modeling_slateq"
@@ -372,7 +372,7 @@ class Ranker(PreTrainedModel):
             ranker.history = History.load(history)
         elif ranker.config.time_scales:
             logger.warning(
-                "%s comes without its history. Give it recent logs: observe, or --history_file.", name_or_path
+                "%s comes without its history. Give it recent logs: Ranker.observe (--history_file).", name_or_path
             )
         if ranker.text is not None:
             config = ranker.config.backbone_config()

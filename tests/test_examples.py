@@ -44,6 +44,16 @@ def test_the_calculator_runs(example, tmp_path):
     assert scores == {"reward": [0, 0], "tool_calls": [0, 0]}
 
 
+@pytest.mark.slow
+def test_the_search_example_pays_for_the_right_city_alone():
+    module = runpy.run_path(str(ROOT / "examples" / "search.py"))
+    row = module["questions"](module["NAMES"][-1:])[0]
+    document = module["search"](row["prompt"][-1]["content"])
+    assert f"born in {row['city']}" in document and document.startswith(module["NAMES"][-1])
+    said = [[{"content": text}] for text in (f"In {row['city']}.", document, "")]
+    assert module["is_right"](said, [row["city"]] * 3) == [1, 0, 0]
+
+
 @pytest.mark.matrix
 def test_the_clerk_who_looks_ahead_promises_less(example):
     myopic, q_learning = map(float, re.findall(r"mean return (\S+),", example("honest_clerk.py")))

@@ -22,6 +22,7 @@ from trl_ext.models import head
 from trl_ext.models.critic import NO_SEPARATE_CRITIC, build_critic
 from trl_ext.models.families import REFUSED, adapt
 from trl_ext.models.fast import encoders, layers
+from trl_ext.models.fast.caches import TurnCache
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.loading import load_policy
 from trl_ext.models.positions import max_tokens
@@ -88,6 +89,22 @@ def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off
         torch.testing.assert_close(
             [each[valid] for each in (*results, narrowed)], [expected, expected, among_few], **CLOSE
         )
+
+
+@families((*IN_CI, "llama", "gpt2"))
+@torch.no_grad()
+def test_a_cache_that_is_kept_between_turns_gives_the_plain_logps(name):
+    (ours, stock), kept = pair(name), TurnCache()
+    contexts, uniforms = [LONG[:6], LONG[:6], LONG[3:5], LONG[:1]], torch.rand(3, 4, 2, generator=torch.manual_seed(1))
+    # The rows grow unequally, a shared prompt parts, and one row ends early.
+    for turn, going_on in enumerate([[0, 1, 2, 3], [0, 2, 3], []]):
+        settings = decoding(max_new_tokens=2, temperature=2.0)
+        samples = sample(ours, contexts, settings, uniforms[turn, : len(contexts)], with_logps=True, turn_cache=kept)
+        for context, ids, logps in zip(contexts, samples.completion_ids, samples.scores["logps"], strict=True):
+            expected = (plain.logits(stock, context, ids) / 2).log_softmax(1)[range(len(ids)), ids]
+            torch.testing.assert_close(logps[: len(ids)], expected, **CLOSE)
+        kept.keep(going_on)
+        contexts = [contexts[row] + samples.completion_ids[row] + LONG[row : 2 * row] for row in going_on]
 
 
 @pytest.mark.slow

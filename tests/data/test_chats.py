@@ -60,9 +60,13 @@ def test_a_template_that_knows_no_tools_gets_the_call_as_text():
     assert read(tokenizer, {"prompt": LOGGED}) == f"[system]Be brief.[user]Two and three?[assistant]{call}[tool]5"
 
 
-@pytest.mark.parametrize("template", ["gemma3", "phi3_5", "deepseek_r1_distill", "deepseekv3"])
+def test_a_template_that_takes_arguments_as_json_text_gets_them_so():
+    assert 'add\n```json\n{"a": 2, "b": 3}' in read(by_bytes("deepseekv3"), {"prompt": LOGGED})
+
+
+@pytest.mark.parametrize("template", ["gemma3", "phi3_5", "deepseek_r1_distill"])
 def test_a_chat_that_its_template_rejects_or_writes_in_part_gets_a_clear_error(template):
-    with pytest.raises(UsageError, match="cannot write a chat with the roles developer, user, assistant, tool"):
+    with pytest.raises(UsageError, match="cannot write a chat with the roles system, user, assistant, tool"):
         read(by_bytes(template), {"prompt": LOGGED})
 
 

@@ -159,6 +159,9 @@ SAMPLING = {
         PLAIN, 7, lambda run: run.first["prompt_ids"].shape == run.first["completion_ids"].shape == (8, 7)
     ),
     "max_turns": Effect(EPISODES, 2, logs("turns", 2)),
+    "max_tool_calling_iterations": CoveredBy("ppo/test_tools.py", "test_the_limits_on_tools_reach_a_run"),
+    "tool_timeout": CoveredBy("ppo/test_tools.py", "test_the_limits_on_tools_reach_a_run"),
+    "max_tool_reply_length": CoveredBy("ppo/test_tools.py", "test_the_limits_on_tools_reach_a_run"),
     "keep_history": Effect(
         EPISODES | {"generation_kwargs": {"suppress_tokens": [i for i in range(16) if i not in (8, 9)]}},
         False,
@@ -183,6 +186,7 @@ PROMPTS = {
 }
 
 EVALUATION = {
+    "num_generations_eval": Effect(EVALUATED, 2, lambda run: run.logged("eval_pass@2")),
     "eval_temperature": Effect(EVALUATED, 1.0, lambda run: run.predicted_words == {"cat", "dog", "a"}),
     "eval_top_k": Effect(SAMPLED, 2, lambda run: run.predicted_words == {"cat", "dog"}),
     "eval_top_p": Effect(SAMPLED, 0.4, lambda run: run.predictions == {"cat cat cat"}),

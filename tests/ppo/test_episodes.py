@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from tests import processes, tiny
 from trl_ext import PPOTrainer
 from trl_ext.errors import UsageError
+from trl_ext.models.fast.caches import TurnCache
+from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.ppo import Step
 from trl_ext.ppo.batches import split_turns
 from trl_ext.rewards import Instructor
@@ -206,6 +208,34 @@ def test_a_run_without_data_resumes_at_another_batch_size(tmp_path):
     assert run(max_steps=2, per_device_train_batch_size=4, resume_from_checkpoint=True) == 2
 
 
+def test_a_turn_reads_only_what_is_new_and_learns_what_reading_all_again_does(tmp_path):
+    def run(name, *off):
+        model, widths = tiny.model("llama"), []
+        switched_off(model).update(off)
+        given, data = {"environment_factory": Countdown}, Dataset.from_dict({"prompt": ["a b c d " * 10, "a"] * 4})
+        trainer = tiny.trainer(tmp_path / name, model, data=data, given=given)
+        model.model.embed_tokens.register_forward_pre_hook(
+            lambda _, ids: None if torch.is_grad_enabled() else widths.append(ids[0].shape[1])
+        )
+        tiny.without_self_check(trainer).train()
+        return tiny.weights(trainer.model), sum(width > 40 for width in widths)
+
+    (kept, long_reads), (plain, plain_long_reads) = run("kept"), run("plain", Shortcut.TURN_CACHE)
+    assert not tiny.changed(kept, plain)
+    assert plain_long_reads - long_reads == 2 * 2  # the second and third turn of two rollouts
+
+
+def test_the_first_rollout_finds_a_cache_that_is_wrong_between_turns(tmp_path, monkeypatch):
+    def wrong(self, *arguments, take=TurnCache.take):
+        cache = take(self, *arguments)
+        for layer in cache.layers if cache else ():
+            layer.values = layer.values * 50
+        return cache
+
+    monkeypatch.setattr(TurnCache, "take", wrong)
+    assert switched_off(played(tmp_path).model) == {Shortcut.TURN_CACHE}
+
+
 def answering(step):
     return type("Broken", (Countdown,), {"step": lambda self, text: step})
 
@@ -214,7 +244,7 @@ def answering(step):
     ("arguments", "message"),
     [
         ({"environment": Countdown()}, "Pass its class"),
-        ({"environment": type("Tools", (), {"reset": None})}, "Tools has no step method"),
+        ({"environment": type("Tools", (), {"reset": lambda self: None})}, "Tools has no step method"),
         ({"environment": answering(("b", 1, True))}, "Return a trl_ext.ppo.Step"),
         ({"environment": answering(Step("b", float("nan")))}, "reward for .* is nan"),
         ({"environment": answering(Step("b", metrics={"why": "late"}))}, "why for .* is 'late'"),

@@ -62,7 +62,7 @@ def test_inherited_defaults_are_trls_but_for_two():
         ({"use_kl_loss": True, "given": {"peft_config": tiny.lora(bias="all")}}, 'Set bias="none"'),
         ({"reward_weights": [1, 2]}, "2 entries for 1 rewards"),
         ({"rewards": []}, "There is no reward"),
-        ({"given": {"tools": [len]}}, "Tools are called in a chat"),
+        ({"given": {"tools": [len]}}, "Give each tool type hints"),
         ({"metric_for_best_model": "rewrd"}, 'Did you mean "reward"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

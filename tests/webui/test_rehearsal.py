@@ -136,6 +136,16 @@ def test_the_trainers_refusal_stands_beside_its_field(recipe, texts, field, mess
     assert message in said(recipe, **starts[recipe] | texts)["faults"][field]
 
 
+def test_the_form_takes_tools_and_an_environment_and_runs_neither(starts, tmp_path):
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    texts = {"tools": f"{tmp_path}/mine.py:f", "environment": f"{tmp_path}/mine.py:Game", "max_turns": "3"}
+    form = said("ppo", **starts["ppo"] | texts | {"reward_funcs": "", "tool_timeout": "5"})
+    assert not form["errors"] and not (tmp_path / "ran").exists()
+    assert "mine.py:f" in form["unchecked"] and "mine.py:Game" in form["unchecked"]
+    assert "without tools or an environment" in said("ppo", **starts["ppo"] | {"max_turns": "3"})["faults"]["max_turns"]
+    assert "does not exist" in str(said("ppo", **starts["ppo"] | {"tools": "absent.py:f"})["errors"])
+
+
 def test_a_rehearsal_runs_no_code_of_the_users_and_says_what_it_left(starts, tmp_path):
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     texts = {"reward_funcs": f"{tmp_path}/mine.py:f", "metrics": f"{tmp_path}/mine.py:g", "push_to_hub": "true"}

@@ -1,7 +1,7 @@
 """Messages as people log them: with content in parts, tool calls, and keys that are None."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -41,6 +41,35 @@ def cleaned(messages: Sequence[Message]) -> list[Message]:
         calls = [_cleaned_call(call) for call in message.pop("tool_calls", ())]
         chat.append(message | {"tool_calls": calls} if calls else message)
     return chat
+
+
+def well_formed(text: str) -> str:
+    """Without halves of surrogate pairs, which JSON can spell and no tokenizer or file takes."""
+    return text.encode(errors="replace").decode()
+
+
+def as_tool_list(cell: Any) -> list[Any]:
+    """A `tools` cell as names and schemas. It may be JSON text, and a table gives each schema the keys of all."""
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(cell)
+        except ValueError:
+            return cell.replace(",", " ").split()
+    tools = [_pruned(each) for each in (cell if isinstance(cell, list) else [cell])]
+    functions = [each.get("function", each) if isinstance(each, dict) else None for each in tools]
+    return [
+        {"type": "function", "function": function} if isinstance(function, dict) and "name" in function else str(each)
+        for each, function in zip(tools, functions, strict=True)
+    ]
+
+
+def schemas_in(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those in a row's `tools` column."""
+    return [each for each in as_tool_list(row.get("tools")) if isinstance(each, dict)]
+
+
+def _pruned(value: Any) -> Any:
+    return {key: _pruned(each) for key, each in _without_none(value).items()} if isinstance(value, dict) else value
 
 
 def _without_none(mapping: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Prompts as tokens: the template, the chat format, and cutting content that is too long."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data import chats, templates
 from trl_ext.data.files import require_column
-from trl_ext.data.messages import Message, cleaned, is_message
+from trl_ext.data.messages import Message, cleaned, is_message, schemas_in
 from trl_ext.data.tokens import abridged, token_starts
 from trl_ext.errors import UsageError, name_rows, warn_once, worded
 
@@ -19,8 +19,9 @@ logger = logging.getLogger(__name__)
 Prompt = str | list[Message]
 
 _CHECK_BATCH = 64
+_SHAPING = ("prompt", "tools", "environment")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_PLACEHOLDER = "\ue000"  # a private-use character, which no template holds
+_MARK = "zqxjvk"  # a word that no template holds
 
 
 def prompt_text(prompt: Prompt) -> str:
@@ -50,6 +51,7 @@ class _Content:
     values: dict[str, str]
     """The columns that the template names."""
     columns: frozenset[str]
+    tools: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class PromptEncoder:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     may_be_empty: bool = False
     """Whether an environment adds to the prompts."""
+    tools_for: Callable[[Mapping[str, Any]], list[dict[str, Any]]] = schemas_in
+    """The schemas that a row's chat shows."""
 
     def encode(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """Token ids, within `max_length`."""
@@ -78,20 +82,38 @@ class PromptEncoder:
                 encoded[index] = encoded[index - 1] if repeats_last else self._cut(content, encoded[index])
         return encoded
 
-    def encode_reply(self, prompt: Prompt, last_id: int, reply: str | list[Message]) -> list[int]:
+    def encode_reply(
+        self, prompt: Prompt, last_id: int, reply: str | list[Message], stop_ids: Collection[int]
+    ) -> list[int]:
         """The tokens between the policy's turn that ended in `last_id` and its next. In a chat, text is the user's.
 
         Earlier turns are never rendered again, since a template may rewrite them and a tokenizer split them otherwise.
         """
         if isinstance(prompt, str):
             return list(self.tokenizer(reply, add_special_tokens=False, verbose=False)["input_ids"])
-        said = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACEHOLDER}]
-        said += [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
-        between, last = self._render_chat(said).partition(_PLACEHOLDER)[2], self.tokenizer.decode([last_id])
-        if last.strip() and between.lstrip().startswith(last):
-            between = between.lstrip()  # some templates put a space before their end of turn
-        ids = self.tokenizer(between, add_special_tokens=False, verbose=False)["input_ids"]
-        return list(ids[1:] if ids[:1] == [last_id] else ids)  # the policy has closed its turn itself
+        heard: list[Message] = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
+        said: Message = {"role": "assistant", "content": _MARK}
+        answers_calls = bool(heard) and heard[0]["role"] == "tool"
+        if answers_calls:  # some templates write a reply only after a call, and take the tool's name from that
+            name = heard[0].get("name", "")
+            function = {
+                "name": name if name.isidentifier() and _MARK not in name else "tool",
+                "arguments": {"a": _MARK},
+            }
+            said |= {"content": "", "tool_calls": [{"id": chats.call_id(0), "type": "function", "function": function}]}
+            heard = [{"tool_call_id": chats.call_id(index)} | each for index, each in enumerate(heard)]
+        options = self.chat_template_kwargs | {"tools": None, "continue_final_message": False}
+        chat = [{"role": "user", "content": "?"}, said, *heard]
+        ids = chats.encode_after(self.tokenizer, chat, _MARK, **options | {"add_generation_prompt": True})
+        start = next((index for index, token in enumerate(ids) if token in stop_ids), len(ids))
+        if answers_calls and start == len(ids):
+            raise UsageError(
+                "The model would not stop after a tool call: none of its stop tokens follows one in this chat "
+                "template. Add the token that does to the eos_token_id of its generation config."
+            )
+        if not answers_calls and self.tokenizer.decode(ids[:start]).strip():
+            start = 0
+        return ids[start + (ids[start : start + 1] == [last_id]) :]  # the policy has closed its turn itself
 
     # Checking
 
@@ -121,7 +143,7 @@ class PromptEncoder:
 
     def lengths(self, dataset: Dataset, name: str) -> list[int]:
         """Each prompt's tokens before any cut. Those of one far over `max_length` are estimated from its two ends."""
-        columns = [column for column in dataset.column_names if column == "prompt" or self._mentions(column)]
+        columns = [column for column in dataset.column_names if column in _SHAPING or self._mentions(column)]
         lengths: list[int] = []
         for batch in dataset.select_columns(columns).iter(_CHECK_BATCH):
             rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
@@ -184,7 +206,8 @@ class PromptEncoder:
     def _content(self, row: Mapping[str, Any]) -> _Content:
         prompt = row["prompt"] if isinstance(row["prompt"], str) else cleaned(row["prompt"])
         values = {name: "" if row[name] is None else str(row[name]) for name in self._names if name in row}
-        return _Content(prompt, values, frozenset(filter(self._mentions, row)))
+        tools = [] if isinstance(prompt, str) else self.tools_for(row)
+        return _Content(prompt, values, frozenset(filter(self._mentions, row)), tools)
 
     def _render(self, content: _Content) -> str:
         prompt = content.prompt
@@ -196,15 +219,18 @@ class PromptEncoder:
             if messages[0]["role"] in ("system", "developer"):
                 raise UsageError("system_prompt is set, and the chats have a system message already. Keep one of them.")
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        return self._render_chat(messages)
-
-    def _render_chat(self, messages: list[Message]) -> str:
-        options = dict(self.chat_template_kwargs)
-        continues = options.pop("continue_final_message", True) and chats.is_continued(messages)
+        continues = self.chat_template_kwargs.get("continue_final_message", True) and chats.is_continued(messages)
         if continues and not messages[-1]["content"].strip():
             messages, continues = messages[:-1], False
-        options |= {"add_generation_prompt": not continues, "continue_final_message": continues}
-        return chats.render(self.tokenizer, messages, **options)
+        tools = {"tools": content.tools} if content.tools else {}
+        return self.render_chat(
+            messages, add_generation_prompt=not continues, continue_final_message=continues, **tools
+        )
+
+    def render_chat(self, messages: list[Message], **options: Any) -> str:
+        """With `chat_template_kwargs`. Unless `options` say otherwise, it ends with its last message."""
+        ending = {"add_generation_prompt": False, "continue_final_message": False}
+        return chats.render(self.tokenizer, messages, **self.chat_template_kwargs | ending | options)
 
     def _encode_whole(self, contents: Sequence[_Content]) -> list[list[int]]:
         texts, is_plain = [self._render(content) for content in contents], isinstance(contents[0].prompt, str)

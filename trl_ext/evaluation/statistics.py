@@ -6,7 +6,7 @@ t-interval serves means and corpus metrics alike.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -31,6 +31,19 @@ class Measurement:
 def mean_of(scores: Sequence[float | None]) -> Measurement:
     given = [score for score in scores if score is not None]
     return Measurement(math.fsum(given) / len(given) if given else None, list(scores))
+
+
+def pass_at(scores: Sequence[float], k: int) -> float:
+    """The mean, over all ways to draw k of the samples, of their best score. For scores of 0 and 1 that is the unbiased
+    pass@k of Chen et al. (2021)."""
+    ways = math.comb(len(scores), k)
+    return math.fsum(score * (math.comb(below, k - 1) / ways) for below, score in enumerate(sorted(scores)))
+
+
+def pass_at_names(rewards: Sequence[str], samples: int) -> dict[str, tuple[str, int]]:
+    """Each metric's reward and k, which is a power of two or all of the samples."""
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))}) if samples > 1 else []
+    return {f"{name}/pass@{k}".removeprefix("reward/"): (name, k) for name in rewards for k in ks}
 
 
 def _jackknife(value: float, without_each: Sequence[float]) -> Measurement:
@@ -85,9 +98,35 @@ class Examination:
         """For a task that brings its own intervals."""
         return cls(step, None, {name: Measurement(value, []) for name, value in metrics.items()})
 
+    @classmethod
+    def of_samples(cls, samples: Sequence[Self], rewards: Sequence[str]) -> Self:
+        """The mean of several examinations of the same rows, and each reward's pass@k. A row stays one observation."""
+
+        def by_row(name: str) -> Iterator[tuple[Any, ...]]:
+            return zip(
+                *(each.measurements[name].pseudo_values for each in samples if name in each.measurements), strict=True
+            )
+
+        measured = {}
+        for name in dict.fromkeys(name for each in samples for name in each.measurements):
+            value = mean_of([each.metrics.get(name) for each in samples]).value
+            measured[name] = Measurement(value, [mean_of(row).value for row in by_row(name)])
+        for name, (reward, k) in pass_at_names(rewards, len(samples)).items():
+            measured[name] = mean_of([None if None in row else pass_at(row, k) for row in by_row(reward)])
+        return cls(samples[0].step, samples[0].data, measured)
+
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: each.value for name, each in self.measurements.items() if each.value is not None}
+        """Each pass@k comes with the ends of its 95% interval, and so does the mean reward beside it."""
+        metrics, has_samples = {}, "pass@1" in self.measurements
+        for name, each in self.measurements.items():
+            if each.value is not None:
+                metrics[name] = each.value
+            if has_samples and (name == "reward" or name.startswith("pass@")):
+                values = np.array(each.pseudo_values, dtype=float)
+                ends = grouped_mean(values, np.array(self.documents or range(len(values)), dtype=int)).named(name)
+                metrics |= {key: end for key, end in ends.items() if key != name and not math.isnan(end)}
+        return metrics
 
     def can_pair(self, other: "Examination") -> bool:
         return bool(self.measurements) and are_same_rows(self.data, other.data)

@@ -1,7 +1,7 @@
 """From rows of data to a rollout. The episodes are played side by side: the policy writes one turn of all at once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +11,13 @@ import numpy as np
 from trl_ext.data.prompts import Prompt, prompt_text, with_prompt_text
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
-from trl_ext.generation.environment import Environment, Environments, Observation
+from trl_ext.generation.environment import Observation
 from trl_ext.generation.episodes import Episode, Row, Turn
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.pool import Environments
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.sampling import Samples
-from trl_ext.generation.texts import Written
+from trl_ext.models.fast.caches import TurnCache
 
 
 @dataclass(frozen=True)
@@ -54,22 +55,27 @@ class Collector:
     def __init__(
         self,
         generator: Generator,
-        environment_factory: Callable[[], Environment] | None = None,
+        environments: Environments | None = None,
         max_turns: int = 1,
         keep_history: bool = True,
     ) -> None:
-        self.generator, self.has_environment = generator, environment_factory is not None
-        self._environments = Environments(environment_factory)
+        self.generator, self.environments = generator, environments or Environments()
+        self.has_environment = self.environments.exist
         self._max_turns, self._keep_history = max_turns, keep_history
 
     def collect(self, rows: Sequence[Row], decoding: Decoding, stream: Stream, **options: Any) -> Rollout:
         """An episode for each row. `options` are those of `sample`."""
-        generator = self.generator
+        generator, environments = self.generator, self.environments
         decoding = generator.fitted(decoding, rows[0]["prompt"])
-        observations = self._environments.reset(rows, stream.seeds)
+        observations = environments.reset(rows, stream.seeds, generator.encoder)
         prompt_ids = self._encode(rows, observations)
-        episodes = [Episode(row, ids) for row, ids in zip(rows, prompt_ids, strict=True)]
+        episodes = [
+            Episode(row, prompt_ids[index], has_tools=index in environments.uses) for index, row in enumerate(rows)
+        ]
         cues = {index: _Cue(observations[index], ids, []) for index, ids in enumerate(prompt_ids)}
+        turn_cache = TurnCache()
+        if self.has_environment and self._max_turns > 1 and self._keep_history:
+            options["turn_cache"] = turn_cache
         with self._ready():
             for turn in range(self._max_turns):
                 if not self._on_any_rank(bool(cues)):
@@ -78,18 +84,23 @@ class Collector:
                 contexts = {index: cue.context for index, cue in cues.items()} or {0: prompt_ids[0]}
                 streams = [(stream.number, stream.places[index], stream.first_turn + turn) for index in contexts]
                 samples = self._complete(list(contexts.values()), decoding, streams, **options)
+                playing = list(cues)
                 cues = self._take_turns(episodes, cues, samples.completion_ids, decoding, turn + 1 == self._max_turns)
-        return Rollout(episodes, has_environment=True) if self.has_environment else Rollout(episodes, samples=samples)
+                turn_cache.keep([row for row, index in enumerate(playing) if index in cues])
+        if not self.has_environment:
+            return Rollout(episodes, samples=samples)
+        return Rollout(episodes, True, environments=environments.in_use if environments.classes else None)
 
     def _take_turns(
         self, episodes: list[Episode], cues: dict[int, _Cue], ids: list[list[int]], decoding: Decoding, is_last: bool
     ) -> dict[int, _Cue]:
         """Add what the policy wrote, and the environments' replies. Gives the cues of the episodes that go on."""
+        read, tools_for = self.generator.format.read, self.environments.tools_for
         written = {
-            index: Written(self.generator.decode, cue.context, own)
+            index: read(cue.context, own, tools_for(episodes[index].row) if episodes[index].has_tools else None)
             for (index, cue), own in zip(cues.items(), ids, strict=False)
         }
-        steps = self._environments.step({index: each.answer for index, each in written.items()})
+        steps = self.environments.step(written, {row: len(cues[row].context) + len(written[row].ids) for row in cues})
         next_cues = {}
         for (index, cue), step in zip(cues.items(), steps, strict=True):
             turn = Turn(written[index], decoding.has_stopped(written[index].ids), cue.observation, step)
@@ -107,7 +118,7 @@ class Collector:
         if not self._keep_history:
             (context,) = self._encode([episode.row], [str(observation)])
             return _Cue(observation, context, context)
-        unread = encoder.encode_reply(prompt, episode.completion_ids[-1], observation)
+        unread = encoder.encode_reply(prompt, episode.completion_ids[-1], observation, self.generator.format.stop_ids)
         context = episode.prompt_ids + episode.completion_ids + unread
         return _Cue(observation, context, unread) if len(context) <= (encoder.max_length or math.inf) else None
 

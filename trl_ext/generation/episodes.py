@@ -31,6 +31,7 @@ class Episode:
     own_mask: list[int] = field(default_factory=list)
     """1 for each of `completion_ids` that the policy wrote."""
     turns: list[Turn] = field(default_factory=list)
+    has_tools: bool = False
 
     def add(self, turn: Turn, read_before: Sequence[int] = ()) -> None:
         self.completion_ids += [*read_before, *turn.written.ids]
@@ -52,26 +53,33 @@ class Episode:
 
     @property
     def answer(self) -> str:
-        """`text` without its reasoning. This is what instructors score."""
-        return "\n".join(turn.written.answer for turn in self.turns)
+        """`text` without its reasoning; with tools, the last turn's. This is what instructors score."""
+        return "\n".join(turn.written.answer for turn in self.turns[self._first_to_answer :])
+
+    @property
+    def _first_to_answer(self) -> int:
+        return len(self.turns) - 1 if self.has_tools else 0
 
     def answer_up_to(self, count: int) -> str:
         """The part of `answer` that the policy's first `count` tokens write."""
         starts = accumulate((len(turn.written.ids) for turn in self.turns), initial=0)
-        turns = zip(self.turns, starts, strict=False)
+        turns = list(zip(self.turns, starts, strict=False))[self._first_to_answer :]
         return "\n".join(turn.written.answer_up_to(count - start) for turn, start in turns if start < count)
+
+    @property
+    def tool_replies(self) -> str | None:
+        """What the tools returned, without their errors, which may quote the policy."""
+        replies = (reply for turn in self.turns[:-1] for reply in turn.step.details.get("tool_replies", ()))
+        return "\n\n".join(replies) if self.has_tools else None
 
     @property
     def completion(self) -> Completion:
         """As TRL hands it to a reward function. With tools that is every message, up to the policy's last."""
-        if isinstance(self.turns[0].step.observation, str):
-            return as_completion(self.text, self.row["prompt"])
-        messages = []
-        for turn in self.turns:
-            calls = {name: value for name, value in turn.step.details.items() if name == "tool_calls"}
-            messages += turn.observation if isinstance(turn.observation, list) else []
-            messages.append({"role": "assistant", "content": turn.written.text} | calls)
-        return messages
+        said, prompt = [turn.written.message for turn in self.turns], self.row["prompt"]
+        if isinstance(prompt, str) or (len(said) > 1 and isinstance(self.turns[0].step.observation, str)):
+            return as_completion("\n".join(message["content"] for message in said), prompt)
+        heard = [turn.observation if isinstance(turn.observation, list) else [] for turn in self.turns]
+        return [message for before, own in zip(heard, said, strict=True) for message in (*before, own)]
 
     @property
     def metrics(self) -> dict[str, float | None]:

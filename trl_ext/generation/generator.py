@@ -17,6 +17,7 @@ from trl_ext.data.chats import end_of_turn_id
 from trl_ext.data.prompts import Prompt, PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_token_ids
+from trl_ext.generation.formats import ChatFormat
 from trl_ext.generation.sampling import Samples, beam_search, can_batch_beams, sample
 from trl_ext.generation.self_check import check_shortcuts
 from trl_ext.generation.texts import text_decoder
@@ -63,6 +64,7 @@ class Generator:
             stop_ids += np.ravel(constraints.get("eos_token_id") or []).tolist()
             stop_ids += constraints.get("stop_token_ids") or []
         self.decode = text_decoder(self.tokenizer, stop_ids)
+        self.format = ChatFormat(encoder, self.decode, stop_ids)
 
     def stop_ids(self, prompt: Prompt) -> list[int]:
         """The tokens that the model ends its reply to such a prompt with. The first is the one to learn."""
@@ -109,12 +111,12 @@ class Generator:
         """`flag` on any of the ranks that have to keep in step."""
         return on_any_rank(self.accelerator, flag) if self._steps_are_collective else bool(flag)
 
-    def check_once(self, prompt_ids: list[list[int]]) -> None:
+    def check_once(self, prompt_ids: list[list[int]], has_turns: bool = False) -> None:
         """Hold the policy to its plain forward pass, on the first prompts that it reads."""
         if not self.is_checked:
             with self.ready():
                 pad_id, device = self.tokenizer.pad_token_id, self.accelerator.device
-                check_shortcuts(self.policy, prompt_ids, pad_id, device, self._in_step)
+                check_shortcuts(self.policy, prompt_ids, pad_id, device, self._in_step, has_turns)
             self.is_checked = True
 
     @property
@@ -130,7 +132,9 @@ class Generator:
         """
         size, parts = self._batch_size(prompt_ids, decoding), list[Samples]()
         with self.ready():
-            self.check_once(prompt_ids)
+            self.check_once(prompt_ids, "turn_cache" in options)
+            if size < len(prompt_ids):  # the rows are split to save memory
+                options.pop("turn_cache", None)
             while self.on_any_rank(size * len(parts) < len(prompt_ids)):
                 # A rank with no rows left writes its first again, for the sake of the others.
                 start = size * len(parts)

@@ -26,15 +26,16 @@ class Reader(Protocol):
 
 
 def open_reader(
-    model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False
+    model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, *, in_chunks: bool = False, cache: Any = None
 ) -> "_UncachedReader | _CachedReader":
     """For prompts padded on the left.
 
     `in_chunks` lets an encoder take several passes, which ranks that gather weights together could not agree on.
+    `cache` has read the prompts' first columns.
     """
     if not uses(model, Shortcut.CACHE):
         return _UncachedReader(model, prompt_ids, prompt_mask)
-    return _CachedReader(model, prompt_ids, prompt_mask, in_chunks and uses(model, Shortcut.ENCODER_CHUNKS))
+    return _CachedReader(model, prompt_ids, prompt_mask, in_chunks and uses(model, Shortcut.ENCODER_CHUNKS), cache)
 
 
 class _UncachedReader:
@@ -42,6 +43,7 @@ class _UncachedReader:
 
     states: Tensor
     encoder_states: Tensor | None = None
+    cache = None
 
     def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor) -> None:
         self._model, self._prompt_ids, self._mask, self._written = model, prompt_ids, prompt_mask, prompt_ids[:, :0]
@@ -68,9 +70,9 @@ class _CachedReader:
     states: Tensor
     """`(batch, width)`, what the last step's logits were computed from."""
 
-    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, in_chunks: bool) -> None:
+    def __init__(self, model: Policy, prompt_ids: Tensor, prompt_mask: Tensor, in_chunks: bool, cache: Any) -> None:
         self._model, self._ids, self._mask, self._in_chunks = model, prompt_ids, prompt_mask, in_chunks
-        self._cache: Any = None
+        self.cache = cache
         self._takes_positions = accepts(model, "position_ids")
         self._last_logits_only = {"logits_to_keep": 1} if accepts(model, "logits_to_keep") else {}
         self._prepares_mask = uses(model, Shortcut.PREPARED_MASK) and takes_prepared_mask(model.config)
@@ -86,9 +88,9 @@ class _CachedReader:
             model.get_output_embeddings().register_forward_pre_hook(self._keep_states),
         ):
             output = model(**inputs)
-        self._cache = output.cache
-        if inputs.get("cache") is None and uses(model, Shortcut.ROOMY_CACHE):
-            make_room(self._cache)
+        self.cache = output.cache
+        if (tokens is None or inputs.get("cache") is None) and uses(model, Shortcut.ROOMY_CACHE):
+            make_room(self.cache)
         if tokens is None:
             self._shared = SharedCrossAttention.of(model, self._mask)
             self.encoder_states = output.get("encoder_last_hidden_state")
@@ -101,19 +103,20 @@ class _CachedReader:
         if tokens is not None:
             self._ids, self._mask = torch.cat([self._ids, tokens[:, None]], dim=1), pad(self._mask, (0, 1), value=1)
         if self._rope_threshold and (self._mask.sum(1) == self._rope_threshold + 1).any():
-            self._cache = None  # a row's frequencies have just changed, and its cached keys are void
-        is_first = self._cache is None
+            self.cache = None  # a row's frequencies have just changed, and its cached keys are void
+        is_first = self.cache is None
+        unread = None if is_first else 1 if tokens is not None else self._ids.shape[1] - self.cache.get_seq_length()
         positions = {"position_ids": position_ids(self._mask)} if self._takes_positions else {}
         inputs: dict[str, Any] = without_adapter_wrapper(self._model).prepare_inputs_for_generation(
             self._ids,
-            next_sequence_length=None if is_first else 1,
+            next_sequence_length=unread,
             is_first_iteration=is_first,
             attention_mask=self._mask,
-            cache=self._cache,
+            cache=self.cache,
             use_cache=True,
             **positions | self._last_logits_only,
         )
-        if self._prepares_mask and not is_first:
+        if self._prepares_mask and unread == 1:
             inputs["attention_mask"] = self._prepared_mask()
         return inputs
 
@@ -130,7 +133,7 @@ class _CachedReader:
             "encoder_outputs": BaseModelOutput(last_hidden_state=self.encoder_states),
             "attention_mask": self._prepared_mask() if self._prepares_mask else self._mask,
             "decoder_input_ids": tokens[:, None],
-            "cache": self._cache,
+            "cache": self.cache,
             "use_cache": True,
         }
 
@@ -141,7 +144,7 @@ class _CachedReader:
     def keep(self, rows: Tensor) -> None:
         if self._shared:
             self._shared.keep(rows)
-        (self._cache.self_attention_cache if self._shared else self._cache).reorder_cache(rows)
+        (self.cache.self_attention_cache if self._shared else self.cache).reorder_cache(rows)
         self._ids, self._mask = self._ids[rows], self._mask[rows]
         if self.encoder_states is not None:
             self.encoder_states = self.encoder_states[rows]

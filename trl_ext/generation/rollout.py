@@ -49,12 +49,18 @@ class Rollout:
     has_environment: bool = False
     samples: Samples = field(default_factory=lambda: Samples([]))
     """What sampling gave beside the tokens, where each episode has one turn."""
+    environments: list[Any] | None = None
+    """Each episode's environment of TRL's kind. It holds that episode's state until the next batch starts."""
 
     def reward_inputs(self, **extra: Any) -> RewardInputs:
         """Rewards see what the policy wrote; and what an environment said, under `turns`."""
         episodes = self.episodes
         if self.has_environment:
             extra["turns"] = [episode.records for episode in episodes]
+        if any(episode.has_tools for episode in episodes):
+            extra["tool_replies"] = [episode.tool_replies for episode in episodes]
+        if self.environments:
+            extra["environments"] = self.environments
         return RewardInputs.of(
             [episode.row for episode in episodes],
             [episode.completion for episode in episodes],

@@ -13,6 +13,7 @@ from trl.trainer.utils import pad
 from trl_ext.functional.logits import candidate_columns
 from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.readers import Reader, open_reader
+from trl_ext.models.fast.caches import TurnCache
 from trl_ext.models.fast.shortcuts import Shortcut, uses
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, rope_threshold
@@ -66,6 +67,7 @@ def sample(
     with_logps: bool = False,
     with_candidates: bool = False,
     value_head: Callable[[Tensor], Tensor] | None = None,
+    turn_cache: TurnCache | None = None,
 ) -> Samples:
     """Complete each prompt. `uniforms`, `(batch, max_new_tokens)` in [0, 1), is all the randomness there is.
 
@@ -76,9 +78,13 @@ def sample(
     """
     device = uniforms.device
     distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompt_ids)))}
-    source = torch.tensor([distinct[tuple(prompt)] for prompt in prompt_ids], device=device)
+    places = [distinct[tuple(prompt)] for prompt in prompt_ids]
+    source = torch.tensor(places, device=device)
     ids, mask = left_pad(list(distinct), decoding.pad_id, device)
-    policy = open_reader(model, ids, mask, in_chunks=on_any_rank is None)
+    if not uses(model, Shortcut.TURN_CACHE) or model.config.is_encoder_decoder or rope_threshold(model.config):
+        turn_cache = None
+    cache = turn_cache and turn_cache.take(prompt_ids, [places.index(place) for place in distinct.values()])
+    policy = open_reader(model, ids, mask, in_chunks=on_any_rank is None, cache=cache)
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
     wanted = {"logps": with_logps, "values": value_head is not None}
     scores = {name: torch.zeros_like(uniforms) for name, is_wanted in wanted.items() if is_wanted}
@@ -90,8 +96,11 @@ def sample(
         return logits.masked_fill(~allowed[0], -torch.inf) if allowed else logits, policy.states
 
     logits, states = (each[source] for each in read(None))
-    for reader in readers:
-        reader.keep(source)
+    if turn_cache:
+        turn_cache.store(policy.cache, prompt_ids, places)
+    if cache is None or len(distinct) < len(places):  # or a long history would be copied for nothing
+        for reader in readers:
+            reader.keep(source)
     encoder_states = policy.encoder_states
     start = ids[source]
     if model.config.is_encoder_decoder:

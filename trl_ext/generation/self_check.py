@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.sampling import left_pad, sample, token_logps
+from trl_ext.models.fast.caches import TurnCache
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, rope_threshold
@@ -31,6 +33,7 @@ def check_shortcuts(
     pad_id: int,
     device: torch.device,
     on_any_rank: Callable[[Tensor], bool] | None = None,
+    has_turns: bool = False,
 ) -> None:
     """Switch off each shortcut under which sampling or scoring is wrong, and say so. Stop if none is to blame.
 
@@ -40,7 +43,7 @@ def check_shortcuts(
 
     def find_fault() -> str | None:
         try:
-            fault = _compare(model, prompts, pad_id, device, on_any_rank)
+            fault = _compare(model, prompts, pad_id, device, on_any_rank, has_turns)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model can fail on a shortcut in any way
@@ -84,10 +87,15 @@ def _compare(
     pad_id: int,
     device: torch.device,
     on_any_rank: Callable[[Tensor], bool] | None,
+    has_turns: bool,
 ) -> str | None:
     decoding = Decoding(max_new_tokens=_TOKENS, stop_ids=[], pad_id=pad_id, top_k=_TOP_K)
     uniforms = torch.rand(len(prompts), _TOKENS, generator=torch.Generator().manual_seed(0)).to(device)
-    samples = sample(model, prompts, decoding, uniforms, on_any_rank=on_any_rank, with_logps=True, with_candidates=True)
+    shared: dict[str, Any] = {"on_any_rank": on_any_rank, "turn_cache": TurnCache() if has_turns else None}
+    if has_turns:  # an earlier turn, since which the rows have grown by different amounts
+        earlier = [prompt[: -_TOKENS if len(prompt) < _LEAST_PROMPT else -2] for prompt in prompts]
+        sample(model, earlier, decoding, uniforms, **shared)
+    samples = sample(model, prompts, decoding, uniforms, with_logps=True, with_candidates=True, **shared)
     assert samples.candidates is not None
     ids = torch.tensor(samples.completion_ids, device=device)
     batch = dict(zip(("prompt_ids", "prompt_mask"), left_pad(prompts, pad_id, device), strict=True))

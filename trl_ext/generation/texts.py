@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from trl_ext.data.messages import Message
 from trl_ext.data.prompts import Prompt
 
 Completion = str | list[dict[str, Any]]
@@ -48,18 +49,36 @@ class _Mark(NamedTuple):
 
 
 class Written:
-    """The tokens that the policy wrote after `context`: their `text`, and its `answer`, which follows any reasoning."""
+    """The tokens that the policy wrote after `context`: their `text`, and its `answer`, without reasoning or calls.
 
-    def __init__(self, decode: Decode, context: Sequence[int], ids: Sequence[int]) -> None:
-        self._decode, self.ids = decode, list(ids)
+    `parsed` is the turn as a response parser read it. A turn that one could not read `is_malformed`, and has no answer.
+    `closing` is what the chat format puts after an answer.
+    """
+
+    def __init__(
+        self,
+        decode: Decode,
+        context: Sequence[int],
+        ids: Sequence[int],
+        parsed: Message | None = None,
+        is_malformed: bool = False,
+        closing: str = "",
+    ) -> None:
+        self._decode, self.ids, self.is_malformed = decode, list(ids), is_malformed
         self.text = decode(self.ids)
-        is_still_reasoning = _END_THINK not in self.text and decode(context[-8:]).rstrip().endswith(_THINK)
-        self.answer = "" if is_still_reasoning else without_reasoning(self.text)
+        self.message: Message = parsed or {"role": "assistant", "content": self.text}
+        """The turn as reward functions get it."""
+        self.answer = "" if is_malformed else without_reasoning(self.message["content"]).removesuffix(closing)
+        if _END_THINK not in self.text and decode(context[-8:]).rstrip().endswith(_THINK):  # it is still reasoning
+            self.answer, self.is_malformed = "", False
+            if parsed:
+                self.message = {"role": "assistant", "content": "", "reasoning_content": self.text}
+        self._start = self.text.rfind(self.answer) if self.answer in self.text else len(self.text) - len(self.answer)
 
     def answer_up_to(self, count: int) -> str:
         """The part of `answer` that the first `count` tokens write."""
         mark = self._marks[bisect_right(self._marks, count, key=lambda each: each.tokens) - 1]
-        return (self.text[: mark.characters] + self._added(mark, count))[len(self.text) - len(self.answer) :]
+        return (self.text[: mark.characters] + self._added(mark, count))[self._start : self._start + len(self.answer)]
 
     def _added(self, mark: _Mark, count: int) -> str:
         return self._decode(self.ids[mark.context : count])[mark.context_characters :]

@@ -17,7 +17,6 @@ from trl_ext.generation.episodes import Episode, Row, Turn
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.sampling import Samples
-from trl_ext.generation.texts import Written
 from trl_ext.models.ranks import on_any_rank
 from trl_ext.ppo.vllm_engine import Draw, VLLMEngine
 
@@ -93,7 +92,7 @@ class FunctionCollector(Collector):
         for index, (row, prompt, ids, mask) in enumerate(zip(rows, prompt_ids, completion_ids, masks, strict=True)):
             columns = {name: value[index] if isinstance(value, list) else value for name, value in result.items()}
             own = [token for token, is_own in zip(ids, mask, strict=True) if is_own]
-            turn = Turn(Written(self.generator.decode, prompt, own), decoding.has_stopped(ids))
+            turn = Turn(self.generator.format.read(prompt, own), decoding.has_stopped(ids))
             episodes.append(Episode(row | columns, prompt, ids, mask, [turn]))
         return Rollout(
             episodes, samples=Samples(completion_ids, sampler_logps=None if logps is None else padded_logps(logps))

@@ -9,6 +9,7 @@ from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import Estimator, get_estimator
 from trl_ext.functional.kl import KL_KINDS
 from trl_ext.generation.decoding import Decoding
+from trl_ext.generation.tools import ToolLimits
 from trl_ext.options.fields import option
 from trl_ext.options.rules import Reasons, Rules, refuse_unsupported
 from trl_ext.options.text import TextOptions
@@ -127,6 +128,13 @@ class PPOConfig(TextOptions, GRPOConfig):
     keep_history: bool = option(
         True, "With an environment, whether the policy reads the whole episode so far, or the latest observation alone."
     )
+    max_tool_calling_iterations: int | None = option(
+        None,
+        "The most turns whose tool calls are run. In place of max_turns, one more turn then ends the episode.",
+        low=0,
+    )
+    tool_timeout: float = option(60.0, "Seconds that a tool may take.", above=0, high=1e6)
+    max_tool_reply_length: int = option(4096, "The most tokens of a tool's reply. A notice replaces the rest.", low=1)
 
     nlpo_top_p: float | None = option(
         None, "NLPO: allow only the top-p tokens of a delayed copy of the policy. 0.9 is usual.", above=0, high=1
@@ -134,6 +142,12 @@ class PPOConfig(TextOptions, GRPOConfig):
     nlpo_min_tokens: int = option(100, "The fewest tokens that NLPO allows.", low=1)
     nlpo_refresh_rollouts: int = option(25, "Rollouts between refreshes of NLPO's copy.", low=1)
 
+    num_generations_eval: int | None = option(
+        None,
+        "Completions for each prompt in evaluation. With 2 or more it gives pass@k too, and eval_temperature is by "
+        "default temperature.",
+        low=1,
+    )
     num_logged_samples: int = option(
         4, "Completions whose sentence scores go to W&B and sentence_scores.jsonl at a log.", low=0
     )
@@ -142,6 +156,7 @@ class PPOConfig(TextOptions, GRPOConfig):
     IDLE_ERRORS: ClassVar[Rules] = ERRORS
     IDLE_WARNINGS: ClassVar[Rules] = WARNINGS
     OF_EPISODES: ClassVar = ("max_turns", "keep_history")
+    OF_TOOLS: ClassVar = ("max_tool_calling_iterations", "tool_timeout", "max_tool_reply_length")
 
     def __post_init__(self) -> None:
         refuse_unsupported(self)
@@ -157,10 +172,12 @@ class PPOConfig(TextOptions, GRPOConfig):
         steps = self.steps_per_generation if self.generation_batch_size else None
         if steps:
             self.steps_per_generation: int | None = None
-        # TRL would ask that evaluation batches hold whole groups; the Examiner completes each row once.
-        self.num_generations_eval: int | None = 1
+        samples = self.num_generations_eval
+        if (samples or 1) > 1 and "eval_temperature" not in self._passed and self.eval_num_beams == 1:
+            self.eval_temperature = self.temperature
+        self.num_generations_eval = 1  # or TRL would ask that evaluation batches hold whole groups
         super().__post_init__()
-        self.__dict__.update(num_generations=int(self.num_generations), num_generations_eval=None)  # not as if set
+        self.__dict__.update(num_generations=int(self.num_generations), num_generations_eval=samples)  # not as if set
         if steps and steps != self.steps_per_generation:
             raise UsageError(
                 f"generation_batch_size={self.generation_batch_size} makes steps_per_generation "
@@ -188,6 +205,14 @@ class PPOConfig(TextOptions, GRPOConfig):
             name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
         }
         return Decoding(max_new_tokens=self.max_completion_length, constraints=self.generation_kwargs or {}, **settings)
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns if self.max_tool_calling_iterations is None else self.max_tool_calling_iterations + 1
+
+    @property
+    def tool_limits(self) -> ToolLimits:
+        return ToolLimits(self.tool_timeout, self.max_tool_reply_length, self.max_tool_calling_iterations)
 
     @property
     def lam_of_returns(self) -> float:

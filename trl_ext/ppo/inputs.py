@@ -1,6 +1,7 @@
 """Checking and loading what `PPOTrainer` is given."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from datasets import Dataset, IterableDataset
@@ -8,11 +9,14 @@ from peft import PeftConfig, PeftModel
 from trl.trainer.utils import get_callable_name
 
 from trl_ext.data.files import ROW_COLUMN, with_row_numbers
-from trl_ext.data.prompts import PromptEncoder
+from trl_ext.data.prompts import Prompt, PromptEncoder
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.generation.awaiting import awaited
 from trl_ext.generation.decoding import check_token_ids
-from trl_ext.generation.environment import as_episode_rows, check_history
+from trl_ext.generation.environment import check_history
+from trl_ext.generation.generator import Generator
+from trl_ext.generation.pool import Environments, Factories
 from trl_ext.models.loading import Policy
 from trl_ext.options.defaults import intervals
 from trl_ext.options.rules import idle_warnings, refuse_if_set, warn_if_set, warn_of_idle
@@ -48,25 +52,31 @@ def _listed(reward_funcs: Any) -> list[Any]:
     )
 
 
-def check_arguments(args: Any, tools: Any, rollout_func: Any, environment_factory: Any) -> None:
+def build_environments(args: Any, tools: Any, rollout_func: Any, factory: Factories) -> Environments:
+    """Refuses the options that do not go with them."""
     if not isinstance(args, PPOConfig):
         raise UsageError(f"args is a {type(args).__name__}. Pass a trl_ext.PPOConfig.")
-    if tools and environment_factory is not None:
-        raise UsageError("tools are an environment of their own. Call them from your environment's step method.")
-    if tools and not args.keep_history:
+    environments = Environments(factory, tools or (), args.tool_limits)
+    check_arguments(args, rollout_func, environments.exist, environments.have_tools)
+    return environments
+
+
+def check_arguments(args: PPOConfig, rollout_func: Any, has_episodes: bool, has_tools: bool) -> None:
+    if not has_tools:
+        refuse_if_set(args, args.OF_TOOLS, "without tools", "Pass tools or an environment that has some, or unset it.")
+    elif not args.keep_history:
         raise UsageError("A tool's reply means nothing without the call before it. Leave keep_history on.")
-    environment_factory = tools or environment_factory
-    if environment_factory is not None and rollout_func:
+    if has_episodes and rollout_func:
         raise UsageError("The turns with an environment or tools are sampled by PPOTrainer itself. Drop rollout_func.")
-    if environment_factory is None:
+    if not has_episodes:
         refuse_if_set(args, args.OF_EPISODES, "without episodes", "Pass an environment_factory or tools, or unset it.")
-    if environment_factory is not None and args.truncation == "drop" and not args.keep_history:
+    if has_episodes and args.truncation == "drop" and not args.keep_history:
         raise UsageError('An observation that is too long cannot be dropped. Set truncation to "left", say.')
-    if environment_factory is not None and args.reward_manager == "dapo":
+    if has_episodes and args.reward_manager == "dapo":
         raise UsageError('reward_manager="dapo" penalizes one long completion. Let the environment charge for length.')
     if rollout_func and (args.estimator.needs_greedy or args.nlpo_top_p):
         raise UsageError("A rollout_func does its own sampling, so it cannot serve remax or NLPO. Drop one of them.")
-    if args.keep_sampling_mask and (rollout_func or environment_factory is not None):
+    if args.keep_sampling_mask and (rollout_func or has_episodes):
         raise UsageError(
             "keep_sampling_mask works neither with an environment nor with a rollout_func. Set it to false."
         )
@@ -89,7 +99,10 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
         raise UsageError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
 
 
-def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool) -> RewardSet:
+def build_rewards(
+    reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_environment: bool, classes: Sequence[type] = ()
+) -> RewardSet:
+    """`has_environment` is for one that pays by turn, and `classes` are those of TRL's environments."""
     given = _listed(reward_funcs)
     tokenizers = (
         tokenizers if isinstance(tokenizers, list) else [tokenizers] * (len(given) if tokenizers is None else 1)
@@ -114,6 +127,7 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         built_in.append(overlong_penalty(limit, buffer_length, args.overlong_penalty_factor))
     if has_environment:
         built_in.append(environment)
+    built_in += [_own_reward(each) for each in classes if hasattr(each, "get_reward")]
     manager = Manager(
         name=args.reward_manager,
         workers=args.reward_workers,
@@ -122,6 +136,24 @@ def build_rewards(reward_funcs: Any, tokenizers: Any, args: PPOConfig, has_envir
         steps=args.step_splitter,
     )
     return weighted_rewards(functions, args.reward_weights, built_in, manager)
+
+
+def _own_reward(kind: Any) -> RewardFunction:
+    def reward(environments: list[Any], **_: Any) -> list[Any]:
+        return awaited([each.get_reward() if type(each) is kind else None for each in environments])
+
+    reward.__name__ = kind.__name__
+    return reward
+
+
+def check_format(generator: Generator, environments: Environments, rewards: RewardSet, prompt: Prompt) -> None:
+    """Refuse a chat format that cannot be parsed, where training depends on that. Elsewhere only evaluation does."""
+    if environments.have_tools:
+        generator.format.check_calls()
+    if not isinstance(prompt, str) and (fault := generator.format.fault()):
+        if environments.exist or any(isinstance(each.function, Instructor) for each in rewards.rewards):
+            raise UsageError(fault)
+        warnings.warn(f"Rewards and evaluation get each whole turn as the answer. {fault}", stacklevel=3)
 
 
 def _warn_of_idle_steps(functions: list[Any], steps: Steps) -> None:
@@ -148,20 +180,25 @@ def check_trainable(has_data: bool, rewards: RewardSet) -> None:
         raise UsageError(f'There is no train_dataset. Pass a datasets.Dataset with a "prompt" column{own_loop}')
 
 
+def blank_rows(count: int) -> Dataset:
+    """For an environment that draws its episodes by itself."""
+    return Dataset.from_dict({ROW_COLUMN: range(count)})
+
+
 def check_train_dataset(
-    dataset: Any, encoder: PromptEncoder, args: PPOConfig, has_environment: bool, has_tools: bool
+    dataset: Any, encoder: PromptEncoder, args: PPOConfig, environments: Environments
 ) -> Dataset | IterableDataset:
-    if dataset is None and not has_environment:  # TRL asks for rows, and the user's own loop reads none
+    if dataset is None and not environments.exist:  # TRL asks for rows, and the user's own loop reads none
         return Dataset.from_dict({"prompt": [""]})
     if dataset is None:  # the environment draws its episodes from the seed alone
         if args.max_steps < 0:
             raise UsageError("Without a train_dataset there are no epochs. Set max_steps.")
-        dataset = Dataset.from_dict({"prompt": [""] * args.generation_batch_size * _BLANK_ROLLOUTS})
+        dataset = blank_rows(args.generation_batch_size * _BLANK_ROLLOUTS)
     if not isinstance(dataset, Dataset | IterableDataset):
         raise UsageError(f'train_dataset is {type(dataset).__name__}. Pass a datasets.Dataset with a "prompt" column.')
+    if environments.exist:
+        dataset = environments.as_rows(dataset, "train_dataset")
     args.note_prompts(dataset)
-    if has_environment or has_tools:
-        dataset = as_episode_rows(dataset, "train_dataset")
     if {"image", "images"} & set(dataset.column_names or ()):
         raise UsageError("train_dataset has images, and PPOTrainer reads text alone. Remove that column.")
     prompts = args.generation_batch_size // args.num_generations
@@ -175,10 +212,7 @@ def check_train_dataset(
     else:
         dataset = encoder.check(with_row_numbers(dataset), "train_dataset")
         count = len(dataset)
-    is_plain = isinstance(next(iter(dataset))["prompt"], str)
-    if is_plain and has_tools:
-        raise UsageError('Tools are called in a chat. Give each prompt as [{"role": "user", "content": ...}].')
-    if is_plain and not has_environment:
+    if isinstance(next(iter(dataset))["prompt"], str) and not environments.exist:
         warn_if_set(args, ["chat_template_kwargs"], "without prompts that are chats")
     if count < prompts:
         raise UsageError(

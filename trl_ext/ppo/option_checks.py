@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 UNSUPPORTED = {
     "rewards are summed token by token; balance them with reward_weights": ("multi_objective_aggregation",),
     "log-probabilities are already computed in float32 from the head's output": ("cast_lm_head_to_fp32",),
-    "max_turns limits the turns with tools": ("max_tool_calling_iterations",),
     "images are not supported": ("log_multimodal",),
     "rewards read the data's other columns": ("remove_unused_columns",),
     "there are no labels": ("label_smoothing_factor", "label_names"),
@@ -36,8 +35,8 @@ UNSUPPORTED = {
         *("cache_implementation", "use_transformers_paged"),
         *("use_transformers_continuous_batching", "transformers_continuous_batching_config"),
     ),
-    "the Examiner evaluates whole outputs, once a row, in the training precision": (
-        *("num_generations_eval", "prediction_loss_only", "batch_eval_metrics", "include_for_metrics"),
+    "the Examiner evaluates whole outputs, in the training precision": (
+        *("prediction_loss_only", "batch_eval_metrics", "include_for_metrics"),
         *("eval_accumulation_steps", "eval_do_concat_batches", "eval_use_gather_object"),
         *("bf16_full_eval", "fp16_full_eval"),
     ),
@@ -100,6 +99,13 @@ def check_combinations(config: "PPOConfig") -> None:
     if config.estimator.needs_group and config.num_generations == 1:
         named = f'adv_estimator="{config.adv_estimator}"'
         raise UsageError(f'{named} compares samples. Set num_generations to 2 or more, or adv_estimator to "gae".')
+    if (config.num_generations_eval or 1) > 1 and not config.eval_temperature:
+        raise UsageError(
+            "num_generations_eval asks for several samples, and greedy or beam search gives the same one each time. "
+            "Set eval_temperature above 0, and eval_num_beams to 1."
+        )
+    if config.max_tool_calling_iterations is not None and config.max_turns != type(config).max_turns:
+        raise UsageError("max_tool_calling_iterations and max_turns both limit an episode's turns. Set one of them.")
     if config.critic_warmup and config.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         raise UsageError(
             "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type."

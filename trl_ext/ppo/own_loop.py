@@ -16,7 +16,6 @@ from trl_ext.generation.episodes import Episode, Row, Turn
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.sampling import Samples
-from trl_ext.generation.texts import Written
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start
 from trl_ext.ppo.collectors import padded_candidates, padded_logps
@@ -107,7 +106,7 @@ def as_rollout(
             if not episode.prompt_ids:
                 raise UsageError(f"prompts[{index}] has no tokens. Fill it in.")
             ids = _as_ids(completion, f"completions[{index}]", generator, decoding)
-            episode.add(Turn(Written(generator.decode, episode.prompt_ids, ids), decoding.has_stopped(ids)))
+            episode.add(Turn(generator.format.read(episode.prompt_ids, ids), decoding.has_stopped(ids)))
         if all(getattr(each, "shape", None) == (1,) for each in rewards):  # a reward model's logits
             rewards = [each.item() for each in rewards]
         grades = [

@@ -1,6 +1,6 @@
 """`PPOTrainer`: the wiring from prompts to a loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,12 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.generation.collector import Collector, Stream
-from trl_ext.generation.environment import Environment
 from trl_ext.generation.episodes import Row
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
+from trl_ext.generation.pool import Factories
 from trl_ext.generation.rollout import Rollout
-from trl_ext.generation.tools import Tool, Toolbox
+from trl_ext.generation.tools import Tool
 from trl_ext.models.loading import Policy
 from trl_ext.models.ranks import RunningMeans
 from trl_ext.models.scoring import written_tokens
@@ -35,8 +35,9 @@ from trl_ext.ppo.credit import CreditAssigner
 from trl_ext.ppo.experience import Experience
 from trl_ext.ppo.inputs import (
     Setting,
+    build_environments,
     build_rewards,
-    check_arguments,
+    check_format,
     check_policy,
     check_train_dataset,
     check_trainable,
@@ -80,7 +81,8 @@ class PPOTrainer(GRPOBridge):
         peft_config: An adapter to train in place of the whole model.
         tools: Functions, plain or async, with type hints and a docstring. The model may call them in a chat.
         rollout_func: TRL's `rollout_func(prompts, trainer)`, which samples in the trainer's place.
-        environment_factory: Makes an `Environment`, for episodes of several turns. Then data and rewards are optional.
+        environment_factory: Makes an `Environment`, or one of TRL's, whose methods are tools. With a dictionary of
+            such, each row's "environment" names its own. Data is then optional, and so are rewards if it gives some.
         examiner: What evaluation measures beside the rewards. By default, also ROUGE if there are references.
     """
 
@@ -106,36 +108,36 @@ class PPOTrainer(GRPOBridge):
         peft_config: PeftConfig | None = None,
         tools: Sequence[Tool] | None = None,
         rollout_func: Any = None,
-        environment_factory: Callable[[], Environment] | None = None,
+        environment_factory: Factories = None,
         *,
         examiner: Examiner | None = None,
     ) -> None:
         args, has_environment = PPOConfig() if args is None else args, environment_factory is not None
-        check_arguments(args, tools, rollout_func, environment_factory)
+        environments = build_environments(args, tools, rollout_func, environment_factory)
         loaded_from = str(model) if isinstance(model, str | Path) else ""
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
         examiner = examiner or default_examiner(reward_funcs, train_dataset, eval_dataset)
-        samples_plainly = not (has_environment or tools or rollout_func)
+        samples_plainly = not (environments.exist or rollout_func)
         setting = Setting(loaded_from, peft_config is not None, eval_dataset is not None, samples_plainly)
         args = resolve_options(args, policy, reward_funcs, train_dataset, examiner, setting)
         if samples_plainly:
             train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
             fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)
-        check_policy(policy, args, peft_config, has_environment or bool(tools))
+        check_policy(policy, args, peft_config, environments.exist)
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=has_environment)
         encoder = within_vllms_context(encoder, args)
-        self._rewards = build_rewards(reward_funcs, reward_processing_classes, args, has_environment)
+        self._rewards = build_rewards(
+            reward_funcs, reward_processing_classes, args, environments.have_steps, environments.classes
+        )
         self._has_data = train_dataset is not None or has_environment
-        if train_dataset is not None or tools:
+        environments.require_chat(bool(tokenizer.chat_template), "the tokenizer has no chat template. Use a chat model")
+        if train_dataset is not None or environments.have_tools:
             check_trainable(self._has_data, self._rewards)
-        if tools:
-            environment_factory = toolbox = Toolbox(tools, tokenizer)
-            encoder = replace(encoder, chat_template_kwargs=encoder.chat_template_kwargs | {"tools": toolbox.schemas})
-            toolbox.check(encoder)
-        rows = check_train_dataset(train_dataset, encoder, args, has_environment, bool(tools))
-        self._rewards.check_rows(train_dataset)
+        if environments.have_tools:
+            encoder = replace(encoder, tools_for=environments.tools_for)
+        rows = check_train_dataset(train_dataset, encoder, args, environments)
         if args.sft_coef:
-            check_references(train_dataset, examiner, environment_factory is not None)
+            check_references(train_dataset, examiner, environments.exist)
         super().__init__(
             policy,
             args,
@@ -160,7 +162,8 @@ class PPOTrainer(GRPOBridge):
         check_optimizer(self._models.critic, self.lr_scheduler, args)
 
         generator = Generator(self.model, encoder, args, self.accelerator, self._placed_model)
-        episodes = (environment_factory, args.max_turns, args.keep_history)
+        check_format(generator, environments, self._rewards, next(iter(rows))["prompt"])
+        episodes = (environments, args.turn_limit, args.keep_history)
         self._collector = self._local = Collector(generator, *episodes)
         self._single, engine = Collector(generator), None
         if args.use_vllm:

@@ -43,10 +43,8 @@ class RewardLoader:
 
     def load(self, name: str) -> RewardFunction:
         kind, _, rest = name.partition(":")
-        if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", name):
-            return from_file(Path(in_file[1]), in_file[2] or "compute_score")
-        if dotted := dotted_name(name):
-            return from_module(*dotted)
+        if (own := load_code(name)) is not None:
+            return own
         if name == "final_answer":
             return final_answer
         if kind == "remote":
@@ -82,6 +80,14 @@ class RewardLoader:
         ):
             raise UsageError(f'"{name}" is not a reward.{hint} Choose from: {FORMS}.')
         return RewardModel(model, label, probability=label is not None, max_length=self.max_length, **self._loading)
+
+
+def load_code(name: str) -> RewardFunction | None:
+    """What `file.py:name` or `package.module.name` names; None for a name of another form."""
+    if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", name):
+        return from_file(Path(in_file[1]), in_file[2] or "compute_score")
+    dotted = dotted_name(name)
+    return from_module(*dotted) if dotted else None
 
 
 def is_rouge(name: str) -> bool:

@@ -35,8 +35,10 @@ def get_column(columns: dict[str, Any], name: str, reader: object, option: str) 
 
 
 def get_documents(prompts: list[Prompt], columns: dict[str, Any], column: str | None, owner: object) -> list[Prompt]:
-    """The cells of `column`, or without one the prompts. A record or a list of passages becomes text."""
+    """The cells of `column`; without one, what any tools returned, or else the prompts. Records become text."""
     cells = prompts if column in (None, "prompt") else get_column(columns, str(column), owner, "document_column")
+    if column is None and "turns" in columns and "tool_replies" in columns:
+        cells = [own if found is None else found for own, found in zip(prompts, columns["tool_replies"], strict=True)]
     return [cell if isinstance(cell, str) or is_chat(cell) else document_text(cell) for cell in cells]
 
 
@@ -44,7 +46,7 @@ def get_sources(
     prompts: list[Prompt], columns: dict[str, Any], column: str | None, reference_column: str | None, owner: object
 ) -> list[list[str]]:
     """The texts that each output may draw on: `column`, or else the prompt and any that a template could add."""
-    documents = list(map(whole_text, get_documents(prompts, columns, column, owner)))
+    documents = list(map(whole_text, get_documents(prompts, columns, column or "prompt", owner)))
     others = [cells for name, cells in columns.items() if name != reference_column and isinstance(cells, list)]
     rows = zip(documents, *(cells for cells in others if len(cells) == len(prompts) and not column), strict=True)
     return [list(dict.fromkeys(cell for cell in row if isinstance(cell, str))) for row in rows]

@@ -43,7 +43,7 @@ def _member(module: ModuleType, name: str, prefix: str) -> RewardFunction:
 def import_file(path: Path) -> ModuleType:
     """Its package, if it has one, is imported only when the file asks for it: that may need much that is not there."""
     if not path.is_file():
-        raise UsageError(f"{path} does not exist. Check the path of the reward or metric.")
+        raise UsageError(f"{path} does not exist. Check the path.")
     spec = importlib.util.spec_from_file_location(".".join([*_package_of(path), f"trl_ext_user_{path.stem}"]), path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -238,8 +238,10 @@ class PromptData(_DataWithAnswers):
         documents = super()._documents(table)
         return documents if documents.any() else np.arange(len(table))
 
-    def load(self, has_chat_template: bool) -> Splits:
+    def load(self, has_chat_template: bool, needs_prompts: bool = True) -> Splits:
         def prepare(table: Dataset, source: str) -> Dataset:
+            if not needs_prompts and self.prompt_column == PromptData.prompt_column not in table.column_names:
+                return self._with_answers(table, source)
             require_column(table, self.prompt_column, source, "Pass --prompt_column.")
             return self._with_answers(self._with_prompts(table, self.prompt_column, source, has_chat_template), source)
 

@@ -58,7 +58,7 @@ def starting_policy(task: DialogueTask, model: DialogueModel, imitation: Imitati
         if getattr(args, name):
             raise not_supported(name, reason)
     refuse_idle(model, imitation)
-    check_arguments(args, None, None, task.environment)  # PPOTrainer would do so only after imitation
+    check_arguments(args, None, has_episodes=True, has_tools=False)  # PPOTrainer would do so only after imitation
     start = _before_imitation(task, model, args)
     mark(start.tokenizer, args.max_completion_length, task.database.ontology.own)
     output_dir = Path(args.output_dir)

@@ -120,13 +120,17 @@ class RewardOptions(RemoteJudgeOptions):
 
     def __post_init__(self) -> None:
         check_options(self)
-        if not self.reward_funcs:
+        if not (self.reward_funcs or self._has_other_rewards):
             raise UsageError(f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.")
         refuse_idle(self)
         if _has_kind(self, "remote") and not (self.judge_rubric or self.judge_rubric_column):
             raise UsageError(
                 "remote:MODEL needs to be told what makes a high score. Pass --judge_rubric, or --judge_rubric_column."
             )
+
+    @property
+    def _has_other_rewards(self) -> bool:
+        return False
 
     def loader(self, reference_column: str, trust_remote_code: bool = False) -> RewardLoader:
         return _LoaderWithRankers(

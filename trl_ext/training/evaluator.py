@@ -18,10 +18,9 @@ from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.data.prompts import whole_text
 from trl_ext.errors import UsageError, did_you_mean
 from trl_ext.evaluation.examiner import Examiner
-from trl_ext.evaluation.statistics import Examination
+from trl_ext.evaluation.statistics import Examination, pass_at_names
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.decoding import Decoding
-from trl_ext.generation.environment import as_episode_rows
 from trl_ext.generation.episodes import Episode, Row
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
@@ -50,6 +49,9 @@ class Evaluator:
         self.encoder = collector.generator.encoder
         self._collector, self._args, self.rewards = collector, args, rewards
         self.written: set[Path] = set()
+        self._samples: int = getattr(args, "num_generations_eval", None) or 1
+        names = rewards.names if rewards else []
+        self._reward_names = ["reward"] * bool(names) + [f"rewards/{name}" for name in names if len(names) > 1]
 
     def checked(self, dataset: Any, name: str) -> Any:
         """Rows that can be evaluated, or a dictionary of such."""
@@ -57,7 +59,7 @@ class Evaluator:
             return {key: self.checked(each, key) for key, each in dataset.items()}
         if not isinstance(dataset, Dataset) or len(dataset) == 0:
             raise UsageError(f"{name} must be a datasets.Dataset with rows in it; a stream cannot be paired by row.")
-        rows = as_episode_rows(dataset, name) if self._collector.has_environment else dataset
+        rows = self._collector.environments.as_rows(dataset, name) if self._collector.has_environment else dataset
         rows = as_prompts(rows, name, self._collector.generator.tokenizer)
         self.examiner.check(rows, name)
         if self.rewards:
@@ -66,8 +68,7 @@ class Evaluator:
 
     def for_trainer(self, eval_dataset: EvalData) -> EvalData:
         """`eval_dataset`, checked. Fails now, rather than at the first evaluation."""
-        names = self.rewards.names if self.rewards else []
-        metrics = ["reward"] * bool(names) + [f"rewards/{name}" for name in names if len(names) > 1]
+        metrics = [*self._reward_names, *pass_at_names(self._reward_names, self._samples)]
         prefixes = [f"{key}_" for key in eval_dataset] if isinstance(eval_dataset, dict) else [""]
         known = [prefix + name for prefix in prefixes for name in (*metrics, *self.examiner.metric_names)]
         wanted = self._args.metric_for_best_model
@@ -86,7 +87,12 @@ class Evaluator:
         return documents_of(rows, [name for name in rows.column_names if f"{{{name}}}" in "".join(self.encoder.frame)])
 
     def examination(self, records: list[dict[str, Any]], rows: Dataset, step: int) -> Examination:
-        measured = self.examiner.summarize(records, step, fingerprint(rows))
+        """`records` has one for each row; or with several samples, all rows' first, then all rows' second."""
+        count, data = len(records) // self._samples, fingerprint(rows)
+        samples = [
+            self.examiner.summarize(records[at : at + count], step, data) for at in range(0, len(records), count)
+        ]
+        measured = samples[0] if len(samples) == 1 else Examination.of_samples(samples, self._reward_names)
         return replace(measured, documents=numbered(self.documents(rows)).tolist(), records=records)
 
     def examine(self, dataset: Dataset, name: str, state: TrainerState, owns_folder: bool = False) -> Examination:
@@ -95,9 +101,15 @@ class Evaluator:
         # Every rank takes equally many rows; those past the end are repeats, and are left out of the result.
         share = -(-len(dataset) // args.world_size)
         places = [args.process_index + index * args.world_size for index in range(share)]
-        records = self.records(self.collect([dataset[place % len(dataset)] for place in places], places), state)
-        gathered = dict(gather_object(list(zip(places, records, strict=True))))
-        records = [gathered[place] for place in range(len(dataset))]
+        rows, records = [dataset[place % len(dataset)] for place in places], []
+        # TRL's environments are scored by their state, which the next batch resets.
+        size = args.per_device_eval_batch_size if self._collector.environments.classes else share
+        for sample in range(self._samples):
+            own: list[dict[str, Any]] = []
+            for part in (slice(start, start + size) for start in range(0, share, size)):
+                own += self.records(self.collect(rows[part], places[part], sample=sample), state)
+            gathered = dict(gather_object(list(zip(places, own, strict=True))))
+            records += [gathered[place] for place in range(len(dataset))]
         if args.should_save:
             self.write_predictions(records, f"{name}-step-{state.global_step}", owns_folder)
         return self.examination(records, dataset, state.global_step)
@@ -109,20 +121,27 @@ class Evaluator:
             places = range(start, min(start + size, len(dataset)))
             yield from (each.answer for each in self.collect([dataset[place] for place in places], places).episodes)
 
-    def collect(self, rows: list[Row], places: Sequence[int], decoding: Decoding | None = None) -> Rollout:
+    def collect(
+        self, rows: list[Row], places: Sequence[int], decoding: Decoding | None = None, sample: int = 0
+    ) -> Rollout:
         """A row's place is its environment's seed, so that every run is evaluated on the same episodes."""
         collector, size = self._collector, self._args.per_device_eval_batch_size
         decoding = decoding or self._args.eval_decoding
         by_length = sorted(range(len(rows)), key=lambda index: -len(str(rows[index]["prompt"])))
         episodes: dict[int, Episode] = {}
+        environments: dict[int, Any] = {}
         with collector.generator.ready():
             for start in range(0, len(rows), size):
                 batch = by_length[start : start + size]
                 own_places = [places[index] for index in batch]
-                stream = Stream(_STREAM, own_places, own_places)
+                stream = Stream(_STREAM - sample, own_places, own_places)
                 rollout = collector.collect([rows[index] for index in batch], decoding, stream)
                 episodes.update(zip(batch, rollout.episodes, strict=True))
-        return Rollout([episodes[index] for index in range(len(rows))], collector.has_environment)
+                environments.update(zip(batch, rollout.environments or (), strict=False))
+        in_order = [environments[index] for index in sorted(environments)]
+        return Rollout(
+            [episodes[index] for index in range(len(rows))], collector.has_environment, environments=in_order
+        )
 
     def records(self, rollout: Rollout, state: TrainerState) -> list[dict[str, Any]]:
         inputs = rollout.reward_inputs(trainer_state=state)

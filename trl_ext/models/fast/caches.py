@@ -1,12 +1,13 @@
 """Key-value caches that move less memory than the stock ones, with the same results."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from trl_ext.models.fast.shortcuts import Shortcut, uses
 from trl_ext.models.internals import uses_sdpa
@@ -45,6 +46,59 @@ def make_room(cache: Any) -> None:
     for index, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.is_initialized:
             layers[index] = _RoomyLayer(layer)
+
+
+class TurnCache:
+    """The keys and values of a batch's prompts, for its next turn, whose prompts begin with these.
+
+    That turn reads only what has been added. This serves full attention alone; other caches are not kept.
+    """
+
+    def __init__(self) -> None:
+        self._cache: Any = None
+        self._prompts: Sequence[Sequence[int]] = []
+        self._rows: list[int] = []
+        """Where each of `_prompts` stands in the cache."""
+
+    def store(self, cache: Any, prompts: Sequence[Sequence[int]], rows: list[int]) -> None:
+        """`cache` has just read the distinct ones of `prompts`, padded on the left."""
+        is_plain = type(cache) is DynamicCache and all(
+            type(layer) in (DynamicLayer, _RoomyLayer) and layer.is_initialized for layer in cache.layers
+        )
+        self._cache, self._prompts, self._rows = _with_own_layers(cache) if is_plain else None, prompts, rows
+
+    def keep(self, rows: list[int]) -> None:
+        """The next prompts continue these of the stored ones."""
+        if self._cache is not None:
+            self._prompts, self._rows = [self._prompts[row] for row in rows], [self._rows[row] for row in rows]
+
+    def take(self, prompts: Sequence[Sequence[int]], rows: list[int]) -> Any:
+        """A cache for the first columns of these `rows` of `prompts`, padded on the left; or None."""
+        cache, self._cache = self._cache, None
+        pairs = list(zip(self._prompts, prompts, strict=False))
+        is_continued = all(len(new) > len(old) and new[: len(old)] == old for old, new in pairs)
+        if cache is None or len(self._prompts) != len(prompts) or not is_continued:
+            return None
+        # Rows have grown unequally, so each one moves, and all read as many tokens as the one that grew most.
+        growth = torch.tensor([len(prompts[row]) - len(self._prompts[row]) for row in rows])
+        width, old_width = max(len(prompts[row]) for row in rows), cache.get_seq_length()
+        if width == growth.max():
+            return None
+        columns = (torch.arange(width - int(growth.max())) + old_width - width + growth[:, None]).clamp(min=0)
+        sources = torch.tensor([self._rows[row] for row in rows])[:, None]
+        for index, layer in enumerate(cache.layers):
+            at = sources.to(layer.keys.device), slice(None), columns.to(layer.keys.device)
+            cache.layers[index] = moved = DynamicLayer()
+            moved.lazy_initialization(layer.keys, layer.values)
+            moved.keys, moved.values = layer.keys[at].transpose(1, 2), layer.values[at].transpose(1, 2)
+        return cache
+
+
+def _with_own_layers(cache: Any) -> Any:
+    """It shares the tensors, which a cache replaces or extends, and never overwrites."""
+    own = copy.copy(cache)
+    own.layers = [copy.copy(layer) for layer in cache.layers]
+    return own
 
 
 class SharedCrossAttention:

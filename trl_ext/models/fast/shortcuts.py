@@ -11,6 +11,7 @@ class Shortcut(StrEnum):
 
     CACHE = "sampling padded prompts from a cache"
     ROOMY_CACHE = "growing the cache in place"
+    TURN_CACHE = "keeping the cache between turns"
     SHARED_CROSS_ATTENTION = "sharing a group's cross-attention keys"
     PREPARED_MASK = "sampling with a prepared attention mask"
     ENCODER_CHUNKS = "encoding prompts in chunks"

@@ -13,9 +13,9 @@ from transformers import TrainerState
 
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
-from trl_ext.generation.environment import Environment
 from trl_ext.generation.episodes import Row
 from trl_ext.generation.generator import Generator
+from trl_ext.generation.pool import Environments
 from trl_ext.options.fields import overridden
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.slateq.model.observations import Observation
@@ -48,12 +48,12 @@ class Candidates:
         args: RerankConfig,
         rewards: RewardSet,
         examiner: Examiner,
-        environment_factory: Callable[[], Environment] | None,
+        environments: Environments,
     ) -> None:
         self._generator, self._args, self._rewards, self._examiner = generator, args, rewards, examiner
         self._sampling = args.sampling
-        self._episodes: dict[str, Any] = {"environment_factory": environment_factory}
-        if environment_factory:
+        self._episodes: dict[str, Any] = {"environments": environments}
+        if environments.exist:
             self._episodes |= {"max_turns": args.max_turns, "keep_history": args.keep_history}
         self.evaluator = Evaluator(Collector(generator, **self._episodes), args, examiner, rewards)
 
@@ -98,7 +98,7 @@ class Candidates:
         return self._over_rows(rows, play, "Playing")
 
     def to_learn_from(self, rows: Dataset, first_candidate: Rule) -> Turns:
-        if not self._episodes["environment_factory"]:
+        if not self._episodes["environments"].exist:
             observation, groups = self.sampled(rows, is_training=True)
             return Turns(observation, rewards_of(groups), np.arange(len(rows)))
         episodes = self.played(rows, first_candidate, is_training=True)

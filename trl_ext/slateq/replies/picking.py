@@ -10,7 +10,6 @@ from trl_ext.generation.decoding import Decoding
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.sampling import Samples
-from trl_ext.generation.texts import Written
 from trl_ext.slateq.model.observations import Observation, to_observation
 from trl_ext.slateq.model.ranker import Ranker
 
@@ -55,7 +54,7 @@ class PickingCollector(Collector):
         offers = [
             (
                 str(generator.tokenizer.decode(context)),
-                [Written(generator.decode, context, own).answer for own in group],
+                [generator.format.read(context, own).answer for own in group],
             )
             for context, group in zip(contexts, groups, strict=True)
         ]

@@ -18,9 +18,10 @@ from trl_ext.evaluation.comparison import Comparison
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.evaluation.report import Report, Table
 from trl_ext.evaluation.statistics import Examination
-from trl_ext.generation.environment import Environment, as_episode_rows, check_history
+from trl_ext.generation.environment import Environment, check_history
 from trl_ext.generation.generator import Generator
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
+from trl_ext.generation.pool import Environments
 from trl_ext.models.loading import Policy
 from trl_ext.models.snapshots import snapshot
 from trl_ext.options.defaults import intervals
@@ -103,7 +104,10 @@ class RerankTrainer(JudgedTrainer):
         fit_to_references(args, train_dataset, self.examiner.reference_column, tokenizer)
         check_history(self._has_environment and args.keep_history, policy.config.is_encoder_decoder)
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=self._has_environment)
-        rows = as_episode_rows(train_dataset, "train_dataset") if self._has_environment else train_dataset
+        environments = Environments(environment_factory)
+        if environments.have_tools:
+            raise UsageError("A ranker picks among replies, and calls no tools. Give the environment a step(text).")
+        rows = environments.as_rows(train_dataset, "train_dataset") if self._has_environment else train_dataset
         self._rows = encoder.check(with_row_numbers(rows), "train_dataset")
         self._ranker = _new_ranker(policy, tokenizer, args, self._rows[0]["prompt"])
         super().__init__(
@@ -117,7 +121,7 @@ class RerankTrainer(JudgedTrainer):
         check_launch(self.accelerator)
         self._loaded_from.append(policy.name_or_path)
         generator = Generator(policy, encoder, args, self.accelerator, self._placed_model)
-        self._candidates = Candidates(generator, args, rewards, self.examiner, environment_factory)
+        self._candidates = Candidates(generator, args, rewards, self.examiner, environments)
         self.evaluator = self._candidates.evaluator
         self.eval_dataset = self.evaluator.for_trainer(eval_dataset)
         self._note_training_rows(self._rows)

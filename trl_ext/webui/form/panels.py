@@ -42,9 +42,9 @@ _PPO: Layout = {
     "Reward": (
         "reward_funcs reward_weights judge_rubric judge_base_url judge_scope step_unit "
         "reward_manager reward_workers reward_timeout overlong_buffer_length "
-        "overlong_penalty_factor missing_eos_penalty sentence_credit",
+        "overlong_penalty_factor missing_eos_penalty sentence_credit tools environment max_turns",
         "reward_* judge_* step_separator standardize_rewards mask_truncated_completions metrics faithfulness_model "
-        "junk_penalty allow_new_names",
+        "junk_penalty allow_new_names keep_history *tool_*",
     ),
     "Algorithm": (
         "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",

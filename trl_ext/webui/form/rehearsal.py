@@ -27,6 +27,7 @@ from trl_ext.dialogue.imitation import ImitationOptions
 from trl_ext.errors import UsageError, about_option, in_a_command
 from trl_ext.models.internals import built_from
 from trl_ext.options.fields import overridden
+from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.inputs import check_policy
 from trl_ext.rewards.named import dotted_name
 from trl_ext.rewards.pool import WorkerPool
@@ -109,6 +110,9 @@ def _without_user_code(options: Options, unchecked: list[str]) -> Options:
         options |= {"reward_manager": "naive"} if options.get("reward_manager") == "batch" else {}
     if [name for name in options.get("metrics") or () if is_own("metrics", name)]:
         options = _without(options, "metrics", "metric_for_best_model")
+    if [name for flag in ("tools", "environment") for name in options.get(flag) or () if is_own(flag, name)]:
+        of_episodes = ("tools", "environment", "metric_for_best_model", *PPOConfig.OF_EPISODES, *PPOConfig.OF_TOOLS)
+        options = _without(options, *of_episodes) | {"reward_funcs": options.get("reward_funcs") or ["final_answer"]}
     options = _without(options, *(name for name in ("user", "tracker") if is_own(name, options.get(name) or "")))
     if "trust_remote_code" in (options.get("model_init_kwargs") or ()):
         options = _without(options, "model_init_kwargs")

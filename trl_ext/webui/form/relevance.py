@@ -30,9 +30,12 @@ def never_offered(recipe: Recipe) -> set[str]:
 def foreign_options(recipe: Recipe) -> dict[str, str]:
     """Options of its config that serve another kind of recipe, with the reason. The run would refuse them late."""
     others = [each for each in recipe.classes if each is not recipe.config_class]
-    of_episodes = () if recipe.is_dialogue else getattr(recipe.config_class, "OF_EPISODES", ())
+    of_episodes, of_tools = (getattr(recipe.config_class, name, ()) for name in ("OF_EPISODES", "OF_TOOLS"))
     declared = {name: reason for each in others for name, reason in unsupported_options(each).items()}
-    return declared | dict.fromkeys(of_episodes, "this recipe has no episodes")
+    if "tools" in recipe.fields:
+        return declared
+    declared |= dict.fromkeys(of_tools, "this recipe has no tools")
+    return declared if recipe.is_dialogue else declared | dict.fromkeys(of_episodes, "this recipe has no episodes")
 
 
 def hidden_options(recipe: Recipe, values: Options) -> dict[str, str]:

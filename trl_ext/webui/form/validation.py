@@ -10,6 +10,7 @@ import torch
 
 from trl_ext.options.rules import not_supported, warn_of_idle
 from trl_ext.options.run import RunOptions
+from trl_ext.ppo.config import PPOConfig
 from trl_ext.scripts.model_options import ModelOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.webui.form.defaults import STAND_INS
@@ -70,6 +71,10 @@ def _between_classes(recipe: Recipe, chosen: Options) -> Errors:
     for name, reason in foreign_options(recipe).items():
         if name in chosen and chosen[name] != recipe.defaults.get(name, recipe.fields[name].default):
             errors |= errors_of(not_supported(name, reason))
+    if "tools" in recipe.fields and not (chosen.get("tools") or chosen.get("environment")):
+        for name in (*PPOConfig.OF_EPISODES, *PPOConfig.OF_TOOLS):
+            if name in chosen and chosen[name] != recipe.fields[name].default:
+                errors[f"{name} has no effect without tools or an environment. Name some, or unset it."] = name
     weights, field = chosen.get("reward_weights"), recipe.fields.get("reward_funcs")
     rewards = chosen.get("reward_funcs", field.default) if field else None
     if weights and rewards and len(weights) != len(rewards):

@@ -1,0 +1,71 @@
+"""A recipe's rewards, tools and environments, from flags."""
+
+import inspect
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from trl_ext.errors import UsageError
+from trl_ext.generation.pool import Factories
+from trl_ext.ppo.inputs import blank_rows
+from trl_ext.rewards.named import load_code
+from trl_ext.scripts.data_options import PromptData, Splits
+from trl_ext.scripts.model_options import RewardOptions
+
+_EPISODES, _EVALUATED = 1024, 64  # rows of an epoch and of an evaluation, where there is no data
+
+
+@dataclass
+class AgentOptions(RewardOptions):
+    """Rewards; and tools and environments, for episodes of several turns."""
+
+    tools: list[str] = field(
+        default_factory=list, metadata={"help": "Functions that the model may call, as file.py:name or module.name."}
+    )
+    environment: list[str] = field(
+        default_factory=list,
+        metadata={
+            "help": "An environment's class, as file.py:Name or module.Name. Data and rewards are then optional. With "
+            'several, each row gives the Name of its own in the column "environment".'
+        },
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self._by_name) < len(self.environment):
+            raise UsageError("--environment names two classes alike, so a row could choose only one. Rename the other.")
+
+    @property
+    def _has_other_rewards(self) -> bool:
+        return bool(self.environment)
+
+    @property
+    def _by_name(self) -> dict[str, str]:
+        return {each.replace(":", ".").rpartition(".")[2]: each for each in self.environment}
+
+    def splits(self, data: PromptData, has_chat_template: bool) -> Splits:
+        """An environment can do without data, or without its prompts."""
+        if self.environment and not (data.train_file or data.dataset_name):
+            return Splits(
+                blank_rows(data.max_train_samples or _EPISODES), blank_rows(data.max_eval_samples or _EVALUATED)
+            )
+        return data.load(has_chat_template, needs_prompts=not self.environment)
+
+    def load_tools(self) -> list[Any]:
+        return [_load(name, "--tools") for name in self.tools]
+
+    def factory(self) -> Factories:
+        factories = {name: partial(_make, each) for name, each in self._by_name.items()}
+        return factories if len(factories) > 1 else next(iter(factories.values()), None)
+
+
+def _load(name: str, flag: str) -> Any:
+    if name.endswith(".py") or (found := load_code(name)) is None:
+        raise UsageError(f'{flag} has "{name}", which names no code. Write file.py:name, or package.module.name.')
+    return found
+
+
+def _make(name: str) -> Any:
+    """Loading a class builds it, and a function is yet to be called."""
+    found = _load(name, "--environment")
+    return found() if inspect.isroutine(found) or isinstance(found, partial) else found

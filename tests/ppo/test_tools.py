@@ -87,6 +87,10 @@ async def wait():
     await asyncio.Event().wait()
 
 
+def cancel():
+    raise asyncio.CancelledError
+
+
 async def leave():
     sys.exit(3)
 
@@ -98,6 +102,7 @@ async def leave():
         (wait, "TimeoutError: no reply within 0.2 seconds"),
         (lambda: sys.exit(3), "SystemExit: 3"),
         (leave, "SystemExit: 3"),
+        (cancel, "CancelledError"),
         (lambda: 10**5000, "ValueError: Exceeds the limit"),
         (lambda: "half \ud83d", "half ?"),
         (lambda: "".join(map(chr, range(0xFDD0, 0xFDF0))), "\ufdd0"),

@@ -210,6 +210,7 @@ def test_the_command_routes_rows_without_prompts_by_class_name(ppo, monkeypatch,
     ("flags", "message"),
     [
         (["--environment", "Tank"], "names no code"),
+        (["--environment", f"{__file__}:double"], "Pass a tool in --tools"),
         (["--environment", f"{__file__}:Tank", "other.py:Tank"], "two classes alike"),
         (["--environment", f"{__file__}:Tank", f"{__file__}:Stairs"], "one of: Tank, Stairs"),
         (["--tools", f"{__file__}:halve", "--reward_funcs", "final_answer"], 'defines no "halve"'),

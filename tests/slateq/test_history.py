@@ -126,7 +126,7 @@ def test_no_row_at_or_after_a_moment_changes_a_score_at_that_moment(ranker, seed
     changed = []
     for row in draw.sample(future, draw.randint(1, len(future))):
         shown = draw.sample(range(50, 90), 8)
-        time, user = draw.choice([moment, moment + 5000 * draw.random()]), draw.randrange(20)
+        time, user = draw.choice([moment, moment + 150 * draw.random()]), draw.randrange(20)
         changed.append(row | {"time": time, "user_id": user, "slate": shown, "rewards": [draw.random()] * 8})
         changed[-1]["clicked"] = shown[:3]
 
@@ -240,3 +240,39 @@ def test_a_category_or_an_earlier_click_decides_between_items_never_seen(tmp_pat
     ranker = train(tmp_path, train_dataset=rows, max_steps=60, learning_rate=0.05).model
     candidates = {"item_ids": [["x", "y"]] * 2, "item_categories": [[["cats"], ["dogs"]]] * 2}
     assert ranker.rank({key: [["cats"], ["dogs"]]}, candidates, 1).tolist() == [[0], [1]]
+
+
+def test_a_mistyped_time_is_refused_and_the_history_stands(ranker, tmp_path):
+    rows, held = news(1200, 1700), len(ranker.history.time)
+    rows[7] |= {"session_id": -1, "time": 10**6}
+    with pytest.raises(UsageError, match="far later than all others: 1000000, against 8"):
+        ranker.observe(logs_of(rows))
+    with pytest.raises(UsageError, match="far later than all others"):
+        make_trainer(tmp_path, train_dataset=rows)
+    assert len(ranker.history.time) == held
+    ranker.observe(logs_of([row | {"time": row["time"] + 10**6} for row in rows[:4]]))  # after a pause
+    assert ranker.history.time.max() > 10**6
+
+
+def test_milliseconds_are_refused_and_a_request_before_the_history_is_warned_of(ranker):
+    def dated(unit):
+        return logs_of([row | {"time": (row["time"] + 1_700_000_000) * unit} for row in news(1200, 1300)])
+
+    with pytest.warns(UserWarning, match="history begins after this request"):
+        scores_at(ranker, 3)
+    ranker.observe(dated(1))
+    for call in (lambda: ranker.observe(dated(1000)), lambda: scores_at(ranker, 1.7e12)):
+        with pytest.raises(UsageError, match="looks like milliseconds"):
+            call()
+
+
+def test_rank_says_when_requests_have_no_time(trainer, monkeypatch, capsys, caplog, tmp_path):
+    run_rank(
+        monkeypatch, capsys, trainer.args.output_dir, [{"user_id": 3, "candidates": [1, 2, 3]}], tmp_path / "in.jsonl"
+    )
+    assert 'has no "time", so each request sees the whole history' in caplog.text
+
+
+def test_saving_does_not_push_half_a_ranker(ranker, tmp_path):
+    with pytest.raises(UsageError, match="push_to_hub"):
+        ranker.save_pretrained(tmp_path, push_to_hub=True)

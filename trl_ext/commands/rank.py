@@ -10,7 +10,7 @@ import torch
 
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.output import new_file, write_jsonl
-from trl_ext.errors import UsageError, require_flags
+from trl_ext.errors import UsageError, require_flags, warn_once
 from trl_ext.options.fields import check_options, option
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import parse_options
@@ -120,6 +120,8 @@ def main() -> None:
         ranker.observe(logs_of(Rows(options.history_file, columns, optional=columns.keys() - _OF_A_HISTORY)))
     ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))
     ranker.warn_of_missing_ids(requests[0].inputs, rows.source)
+    if ranker.config.time_scales and "time" not in requests[0].inputs:
+        warn_once(f'{rows.source} has no "{columns.get("time", "time")}", so each request sees the whole history.')
     if not options.use_cpu and torch.accelerator.is_available():
         ranker.to(torch.accelerator.current_accelerator())
     batches = (requests[start : start + options.batch_size] for start in range(0, len(requests), options.batch_size))

@@ -82,7 +82,7 @@ class ToolUse:
                 return self._finish(result) if inspect.isawaitable(result) else str(result)
         except _TimeIsUp:
             return self._timed_out()
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             return error
 
     async def _finish(self, result: Awaitable[Any]) -> str | BaseException:

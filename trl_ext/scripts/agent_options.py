@@ -68,4 +68,10 @@ def _load(name: str, flag: str) -> Any:
 def _make(name: str) -> Any:
     """Loading a class builds it, and a function is yet to be called."""
     found = _load(name, "--environment")
-    return found() if inspect.isroutine(found) or isinstance(found, partial) else found
+    if not (inspect.isroutine(found) or isinstance(found, partial)):
+        return found
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        raise UsageError(f'--environment has "{name}", which needs arguments. Pass a tool in --tools.') from error
+    return found()

@@ -106,6 +106,8 @@ class SlateQTrainer(JudgedTrainer):
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
         logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
         history, time_scales = _history_of(logs, model)
+        if time_scales and len(history.time) and not isinstance(model, Ranker):
+            history.refuse_stray_times(time_scales[:1])  # the longer ones follow the log's span, stray rows and all
         if logs is not None and time_scales:
             logs = logs.with_history(history, time_scales)
         self._unsplit_logs, self._deciding_logs = None, eval_logs

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from trl_ext.errors import UsageError
 from trl_ext.slateq.learning.state_file import read_state, write_state
 from trl_ext.slateq.model.observations import Observation
 
@@ -20,6 +21,8 @@ _NUM_SCALES, _RECENT_SCALE = 6, 3
 _GAPS_IN_THE_SHORTEST = 2
 _PRIOR_CLICKS = 0.5
 _NUM_RANKED = 7
+_STRAY_SHARE = 0.05
+_YEAR_1973 = 1e8  # later times are dates, not counts from a log's start
 NO_USER = ""
 
 
@@ -83,6 +86,10 @@ def _places(features: np.ndarray, row: np.ndarray) -> np.ndarray:
     """For each of `(features, candidates)`, how many candidates of its row have more."""
     keys = row - 1j * features  # complex numbers sort by their real part first
     return np.array([np.sort(each).searchsorted(each) for each in keys]) - row.searchsorted(row)
+
+
+def _in_words(moment: float) -> str:
+    return str(np.datetime64(int(moment), "s")) if _YEAR_1973 < moment < 100 * _YEAR_1973 else f"{moment:.15g}"
 
 
 @dataclass(frozen=True)
@@ -161,6 +168,23 @@ class History:
         times, ticks = np.unique(self.time, return_inverse=True)
         values = [self.click, self.expected, self.reward]
         return times, [_Timelines(each, ticks, values, len(times)) for each in self._owners(self.user, self.item)]
+
+    def refuse_stray_times(self, scales: list[float]) -> None:
+        """The history is kept backwards from its last time, so a mistyped year would take the place of all of it."""
+        usual = np.quantile(self.time, 1 - _STRAY_SHARE, method="higher")
+        later = np.unique(self.time[self.time >= usual])
+        if np.diff(later).max(initial=0) > max(usual - self.time.min(), scales[-1]):
+            raise UsageError(
+                f"A few rows are far later than all others: {_in_words(later[-1])}, against {_in_words(usual)}. "
+                "Correct their time, or remove them."
+            )
+
+    def require_same_unit(self, moment: float) -> None:
+        if len(self.time) and _YEAR_1973 < self.time[-1] < moment / 100:
+            raise UsageError(f"The time {moment:.0f} looks like milliseconds. Give seconds, or a date-time.")
+
+    def starts_after(self, moment: float) -> bool:
+        return bool(len(self.time) and moment < self._index[0][0])
 
     def is_stale_at(self, moment: float, scales: list[float]) -> bool:
         """Whether the window of the recent click rate has passed since the last impression."""

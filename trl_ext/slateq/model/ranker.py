@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 VOCABULARY_FILE = "vocabularies.json"
 _VOCABULARY_VERSION = 1
 _STALE = "The ranker's history ends long before this request. Give it newer logs: Ranker.observe (--history_file)."
+_TOO_EARLY = "The ranker's history begins after this request, so it knows nothing of the items. Check the time."
 _HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
 # transformers finds a class that it does not ship through a file beside the weights.
 _LOADER = "modeling_slateq"
@@ -208,6 +209,8 @@ class Ranker(PreTrainedModel):
                 'This ranker keeps no history, since its logs had no "time". Train it on logs with that column.'
             )
         newer = as_logs(logs).history()
+        self.history.require_same_unit(newer.time.max())
+        newer.refuse_stray_times(self.config.time_scales)
         self.history = self.history.needed_from(newer.time.min(), self.config.time_scales).merged(newer)
 
     def check_inputs(self, observation: Observation) -> None:
@@ -263,8 +266,12 @@ class Ranker(PreTrainedModel):
     def served_scores(self, observation: Observation) -> Scores:
         """`score`, shrunk to what held-out sessions bore out."""
         scales = self.config.time_scales
-        if scales and "time" in observation and self.history.is_stale_at(observation["time"].max(), scales):
-            warnings.warn(_STALE, stacklevel=1)
+        if scales and "time" in observation:
+            self.history.require_same_unit(latest := observation["time"].max())
+            if self.history.is_stale_at(latest, scales):
+                warnings.warn(_STALE, stacklevel=1)
+            if self.history.starts_after(latest):
+                warnings.warn(_TOO_EARLY, stacklevel=1)
         observation = self.with_history(observation, self.baselines)
         return self.serving.adjust(self.score(observation), observation, self.baselines, self.config.reward_scale)
 
@@ -310,6 +317,8 @@ class Ranker(PreTrainedModel):
     # Saving and loading
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **options: Any) -> None:
+        if options.get("push_to_hub"):  # transformers would send its own files alone
+            raise UsageError("save_pretrained cannot push a whole ranker. Save it, and call ranker.push_to_hub.")
         if is_main_process:
             listed = {key: list(vocabulary) for key, vocabulary in self.vocabularies.items()}
             write_json(Path(save_directory) / VOCABULARY_FILE, {"ids": listed}, _VOCABULARY_VERSION)

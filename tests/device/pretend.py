@@ -275,6 +275,7 @@ def _patches(device):
     # On a GPU, transformers would fetch compiled kernels from the Hub for each model that it loads.
     yield patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(CUDA), USE_HUB_KERNELS="NO")
     yield patch("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False)  # CUDA builds of torch bring Triton
+    yield patch.multiple(torch.cuda, _exchange_device=lambda index: 0, _maybe_exchange_device=lambda index: 0)
     yield patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
     yield patch.object(PartialState, "set_device", lambda state: setattr(state, "device", CPU if state._cpu else CUDA))
     yield patch.multiple(

@@ -136,6 +136,7 @@ class PPOTrainer(GRPOBridge):
         if environments.have_tools:
             encoder = replace(encoder, tools_for=environments.tools_for)
         rows = check_train_dataset(train_dataset, encoder, args, environments)
+        self._rewards.check_rows(train_dataset)
         if args.sft_coef:
             check_references(train_dataset, examiner, environments.exist)
         super().__init__(

@@ -311,7 +311,9 @@ MODELS = {
         False,
         lambda run: run.logged("approx_kl")[0] > 1e-4,
     ),
-    "model_init_kwargs": Effect(SAVED, {"dtype": "bfloat16"}, lambda run: run.model.dtype == torch.bfloat16),
+    "model_init_kwargs": Effect(
+        SAVED, {"attn_implementation": "eager"}, lambda run: run.model.config._attn_implementation == "eager"
+    ),
     "trust_remote_code": Effect(
         PLAIN | {"policy": Fresh(setups.with_own_code)}, True, lambda run: type(run.model).__name__ == "Own"
     ),

@@ -123,7 +123,7 @@ class _Watcher(LearnCallback):
 
 
 def _connect(self):
-    self.vllm_client = Mock()
+    self.vllm_client, self.llm = Mock(), Mock()
     self.vllm_client.get_server_info.return_value = {"model_config": {"logprobs_mode": "processed_logprobs"}}
 
 

@@ -172,7 +172,7 @@ def test_the_report_is_of_the_best_checkpoint_and_of_the_test_rows(tmp_path, tra
     files += ("--test_file", written(tmp_path / "test.jsonl", rows("steps")))
     best = ("--load_best_model_at_end", "--metric_for_best_model", "auc", "--max_steps", 24, "--eval_steps", 2)
     result = train(tmp_path, base(tmp_path, "bert"), rows("steps"), *files, *best, "--save_steps", 2)
-    *during, last, _ = tiny.logged(trainers[0], "eval_auc")
+    _start, *during, last = tiny.logged(trainers[0], "eval_auc")
     assert result["after"]["auc"] == pytest.approx(max(during)) and max(during) > last and result["best_step"] < 24
     assert result["test"]["after"]["auc"] == pytest.approx(1 - max(during))
 

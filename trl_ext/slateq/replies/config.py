@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding, check_constraints
 from trl_ext.options.fields import option
 from trl_ext.options.rules import Reasons, Rule, Rules, refuse_unsupported
@@ -60,6 +61,8 @@ class RerankConfig(TextOptions):
 
     def __post_init__(self) -> None:
         refuse_unsupported(self)
+        if self.top_k == 1:
+            raise UsageError("top_k=1 makes all candidates the same, so there is nothing to choose. Raise it.")
         if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
             self.metric_for_best_model: str | None = "reward"
         self.activation_checkpointing = False

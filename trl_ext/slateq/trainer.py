@@ -106,8 +106,6 @@ class SlateQTrainer(JudgedTrainer):
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
         logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
         history, time_scales = _history_of(logs, model)
-        if time_scales and len(history.time) and not isinstance(model, Ranker):
-            history.refuse_stray_times(time_scales[:1])  # the longer ones follow the log's span, stray rows and all
         if logs is not None and time_scales:
             logs = logs.with_history(history, time_scales)
         self._unsplit_logs, self._deciding_logs = None, eval_logs
@@ -401,7 +399,10 @@ def _history_of(logs: SlateLogs | None, model: object) -> tuple[History, list[fl
         scales = model.config.time_scales
         return model.history.merged(logs.history()) if logs and scales else model.history, scales
     history = logs.history() if logs and "time" in logs.observation else None
-    return (history, scales) if history and (scales := history.time_scales()) else (History.empty(), [])
+    if not (history and (scales := history.time_scales())):
+        return History.empty(), []
+    history.refuse_stray_times(scales[:1])  # the longer ones follow the log's span, stray rows and all
+    return history, scales
 
 
 def _hold_out(logs: SlateLogs) -> tuple[SlateLogs, SlateLogs, SlateLogs]:

@@ -3,6 +3,7 @@
 Training, evaluation and serving all call `History.features`, which reads only impressions strictly before a row's time.
 """
 
+import warnings
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,8 @@ _PRIOR_CLICKS = 0.5
 _NUM_RANKED = 7
 _STRAY_SHARE = 0.05
 _YEAR_1973 = 1e8  # later times are dates, not counts from a log's start
+_STALE = "The ranker's history ends long before this request. Give it newer logs: Ranker.observe (--history_file)."
+_TOO_EARLY = "The ranker's history begins after this request, so it knows nothing of the items. Check the time."
 NO_USER = ""
 
 
@@ -183,13 +186,14 @@ class History:
         if len(self.time) and _YEAR_1973 < self.time[-1] < moment / 100:
             raise UsageError(f"The time {moment:.0f} looks like milliseconds. Give seconds, or a date-time.")
 
-    def starts_after(self, moment: float) -> bool:
-        return bool(len(self.time) and moment < self._index[0][0])
-
-    def is_stale_at(self, moment: float, scales: list[float]) -> bool:
-        """Whether the window of the recent click rate has passed since the last impression."""
+    def check_request(self, moment: float, scales: list[float]) -> None:
+        """Warn before the first impression, and once the window of the recent click rate has passed since the last."""
+        self.require_same_unit(moment)
         times = self._index[0]
-        return bool(len(times) and moment - times[-1] > scales[_RECENT_SCALE])
+        if len(times) and moment - times[-1] > scales[_RECENT_SCALE]:
+            warnings.warn(_STALE, stacklevel=1)
+        if len(times) and moment < times[0]:
+            warnings.warn(_TOO_EARLY, stacklevel=1)
 
     def features(self, observation: Observation, scales: list[float]) -> np.ndarray:
         """`(candidates, features)`, for the candidates of all rows in turn. A row with no time comes after all.

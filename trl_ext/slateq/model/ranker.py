@@ -1,7 +1,6 @@
 """The ranker: a Q head and a choice head on features, ids or a text model."""
 
 import logging
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,8 +33,6 @@ logger = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "vocabularies.json"
 _VOCABULARY_VERSION = 1
-_STALE = "The ranker's history ends long before this request. Give it newer logs: Ranker.observe (--history_file)."
-_TOO_EARLY = "The ranker's history begins after this request, so it knows nothing of the items. Check the time."
 _HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
 # transformers finds a class that it does not ship through a file beside the weights.
 _LOADER = "modeling_slateq"
@@ -267,11 +264,7 @@ class Ranker(PreTrainedModel):
         """`score`, shrunk to what held-out sessions bore out."""
         scales = self.config.time_scales
         if scales and "time" in observation:
-            self.history.require_same_unit(latest := observation["time"].max())
-            if self.history.is_stale_at(latest, scales):
-                warnings.warn(_STALE, stacklevel=1)
-            if self.history.starts_after(latest):
-                warnings.warn(_TOO_EARLY, stacklevel=1)
+            self.history.check_request(observation["time"].max(), scales)
         observation = self.with_history(observation, self.baselines)
         return self.serving.adjust(self.score(observation), observation, self.baselines, self.config.reward_scale)
 

@@ -26,7 +26,9 @@ from trl_ext.models.fast.caches import TurnCache
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.loading import load_policy
 from trl_ext.models.positions import max_tokens
+from trl_ext.models.precision import hold_as_multiplied
 from trl_ext.models.scoring import score
+from trl_ext.models.weights import copy_model
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 
 IN_CI = ("gemma3", "mamba", "mixtral", "qwen3_5", "t5gemma", "mbart", "gpt_neo", "roberta")
@@ -240,3 +242,15 @@ def test_a_family_that_cannot_work_is_refused_by_name_before_its_weights_are_loa
     (tmp_path / "config.json").write_text(json.dumps({"model_type": name} | needed.get(name, {})))
     with pytest.raises(UsageError, match=f'family "{name}" cannot be used'):
         tiny.trainer(tmp_path / "run", str(tmp_path))
+
+
+@families(IN_CI)
+@torch.no_grad()
+def test_a_reference_that_is_held_in_bf16_scores_exactly_as_under_autocast(name):
+    if name in ("dbrx", "xmod"):
+        pytest.skip("transformers' own model fails under a CPU's autocast")
+    model, _ = pair(name)
+    reference, batch = copy_model(model), batch_of(PROMPTS, [tiny.ids("a b c")] * len(PROMPTS))
+    hold_as_multiplied(reference, model, torch.bfloat16)
+    with torch.autocast("cpu"):
+        assert score(reference, reference, batch, 1.0).logps.equal(score(model, model, batch, 1.0).logps)

@@ -27,6 +27,7 @@ from trl_ext.models.fast.shortcuts import switched_off
 from trl_ext.models.loading import Policy
 from trl_ext.models.memory import SMALLER_MODEL, advising
 from trl_ext.models.positions import decoder_start
+from trl_ext.models.precision import casting_once
 from trl_ext.models.ranks import on_any_rank
 from trl_ext.models.weights import gathered_for_many_passes
 
@@ -94,6 +95,7 @@ class Generator:
                 gathered_for_many_passes(engine, own) if self._gathers_once else nullcontext(),
                 torch.no_grad(),
                 self.accelerator.autocast(),
+                nullcontext() if self._steps_are_collective else casting_once(self.policy),
                 weights_first(self.policy.eval(), switched_off(self.policy)),
             ):
                 yield

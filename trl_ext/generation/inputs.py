@@ -16,8 +16,9 @@ _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5")
 
 
 def load_model_and_tokenizer(
-    model: str | Policy, tokenizer: Any, quantization_config: Any, args: Any
+    model: str | Policy, tokenizer: Any, quantization_config: Any, args: Any, keeps_bf16: bool = False
 ) -> tuple[Policy, PreTrainedTokenizerBase]:
+    """With `keeps_bf16`, weights that are stored in bfloat16 stay so, unless the options give a `dtype`."""
     init_kwargs = dict(args.model_init_kwargs or {})
     if quantization_config is not None:
         init_kwargs |= {"quantization_config": quantization_config, "device_map": {"": args.device}}
@@ -26,6 +27,8 @@ def load_model_and_tokenizer(
         hub_options = {name: init_kwargs.get(name) for name in ("revision", "trust_remote_code")}
         config = load_config(model, **hub_options)
         check_family(config)
+        if keeps_bf16 and config.dtype == torch.bfloat16:
+            init_kwargs.setdefault("dtype", "bfloat16")
         if args.use_cpu and args.bf16 and config.is_encoder_decoder:
             init_kwargs.setdefault("attn_implementation", "eager")  # it samples almost twice as fast as SDPA there
         name, policy = model, load_policy(model, **init_kwargs)

@@ -1,10 +1,14 @@
 """Which numbers are held in which precision."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from peft import PeftModel
+from torch import nn
 from transformers import TrainingArguments
+from transformers.pytorch_utils import Conv1D
 
 from trl_ext.models.loading import Policy
 from trl_ext.models.weights import is_partitioned
@@ -40,4 +44,34 @@ def match_partitioned_weights(model: Policy) -> None:
     dtype = next((each.dtype for each in model.parameters() if hasattr(each, "ds_id")), None)
     for parameter in model.parameters():
         if dtype and not hasattr(parameter, "ds_id"):
+            parameter.data = parameter.data.to(dtype)
+
+
+@contextmanager
+def casting_once(model: Policy) -> Iterator[None]:
+    """For many passes without gradients, under one autocast. That keeps its casts only of weights that are trained."""
+    frozen = [each for each in model.parameters() if each.dtype == torch.float32 and not each.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad = True
+    try:
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad = False
+
+
+def hold_as_multiplied(copy: Policy, original: Policy, dtype: torch.dtype) -> None:
+    """Cast the matrices of a frozen copy as autocast would at each pass, which changes no result.
+
+    Embeddings are read in full precision, and so are some routers. What it shares with `original` stays too.
+    """
+    if copy.config.model_type == "ergo":  # it takes the type of its activations from these
+        return
+    spared = set(original.parameters())
+    for name, module in copy.named_modules():
+        is_router = "router" in name or name.endswith(".gate")
+        if is_router or type(module) not in (nn.Linear, Conv1D):
+            spared.update(module.parameters(recurse=False))
+    for parameter in copy.parameters():
+        if parameter not in spared and parameter.dtype == torch.float32:
             parameter.data = parameter.data.to(dtype)

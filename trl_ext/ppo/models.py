@@ -24,6 +24,7 @@ from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer
 from trl_ext.models.positions import rope_threshold
+from trl_ext.models.precision import hold_as_multiplied
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
 from trl_ext.options.run import read_options
@@ -33,6 +34,7 @@ from trl_ext.ppo.experience import Experience, with_width
 from trl_ext.ppo.nlpo import TopPMask
 
 _ROUNDING = 2e-4  # between float32 log-probabilities from sampling and from one pass
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_CRITIC_RATE = {"value_head": 1e-4, "model": 1e-5, "reward_model": 1e-5}
 
 
@@ -80,6 +82,8 @@ class PPOModels:
         )
         if is_deepspeed or is_fsdp:
             frozen.prepare(lambda model: (prepare_deepspeed if is_deepspeed else shard_by_layer)(model, accelerator))
+        elif accelerator.mixed_precision in _HALVES and not self._args.sync_ref_model:  # whose small steps need float32
+            hold_as_multiplied(frozen.model, self.policy, _HALVES[accelerator.mixed_precision])
         return frozen
 
     def _attach(self, critic: Critic, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -55,6 +55,7 @@ from trl_ext.ppo.stalls import StallWatch
 from trl_ext.ppo.vllm_engine import VLLMEngine
 from trl_ext.ppo.vllm_options import within_vllms_context
 from trl_ext.rewards.combined import Gradebook
+from trl_ext.runs.resuming import keeps_bf16
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.reward_faults import SaveOnRewardFault
 from trl_ext.training.summarizing import as_prompts, fit_to_references
@@ -115,7 +116,8 @@ class PPOTrainer(GRPOBridge):
         args, has_environment = PPOConfig() if args is None else args, environment_factory is not None
         environments = build_environments(args, tools, rollout_func, environment_factory)
         loaded_from = str(model) if isinstance(model, str | Path) else ""
-        policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, quantization_config, args)
+        loading = (quantization_config, args, keeps_bf16(loaded_from, peft_config, args))
+        policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, *loading)
         examiner = examiner or default_examiner(reward_funcs, train_dataset, eval_dataset)
         samples_plainly = not (environments.exist or rollout_func)
         setting = Setting(loaded_from, peft_config is not None, eval_dataset is not None, samples_plainly)

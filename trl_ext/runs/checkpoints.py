@@ -18,7 +18,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError
 from trl_ext.models.files import follow_umask
-from trl_ext.options.run import CONFIG_FILE, read_options
+from trl_ext.options.run import CONFIG_FILE, read_options, read_stored
 
 logger = logging.getLogger(__name__)
 
@@ -173,7 +173,7 @@ def began_with(request: str | Path | bool | None, output_dir: Path) -> dict[str,
     whole = (each for each in reversed(list_checkpoints(run) or [run]) if not find_flaw(each))
     if keyword in ("none", "false") or not (checkpoint := next(whole, None)):
         return {}
-    options = read_options(checkpoint)
+    options = read_options(checkpoint) | {"held_in": read_stored(checkpoint).get("data", {}).get("dtype")}
     if rollout := options.get("generation_batch_size"):  # it is stored in the place of this
         batch = options["per_device_train_batch_size"] * read_manifest(checkpoint)["world_size"]
         options["steps_per_generation"] = rollout // batch

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from trl_ext.errors import UsageError
+from trl_ext.models.loading import base_model_name
 from trl_ext.options.defaults import Options
 from trl_ext.options.run import RunOptions, read_options
 from trl_ext.runs.checkpoints import began_with, read_manifest
@@ -61,8 +62,18 @@ def restore_settings(optimizer: Optimizer, scheduler: Any, settings: list[dict[s
             group["lr"] = scheduler._last_lr[index] = group["initial_lr"] * factor
 
 
+def _began(args: RunOptions) -> Options:
+    """In a used folder, a run can only be resumed or overwrite."""
+    return began_with(args.resume_from_checkpoint or not args.overwrite_output_dir, Path(args.output_dir))
+
+
+def keeps_bf16(model: Any, new_adapter: Any, args: RunOptions) -> bool:
+    """Whether the model is the frozen base of an adapter under bf16, in a run that did not begin in float32."""
+    has_adapter = new_adapter is not None or (isinstance(model, str) and base_model_name(model) != model)
+    return has_adapter and args.mixed_precision == "bf16" and _began(args).get("held_in", "bfloat16") == "bfloat16"
+
+
 def resolve_defaults(args: Config, defaults: Options) -> Config:
-    """A run that is resumed keeps what it began with. In a used folder, a run can only be resumed or overwrite."""
-    request = args.resume_from_checkpoint or not args.overwrite_output_dir
-    began = {} if args.is_resolved else began_with(request, Path(args.output_dir))
+    """A run that is resumed keeps what it began with."""
+    began = {} if args.is_resolved else _began(args)
     return args.resolved({name: began.get(name, value) for name, value in defaults.items()})

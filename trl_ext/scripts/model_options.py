@@ -28,6 +28,12 @@ _OF_LORA = tuple(spec.name for spec in fields(ModelConfig) if "lora" in spec.nam
 class ModelOptions(ModelConfig):
     """The model: a Hub id, a folder, or a folder with an adapter to go on training."""
 
+    dtype: str | None = option(
+        None,
+        "The weights' type. By default float32; under an adapter and bf16, weights stored in bfloat16 stay so.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+
     IDLE_ERRORS: ClassVar[Rules] = [Rule("use_peft", lambda c: c.use_peft, _OF_LORA)]
     IDLE_WARNINGS: ClassVar[Rules] = [
         Rule("load_in_4bit", lambda c: c.load_in_4bit, ("bnb_4bit_", "use_bnb_nested_quant"))

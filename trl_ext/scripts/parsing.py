@@ -181,6 +181,8 @@ def pays_rouge(options: Options) -> bool:
 def _settings_to_keep(stored: Options, options: Options, names: Collection[str]) -> Options:
     """What `names` were in the run that is resumed."""
     began = {name: stored[name] for name in names if name in stored and name in options}
+    if dtype := (stored.get("model_init_kwargs") or {}).get("dtype"):
+        began["dtype"] = dtype
     if stored and "sft_coef" not in stored:  # of 0.1.0, whose checkpoints do not record these
         began |= {"sft_coef": 0.0, "waste_cost": 4.0, "train_split": "val"}
         if pays_rouge(options):

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import fields
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
@@ -10,7 +11,7 @@ from trl_ext.generation.decoding import STOPS
 from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.files import find_file
 from trl_ext.options.fields import changed_options
-from trl_ext.options.run import CONFIG_FILE, read_options, read_stored
+from trl_ext.options.run import CONFIG_FILE, bf16_is_fast, read_options, read_stored
 from trl_ext.options.text import OF_PROMPTS
 from trl_ext.ppo import PPOConfig
 from trl_ext.runs.output_folder import comes_from_a_run, report_of
@@ -62,7 +63,11 @@ def as_trained(options: Options) -> Options:
         defaults["eval_generation_kwargs"] = stops | (stored["eval_generation_kwargs"] or {})
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
-    return _AS_SAVED | defaults | read_stored(config.parent).get("data", {})
+    data = read_stored(config.parent).get("data", {})
+    on_cpu = bool(options.get("use_cpu")) or not torch.accelerator.is_available()
+    if data.get("dtype") == "bfloat16" and not bf16_is_fast(on_cpu):
+        data |= {"dtype": "float32", "bf16": False}
+    return _AS_SAVED | defaults | data
 
 
 def of_its_run(options: Options) -> Options:

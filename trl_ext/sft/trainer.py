@@ -23,7 +23,7 @@ from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import option
 from trl_ext.options.text import TextOptions
 from trl_ext.rewards.rouge import as_references
-from trl_ext.runs.resuming import resolve_defaults
+from trl_ext.runs.resuming import keeps_bf16, resolve_defaults
 from trl_ext.training.evaluator import Evaluator
 from trl_ext.training.summarizing import as_prompts, document_defaults, fit_to_references, holds_documents
 from trl_ext.training.text_trainer import TextTrainer
@@ -72,7 +72,8 @@ class WarmStartTrainer(TextTrainer):
     ) -> None:
         examiner = examiner or Examiner("summary")
         set_seed(args.seed)
-        policy, tokenizer = load_model_and_tokenizer(model, processing_class, None, args)
+        in_bf16 = keeps_bf16(model, peft_config, args)
+        policy, tokenizer = load_model_and_tokenizer(model, processing_class, None, args, in_bf16)
         of_documents = document_defaults(policy.config.is_encoder_decoder) if holds_documents(train_dataset) else {}
         args = resolve_defaults(args, intervals(args.given, eval_dataset is not None) | of_documents)
         train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)

@@ -70,6 +70,8 @@ class RunTrainer(_BaseTrainer):
         super().__init__(model=model, args=args, **arguments)
         set_up_fsdp(self.accelerator, self.is_fsdp_enabled)
         keep_master_weights(self.model, args)
+        if getattr(self.model, "dtype", None) == torch.bfloat16:  # for a resume, and for `predict`
+            args.of_the_data |= {"dtype": "bfloat16", "bf16": args.mixed_precision == "bf16"}
         self._loaded_from: list[str | None] = [getattr(self.model, "name_or_path", None)]
         self._written: set[Path] = set()
         """Results that this trainer wrote before training, which clearing an earlier run must spare."""

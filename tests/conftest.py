@@ -1,5 +1,7 @@
 import gc
+import importlib.metadata
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ os.environ.update(
 from hypothesis import settings
 
 gc.set_threshold(200_000)  # as startup/sitecustomize.py does in child processes
+importlib.metadata.metadata = cache(importlib.metadata.metadata)  # accelerate parses it twenty times in each run
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

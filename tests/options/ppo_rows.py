@@ -326,7 +326,7 @@ FILES = {
     "num_completions_to_print": Effect(
         LOGGED, 1, lambda run: 3 * run.printed.count("a b  ") == run.base.printed.count("a b  ") > 0
     ),
-    "log_unique_prompts": Effect(LOGGED | {"report_to": "wandb"}, True, lambda run: len(run.wandb_rows) == 1, True),
+    "log_unique_prompts": Effect(LOGGED | {"report_to": "wandb"}, True, lambda run: len(run.wandb_rows) == 1),
     "log_completions_hub_repo": Effect(
         LOGGED, "me/logs", lambda run: [call.kwargs["repo_id"] for call in run.hub.call_args_list] == ["me/logs"]
     ),

@@ -19,7 +19,6 @@ class Effect:
     setup: dict[str, Any]
     value: Any
     holds: Callable[[Any], object]
-    is_slow: bool = False
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Every option has a row in a table, which shows its effect on a real run or that it is refused."""
 
 import multiprocessing
-import random
 from dataclasses import fields
 from inspect import get_annotations
 from pathlib import Path
@@ -18,19 +17,10 @@ from trl_ext.errors import UsageError
 from trl_ext.options.run import RunOptions
 
 TABLES = {PPOConfig: (ppo_rows.ROWS, ppo_runs.PPORun), SlateQConfig: (slateq_rows.ROWS, slateq_rows.SlateRun)}
-IN_CI = 12
 
 
 def rows_of(kind):
     return [(config, name) for config, (rows, _) in TABLES.items() for name in rows if isinstance(rows[name], kind)]
-
-
-def effects():
-    quick = [(config, name) for config, name in rows_of(Effect) if not TABLES[config][0][name].is_slow]
-    chosen = random.Random(0).sample(quick, IN_CI)
-    for config, name in rows_of(Effect):
-        marks = () if (config, name) in chosen else pytest.mark.matrix
-        yield pytest.param(config, name, marks=marks, id=f"{config.__name__}.{name}")
 
 
 @pytest.mark.parametrize("config", TABLES)
@@ -44,7 +34,8 @@ def test_every_option_has_a_row(config):
     assert rows.keys() - names == set()
 
 
-@pytest.mark.parametrize(("config", "name"), list(effects()))
+@pytest.mark.slow
+@pytest.mark.parametrize(("config", "name"), rows_of(Effect), ids=lambda each: getattr(each, "__name__", each))
 def test_an_option_has_its_effect(runs, config, name):
     rows, kind = TABLES[config]
     row = rows[name]

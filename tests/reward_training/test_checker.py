@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
@@ -159,7 +160,8 @@ def test_calibration_error_by_hand():
 def test_a_record_is_read_as_a_line_for_each_value():
     record = {"name": "Zoë", "facts": {"BusinessParking": {"valet": False, "car_lot": None}}, "stars": [4.5, 0]}
     lines = ["name: Zoë", "Business Parking valet: no", "Business Parking car lot: unknown", "stars: 4.5", "stars: 0"]
-    assert document_text(record) == document_text(json.dumps(record)) == "\n\n".join(lines)
+    assert document_text(json.dumps(record)) == "\n\n".join(lines)
+    assert document_text(record) == "\n\n".join(lines[:2] + lines[3:])  # a table fills in other rows' keys with None
     assert document_text(["One.", "Two."]) == "One.\n\nTwo." and document_text("[1] One.") == "[1] One."
 
 
@@ -211,6 +213,14 @@ def test_a_record_in_a_file_gets_no_keys_from_other_rows(tmp_path):
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"document": each}) + "\n" for each in documents))
     read = read_table(tmp_path / "rows.jsonl")["document"]
     assert [document_text(each) for each in read] == [document_text(each) for each in documents]
+
+
+def test_nor_does_one_in_a_column_of_another_name(tmp_path):
+    records = [{"name": "Rio", "rooms": [{"beds": 2}]}, {"seating": True, "rooms": [{"view": "sea"}]}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"facts": each}) + "\n" for each in records))
+    for table in (read_table(tmp_path / "rows.jsonl"), Dataset.from_dict({"facts": records})):
+        lines = [set(document_text(each).split("\n\n")) for each in table["facts"]]
+        assert lines == [{"name: Rio", "rooms beds: 2"}, {"seating: yes", "rooms view: sea"}]
 
 
 def test_held_out_rows_of_one_class_cannot_calibrate(tmp_path):

@@ -21,12 +21,17 @@ def document_text(cell: Any) -> str:
     """A document may be a text, a chat's last question, a list of passages, or a record; the last three as JSON too."""
     if isinstance(cell, str) and cell.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
-            return document_text(json.loads(cell, parse_float=str)) or cell
+            return document_text(json.loads(cell, parse_float=str, object_hook=_with_unknowns)) or cell
     if isinstance(cell, list):
         return prompt_text(cell) if is_chat(cell) else "\n\n".join(map(document_text, cell))
     if isinstance(cell, dict):
         return "\n\n".join(_fields(cell, ()))
     return "" if cell is None else str(cell)
+
+
+def _with_unknowns(record: dict[str, Any]) -> dict[str, Any]:
+    """In JSON text a null is the record's own. In a table it may be there only because another row has that key."""
+    return {key: "unknown" if value is None else value for key, value in record.items()}
 
 
 def _fields(value: Any, keys: tuple[str, ...]) -> Iterator[str]:
@@ -37,8 +42,8 @@ def _fields(value: Any, keys: tuple[str, ...]) -> Iterator[str]:
     elif isinstance(value, list):
         for inner in value:
             yield from _fields(inner, keys)
-    else:
-        words = {True: "yes", False: "no", None: "unknown"}[value] if isinstance(value, bool | None) else value
+    elif value is not None:
+        words = ("yes" if value else "no") if isinstance(value, bool) else value
         yield f"{' '.join(keys[-2:])}: {words}"
 
 

@@ -41,6 +41,7 @@ def random_logs(sessions: int, seed: int) -> SlateLogs:
         row_number=rows,
         propensity=None,
         item_propensities=None,
+        columns={},
         source="The simulator",
         has_positions=True,
         has_candidates=True,

@@ -163,7 +163,7 @@ def warn_once(message: str) -> None:
 def require_flags(options: object, *names: str) -> None:
     for name in names:
         if not getattr(options, name):
-            raise UsageError(f"--{name} is missing. See --help.")
+            raise UsageError(f"--{name} is missing. See --help.", option=name)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

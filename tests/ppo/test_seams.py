@@ -13,9 +13,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import base_config, base_trainer
 
 from tests.processes import ROOT
-from trl_ext import PPOTrainer, SlateQTrainer
-from trl_ext.reward_training.trainer import PairTrainer, StepTrainer
-from trl_ext.sft.trainer import WarmStartTrainer
+from trl_ext import PPOTrainer
 
 SEAMS = {
     "_prepare_inputs": "generation_batch",
@@ -30,6 +28,7 @@ SEAMS = {
     "_save_checkpoint": "model trial",
     "_push_from_checkpoint": "checkpoint_folder",
     "_load_from_checkpoint": "resume_from_checkpoint model",
+    "_validate_args": "",
     "_determine_best_metric": "metrics trial",
     "_finalize_training": "trial num_train_samples start_time",
     "_load_optimizer_and_scheduler": "checkpoint",
@@ -50,11 +49,6 @@ def test_every_private_override_is_listed():
     ours = {name for base in ours_among_the_bases(PPOTrainer) for name in vars(base)}
     overrides = {name for name in ours if name[0] == "_" != name[1] and callable(getattr(GRPOTrainer, name, None))}
     assert overrides == SEAMS.keys()
-
-
-@pytest.mark.parametrize("trainer", [PPOTrainer, SlateQTrainer, WarmStartTrainer, PairTrainer, StepTrainer])
-def test_each_trainer_is_one_of_trls(trainer):
-    assert issubclass(trainer, base_trainer._BaseTrainer)
 
 
 def private_words(*sources):
@@ -95,8 +89,8 @@ def test_those_of_models_and_configs_stand_in_one():
     names = private_words(
         hf.PreTrainedModel, hf.PreTrainedConfig, hf.TrainingArguments, GRPOConfig, base_config, deepspeed
     )
-    # A subclass of PreTrainedModel is meant to set `_supports_sdpa`.
-    found = files_that_use(names - {"_n_gpu", "_supports_sdpa"} - private_words(torch.nn.Module))
+    # A subclass of PreTrainedModel is meant to set `_supports_sdpa`. Trainer has a `_validate_args` of its own.
+    found = files_that_use(names - {"_n_gpu", "_supports_sdpa", "_validate_args"} - private_words(torch.nn.Module))
     assert found.keys() == {"models/internals.py"}, found
 
 

@@ -140,7 +140,7 @@ def test_a_resumed_run_ends_as_the_whole_one_and_other_labels_are_refused(tmp_pa
         (("--eos_token", "a"), "eos_token is not supported"),
         (("--use_chat_template",), "use_chat_template needs preference pairs"),
         (("--max_length", 65), "reads at most 64 tokens"),
-        (("--metric_for_best_model", "accuracy"), "Set metric_for_best_model to auc or loss"),
+        (("--metric_for_best_model", "accuracy"), "is not measured. Choose one of: auc, loss"),
     ],
 )
 def test_an_option_that_cannot_work_is_refused(tmp_path, flags, message):

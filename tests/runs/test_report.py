@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from tests import tiny
 from tests.scripts.recipes import QUICK, call, inputs, report
-from trl_ext import PPOTrainer
+from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.runs import checkpoints
 
@@ -283,3 +283,14 @@ def test_less_junk_is_better_and_other_rows_leave_the_reports_outputs_alone(tmp_
     trainer.train()
     trainer.evaluate(tiny.prompts(6))
     assert trainer.args.greater_is_better is False and len(lines(tmp_path / "predictions" / "eval-step-1.jsonl")) == 4
+
+
+def test_load_best_model_at_end_needs_no_other_option(tmp_path):
+    def reward(completions, trainer_state, **_):
+        return [[1, 3, 2][trainer_state.global_step]] * len(completions)
+
+    options = {"max_steps": 2, "learning_rate": 1e-5, "max_completion_length": 4, "bf16": False}
+    args = PPOConfig(str(tmp_path), load_best_model_at_end=True, **options)
+    trainer = PPOTrainer(tiny.model(), reward, args, tiny.prompts(16), HELD_OUT, tiny.tokenizer())
+    trainer.train()
+    assert trainer.report().figures["best_step"] == 1

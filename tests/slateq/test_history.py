@@ -276,3 +276,22 @@ def test_rank_says_when_requests_have_no_time(trainer, monkeypatch, capsys, capl
 def test_saving_does_not_push_half_a_ranker(ranker, tmp_path):
     with pytest.raises(UsageError, match="push_to_hub"):
         ranker.save_pretrained(tmp_path, push_to_hub=True)
+
+
+@pytest.mark.parametrize(("left_out", "count"), [("", 1), ("user_id", 1), ("session_id", 1), ("user_id session_id", 2)])
+def test_a_row_that_one_call_repeats_counts_once_if_it_has_an_owner(ranker, left_out, count):
+    rows = [{key: cell for key, cell in row.items() if key not in left_out.split()} for row in news(1200, 1240)]
+    ranker.observe(logs_of(rows + rows))
+    assert (ranker.history.time >= 600).sum() == count * sum(len(row["slate"]) for row in rows)
+
+
+def test_a_saved_ranker_remembers_the_names_of_its_columns(tmp_path):
+    def renamed(rows):
+        return Dataset.from_list(rows).rename_columns({"time": "when", "clicked": "taken"})
+
+    logs = read_logs(renamed(news(0, 200)), columns={"time": "when", "clicked": "taken"})
+    make_trainer(tmp_path / "run", train_dataset=logs).model.save_pretrained(tmp_path / "saved")
+    ranker = Ranker.from_pretrained(tmp_path / "saved")
+    for rows in (renamed(news(200, 220)), Dataset.from_list(news(220, 240))):  # the schema's own names work too
+        ranker.observe(rows)
+    assert ranker.history.click[ranker.history.time >= 100].sum() == 40

@@ -100,7 +100,9 @@ def test_a_field_that_cannot_act_is_hidden_and_left_out_aloud(recipe, field, hid
         ({"accelerate_config": "single_gpu", "num_processes": "2"}, "num_processes", "is one process"),
     ],
 )
-def test_a_mistake_gets_the_trainers_message_and_marks_its_field(texts, field, message):
+def test_a_mistake_gets_the_trainers_message_and_marks_its_field(texts, field, message, monkeypatch):
+    if message != "divisible":  # that error is TRL's; ours carry their option
+        monkeypatch.setattr(editor, "_MOST_TRIES", 0)
     reviewed = review(**texts)
     assert message in reviewed["faults"][field] and field not in reviewed["hidden"]
     assert reviewed["faults"][field] in reviewed["errors"] and not reviewed["exports"]

@@ -132,7 +132,9 @@ def test_a_valid_form_builds_a_trainer_with_all_that_it_shows(recipe, seeds, sta
         ("dialogue", {"reward_manager": "dapo"}, "reward_manager", "Let the environment charge"),
     ],
 )
-def test_the_trainers_refusal_stands_beside_its_field(recipe, texts, field, message, starts):
+def test_the_trainers_refusal_stands_beside_its_field(recipe, texts, field, message, starts, monkeypatch):
+    if field != "lora_r":  # that error is PEFT's; ours carry their option
+        monkeypatch.setattr(editor, "_MOST_TRIES", 0)
     assert message in said(recipe, **starts[recipe] | texts)["faults"][field]
 
 

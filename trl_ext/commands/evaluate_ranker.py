@@ -7,6 +7,7 @@ The names of the columns default to those of the ranker's own run.
 
 import logging
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,7 +26,6 @@ from trl_ext.slateq.evaluation.reports import report_on_logs
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 from trl_ext.slateq.logs.cells import parse_columns
 from trl_ext.slateq.logs.reading import read_logs
-from trl_ext.slateq.logs.slate_logs import SlateLogs
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,6 @@ class RankerEvaluation:
         check_options(self)
         require_flags(self, "model_name_or_path", "eval_file")
 
-    def read(self, path: str) -> SlateLogs:
-        return read_logs(path, self.items_file, parse_columns(self.log_columns), all_candidates=self.all_candidates)
-
 
 def _as_trained(options: Options) -> Options:
     run = report_of(options["model_name_or_path"]).get("config", {})
@@ -64,8 +61,10 @@ def main() -> None:
     folder, batch_size = Path(options.output_dir), options.per_device_eval_batch_size
     if any((folder / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
         raise UsageError(f"{folder} holds a run or a report already. Pass another --output_dir.")
-    logs, *training = (options.read(path) for path in (options.eval_file, options.train_file) if path)
     ranker = Ranker.from_pretrained(options.model_name_or_path)
+    columns = parse_columns(options.log_columns) or ranker.config.log_columns
+    read = partial(read_logs, items=options.items_file, columns=columns, all_candidates=options.all_candidates)
+    logs, *training = (read(path) for path in (options.eval_file, options.train_file) if path)
     for each in (logs, *training):
         ranker.check_inputs(each.observation)
         ranker.warn_of_missing_ids(each.observation, each.source)

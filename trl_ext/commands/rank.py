@@ -103,19 +103,24 @@ def _rank(ranker: Ranker, requests: list[_Request], options: RankOptions) -> Ite
         }
 
 
+def _trained_columns(ranker: Ranker, name: str) -> dict[str, str]:
+    """A ranker of 0.2.0 has them in its run's report alone."""
+    return ranker.config.log_columns or parse_columns(report_of(name).get("config", {}).get("log_columns", ()))
+
+
 def main() -> None:
     (options,) = parse_options(OPTIONS, {}, description=__doc__)
     if replies_of(name := options.model_name_or_path):
         raise UsageError(f"{name} holds a ranker of a model's own samples. Use `trl-ext predict --ranker {name}`.")
+    with redirect_stdout(sys.stderr):
+        ranker = Ranker.from_pretrained(name)
     # The run's names apply as far as this file has them: it has no clicks, for one.
-    of_the_run = {} if options.log_columns else parse_columns(report_of(name).get("config", {}).get("log_columns", ()))
+    of_the_run = {} if options.log_columns else _trained_columns(ranker, name)
     columns = of_the_run or parse_columns(options.log_columns)
     optional = {*of_the_run, *(_OF_OUTCOMES if options.history_file else ())}
     rows, catalogue = open_tables(options.input_file, options.items_file, columns, optional=optional)
     requests = list(_read_requests(rows, catalogue, options.slate_size))
     check_widths(rows, [(request.number, request.inputs) for request in requests])
-    with redirect_stdout(sys.stderr):
-        ranker = Ranker.from_pretrained(name)
     if options.history_file:
         ranker.observe(logs_of(Rows(options.history_file, columns, optional=columns.keys() - _OF_A_HISTORY)))
     ranker.check_inputs(to_observation({key: [value] for key, value in requests[0].inputs.items()}))

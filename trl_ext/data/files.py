@@ -86,11 +86,12 @@ def checked_table(dataset: Dataset, expected_columns: Collection[str], source: o
     return (dataset.rename_columns(renames) if renames else dataset).with_format(None)
 
 
-def require_column(dataset: Dataset, column: str, source: object, way_out: str) -> None:
-    """Refuse a table that lacks `column`; `way_out` is a sentence such as "Pass --summary_column."."""
+def require_column(dataset: Dataset, column: str, source: object, way_out: str = "", option: str | None = None) -> None:
+    """Refuse a table that lacks `column`. `way_out` is a sentence; by default, to pass the `option` that names it."""
     if column not in dataset.column_names:
         names = ", ".join(f"{name:.60}" for name in dataset.column_names if name != ROW_COLUMN)
-        raise UsageError(f'{source} has no column "{column}" (it has: {names}). {way_out}')
+        way_out = way_out or f"Pass --{option}."
+        raise UsageError(f'{source} has no column "{column}" (it has: {names}). {way_out}', option=option)
 
 
 def fingerprint(dataset: object) -> str | None:

@@ -17,7 +17,9 @@ class NamedDataset:
 
     def __init__(self, name: str, config: str | None, expected: Collection[str], numbers: Collection[str] = ()) -> None:
         if Path(name).is_file():
-            raise UsageError(f"--dataset_name {name} is a file. Pass it as --train_file or --eval_file.")
+            raise UsageError(
+                f"--dataset_name {name} is a file. Pass it as --train_file or --eval_file.", option="dataset_name"
+            )
         self._name, self._expected, self._numbers = name, expected, numbers
         try:
             self._splits = self._load(config)
@@ -25,7 +27,9 @@ class NamedDataset:
             raise
         except (OSError, RuntimeError, ValueError, DatasetsError) as error:
             cause = str(error.__cause__ or error).rstrip(".")
-            raise UsageError(f'The data set "{name}" cannot be loaded: {cause}. Check --dataset_name.') from error
+            raise UsageError(
+                f'The data set "{name}" cannot be loaded: {cause}. Check --dataset_name.', option="dataset_name"
+            ) from error
 
     def __contains__(self, split: str) -> bool:
         return split in self._splits

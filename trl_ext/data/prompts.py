@@ -179,7 +179,9 @@ class PromptEncoder:
                 raise UsageError(f"{name} holds chats, and the tokenizer has no chat template. Give prompts as text.")
         unfilled = [each for each in self._names if each not in rows[0]]
         if len(self.frame) == 1 and unfilled == self._names:
-            raise UsageError(f"prompt_template must hold {{prompt}}, or name a column of {name} in braces.")
+            raise UsageError(
+                f"prompt_template must hold {{prompt}}, or name a column of {name} in braces.", option="prompt_template"
+            )
         for each in filter(str.isidentifier, unfilled):
             warn_once(f'{name} has no column "{each}", so {{{each}}} stays in the prompts as text.')
 
@@ -191,7 +193,8 @@ class PromptEncoder:
         ways = "left, right or middle" if self.truncation == "drop" else "left, right, middle or drop"
         return UsageError(
             f"{problem}, and the limit is {self.max_length}. Raise max_prompt_length if the model has room, or set "
-            f"truncation to {ways}."
+            f"truncation to {ways}.",
+            option="max_prompt_length",
         )
 
     # Rendering
@@ -217,7 +220,10 @@ class PromptEncoder:
         messages = with_prompt_text(prompt, text)
         if self.system_prompt:
             if messages[0]["role"] in ("system", "developer"):
-                raise UsageError("system_prompt is set, and the chats have a system message already. Keep one of them.")
+                raise UsageError(
+                    "system_prompt is set, and the chats have a system message already. Keep one of them.",
+                    option="system_prompt",
+                )
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
         continues = self.chat_template_kwargs.get("continue_final_message", True) and chats.is_continued(messages)
         if continues and not messages[-1]["content"].strip():
@@ -264,7 +270,8 @@ class PromptEncoder:
             if shorter == content or not (prompt_text(shorter.prompt) or any(shorter.values.values())):
                 raise UsageError(
                     f"The prompt template and system prompt leave no room for content in {self.max_length} tokens. "
-                    "Raise max_prompt_length, or shorten them."
+                    "Raise max_prompt_length, or shorten them.",
+                    option="max_prompt_length",
                 )
             content, ids = shorter, self._encode_whole([shorter])[0]
         return ids

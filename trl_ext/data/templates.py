@@ -15,7 +15,8 @@ def split_template(template: str | None) -> tuple[str, ...]:
     parts = template.split("{prompt}" if "{prompt}" in template else "{document}")
     if len(parts) == 1 and not names_in(template):
         raise UsageError(
-            f"prompt_template={template!r} must hold {{prompt}}, {{document}} or a column's name in braces."
+            f"prompt_template={template!r} must hold {{prompt}}, {{document}} or a column's name in braces.",
+            option="prompt_template",
         )
     return tuple(parts)
 

@@ -60,7 +60,8 @@ class Database:
         if missing := [name for name in own if data_dir is None or name not in database.entries]:
             raise UsageError(
                 f"The policy was trained on your own {missing[0].lower()}_db, which "
-                f"{data_dir or 'the built-in town'} lacks. Pass its folder as data_dir."
+                f"{data_dir or 'the built-in town'} lacks. Pass its folder as data_dir.",
+                option="data_dir",
             )
         columns = {fold(name): {fold(column) for row in rows for column in row} for name, rows in tables.items()}
         for name, spec in own.items():

@@ -67,12 +67,16 @@ def encode(pairs: Sequence[tuple[str, str]], tokenizer: PreTrainedTokenizerBase)
     if not pairs:
         raise UsageError(
             'The dialogues have no system turns with a "dialog_act" to imitate. Use files with annotated acts, or '
-            "set skip_imitation."
+            "set skip_imitation.",
+            option="skip_imitation",
         )
     prompts = PromptEncoder(tokenizer).encode([prompt for prompt, _ in pairs])
     replies = tokenizer([f" {reply}" for _, reply in pairs], add_special_tokens=False)["input_ids"]
     if any(tokenizer.unk_token_id in reply for reply in replies):
-        raise UsageError("The model's tokenizer lacks some act words. Start from a new model, or set skip_imitation.")
+        raise UsageError(
+            "The model's tokenizer lacks some act words. Start from a new model, or set skip_imitation.",
+            option="skip_imitation",
+        )
     rows = [(prompt, [*reply, tokenizer.eos_token_id]) for prompt, reply in zip(prompts, replies, strict=True)]
     return Dataset.from_dict(
         {

@@ -101,7 +101,8 @@ def get_estimator(name: str) -> Estimator:
     if name not in ESTIMATORS:
         raise UsageError(
             f'adv_estimator="{name}" is not one of: {", ".join(ESTIMATORS)}.{did_you_mean(name, ESTIMATORS)} '
-            "Add your own with trl_ext.functional.register_estimator."
+            "Add your own with trl_ext.functional.register_estimator.",
+            option="adv_estimator",
         )
     return ESTIMATORS[name]
 

@@ -32,22 +32,31 @@ _FORMS: dict[str, tuple[tuple[int, ...], str]] = {
 
 def check_constraints(constraints: dict[str, Any] | str | None, option: str) -> None:
     if not isinstance(constraints, dict | None):
-        raise UsageError(f"""{option}={constraints!r} is not a mapping. Write it as JSON: {{"min_new_tokens": 5}}.""")
+        raise UsageError(
+            f"""{option}={constraints!r} is not a mapping. Write it as JSON: {{"min_new_tokens": 5}}.""", option=option
+        )
     if unknown := sorted((constraints or {}).keys() - {*_CONSTRAINTS, *STOPS}):
         raise UsageError(
             f"{option} holds {', '.join(unknown)}, which is not supported. It takes "
-            f"{', '.join((*STOPS, *_CONSTRAINTS))}; length, temperature, top_k and top_p are options of their own."
+            f"{', '.join((*STOPS, *_CONSTRAINTS))}; length, temperature, top_k and top_p are options of their own.",
+            option=option,
         )
     given = constraints or {}
     for name, (depths, example) in _FORMS.items():
         value = given.get(name)
         if value is not None and not any(_is_numbers(value, depth) for depth in depths):
-            raise UsageError(f"{option} has {name}={value!r:.60}. Give whole numbers from 0, in the form {example}.")
+            raise UsageError(
+                f"{option} has {name}={value!r:.60}. Give whole numbers from 0, in the form {example}.", option=option
+            )
     stops = given.get("stop_strings")
     if isinstance(stops, dict) or not all(isinstance(each, str) and each for each in _flat(stops)):
-        raise UsageError(f"""{option} has stop_strings={stops!r:.60}. Give texts, as in ["</answer>"].""")
+        raise UsageError(
+            f"""{option} has stop_strings={stops!r:.60}. Give texts, as in ["</answer>"].""", option=option
+        )
     if given.get("eos_token_id") in ([], ()) or not all(given.get("bad_words_ids") or ()):
-        raise UsageError(f"{option} has an empty list in eos_token_id or bad_words_ids. Fill it, or leave it out.")
+        raise UsageError(
+            f"{option} has an empty list in eos_token_id or bad_words_ids. Fill it, or leave it out.", option=option
+        )
 
 
 def check_token_ids(constraints: dict[str, Any] | None, option: str, vocabulary_size: int) -> None:
@@ -57,12 +66,13 @@ def check_token_ids(constraints: dict[str, Any] | None, option: str, vocabulary_
         if strays := [token for token in _flat(given.get(name)) if int(token) >= vocabulary_size]:
             raise UsageError(
                 f"{option} has the token {strays[0]} in {name}, and the model's ids end at {vocabulary_size - 1}. "
-                "Take the ids from this model's tokenizer."
+                "Take the ids from this model's tokenizer.",
+                option=option,
             )
     single_words = [word for word in given.get("bad_words_ids") or () if len(word) == 1]
     ruled_out = _flat([given.get("suppress_tokens"), given.get("begin_suppress_tokens"), single_words])
     if len(set(ruled_out)) == vocabulary_size:
-        raise UsageError(f"{option} rules out every token of the model. Leave some that it may write.")
+        raise UsageError(f"{option} rules out every token of the model. Leave some that it may write.", option=option)
 
 
 def _flat(value: Any) -> list[Any]:

@@ -75,4 +75,6 @@ def checked(step: Step, text: str) -> Step:
 
 def check_history(keeps_history: bool, is_encoder_decoder: bool) -> None:
     if keeps_history and is_encoder_decoder:
-        raise UsageError("An encoder-decoder model reads one observation a turn. Set keep_history to false.")
+        raise UsageError(
+            "An encoder-decoder model reads one observation a turn. Set keep_history to false.", option="keep_history"
+        )

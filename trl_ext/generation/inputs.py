@@ -42,7 +42,7 @@ def load_model_and_tokenizer(
     adapt(policy)
     uses_fp16 = args.mixed_precision == "fp16" or policy.dtype == torch.float16
     if uses_fp16 and policy.config.model_type in _OVERFLOW_IN_FP16:
-        raise UsageError(f"{type(policy).__name__} overflows in fp16. Use bf16, or float32.")
+        raise UsageError(f"{type(policy).__name__} overflows in fp16. Use bf16, or float32.", option="fp16")
     if tokenizer is None:
         tokenizer = load_tokenizer(name, revision=init_kwargs.get("revision"), trust_remote_code=args.trust_remote_code)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -61,14 +61,18 @@ def prompt_limit(model: Policy, max_prompt_length: int | None, new_tokens: int) 
 
 def build_prompt_encoder(args: Any, model: Policy, tokenizer: PreTrainedTokenizerBase) -> PromptEncoder:
     if args.max_completion_length is None:  # and there were no references to fit it to
-        raise UsageError("max_completion_length=None would let an output run on for ever. Set it to 1 or more.")
+        raise UsageError(
+            "max_completion_length=None would let an output run on for ever. Set it to 1 or more.",
+            option="max_completion_length",
+        )
     new_tokens = max(args.max_completion_length, args.eval_max_completion_length or 0)
     is_encoder_decoder, positions = model.config.is_encoder_decoder, max_tokens(model, "decoder")
     start_length = len(decoder_start(model)) if is_encoder_decoder else 1
     if positions and start_length + new_tokens > positions:
         raise UsageError(
             f"The model has {positions} positions, too few for max_completion_length={new_tokens}. "
-            f"Lower it, and eval_max_completion_length, to {positions - start_length} or less."
+            f"Lower it, and eval_max_completion_length, to {positions - start_length} or less.",
+            option="max_completion_length",
         )
     limit, frame = prompt_limit(model, args.max_prompt_length, new_tokens), split_template(args.prompt_template)
     return PromptEncoder(tokenizer, limit, args.truncation, frame, args.system_prompt, args.chat_template_kwargs or {})

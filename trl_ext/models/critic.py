@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, PreTrainedModel
 
-from trl_ext.errors import UsageError, check_format_version
+from trl_ext.errors import UsageError, about_option, check_format_version
 from trl_ext.models.internals import unpartitioned_loading
 from trl_ext.models.loading import Policy, load_config, naming_failure
 from trl_ext.models.scoring import Batch, teacher_forced_inputs
@@ -131,7 +131,7 @@ def build_critic(policy: Policy, policy_folder: str, name: str | None, trust_rem
                 "A new value head is trained. To use the critic in %s, set critic_model_name_or_path.", folder
             )
     else:
-        with naming_failure("critic", name), unpartitioned_loading():
+        with about_option("critic_model_name_or_path"), naming_failure("critic", name), unpartitioned_loading():
             critic = _rebuild(saved, trust_remote_code) if was_separate else _from_pretrained(name, trust_remote_code)
         _check_fits(critic.backbone, policy, name)
     if saved.get("kind") == critic.kind:
@@ -151,7 +151,8 @@ def _from_pretrained(name: str, trust_remote_code: bool) -> Critic:
     if config.model_type in NO_SEPARATE_CRITIC:
         raise UsageError(
             f'Models of the family "{config.model_type}" cannot be a separate critic, since they do not give their '
-            "last hidden states. Leave out critic_model_name_or_path, to use the value head."
+            "last hidden states. Leave out critic_model_name_or_path, to use the value head.",
+            option="critic_model_name_or_path",
         )
     is_reward_model = any(each.endswith("ForSequenceClassification") for each in config.architectures or ())
     loader = AutoModelForSequenceClassification if is_reward_model else AutoModel
@@ -180,7 +181,8 @@ def _around(model: PreTrainedModel, is_reward_model: bool) -> Critic:
     if head is None or model.config.num_labels != 1:
         raise UsageError(
             f"{model.name_or_path} cannot start a critic, which needs a causal or encoder-decoder reward model with "
-            "one output. Pass such a model, or a language model."
+            "one output. Pass such a model, or a language model.",
+            option="critic_model_name_or_path",
         )
     return Critic(head, model.base_model)
 
@@ -190,4 +192,7 @@ def _check_fits(backbone: PreTrainedModel, policy: Policy, name: str) -> None:
     reads_ahead = not is_causal and backbone.config.model_type != policy.config.model_type
     if backbone.config.is_encoder_decoder != policy.config.is_encoder_decoder or reads_ahead:
         kind = "an encoder-decoder" if policy.config.is_encoder_decoder else "a causal"
-        raise UsageError(f'The critic "{name}" is not {kind} model like the policy. Pass one, or use the value head.')
+        raise UsageError(
+            f'The critic "{name}" is not {kind} model like the policy. Pass one, or use the value head.',
+            option="critic_model_name_or_path",
+        )

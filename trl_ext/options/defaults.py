@@ -29,8 +29,6 @@ def merge(*sources: Options) -> Options:
 
 def intervals(given: Options, has_eval_data: bool) -> Options:
     """When to evaluate and save. Whoever asks for checkpoints of their own has none of them deleted."""
-    if given.get("load_best_model_at_end"):  # Trainer has made the user set both
-        return {}
     evaluates = has_eval_data and given.get("eval_strategy", "steps") == "steps"
     return (EVALUATING if evaluates else {}) | ({} if given.keys() & {"save_steps", "save_strategy"} else SAVING)
 

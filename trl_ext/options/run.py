@@ -6,7 +6,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self, cast, get_args
@@ -17,10 +17,10 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_utils import HubStrategy
 
 from trl_ext.data.stored import read_json, write_json
-from trl_ext.errors import UsageError, as_usage_error
+from trl_ext.errors import UsageError, as_usage_error, did_you_mean
 from trl_ext.models.internals import BaseConfig, read_as_json
 from trl_ext.options.defaults import Options, merge
-from trl_ext.options.fields import Limits, check_options, declared_types, option
+from trl_ext.options.fields import Limits, check_options, declared_types, option, overridden
 from trl_ext.options.secrets import without_secrets
 
 CONFIG_FILE = "training_config.json"
@@ -57,12 +57,14 @@ def check_hub_options(args: TrainingArguments) -> None:
     if args.hub_strategy not in ("every_save", "end"):
         raise UsageError(
             f'hub_strategy="{HubStrategy(args.hub_strategy).value}" would upload whole checkpoints, which hold your '
-            'data. Pass "every_save" to upload the model of each, or "end".'
+            'data. Pass "every_save" to upload the model of each, or "end".',
+            option="hub_strategy",
         )
     for tracker, variable in _LOGS_THE_MODEL.items():
         if tracker in args.report_to and os.environ.get(variable, "false").lower() != "false":
             raise UsageError(
-                f"With {variable} set, push_to_hub would upload all of output_dir, which holds your data. Unset one."
+                f"With {variable} set, push_to_hub would upload all of output_dir, which holds your data. Unset one.",
+                option="push_to_hub",
             )
 
 
@@ -107,11 +109,16 @@ class RunOptions(BaseConfig):
         check_options(self, _TRAINER_LIMITS)
         if self.load_best_model_at_end:
             if self.keep_model == "last" and "keep_model" in self._passed:
-                raise UsageError('keep_model="last" and load_best_model_at_end contradict each other. Leave one out.')
+                raise UsageError(
+                    'keep_model="last" and load_best_model_at_end contradict each other. Leave one out.',
+                    option="keep_model",
+                )
             self.keep_model = "best"
         self._check_json_options()
         if self.max_steps == 0 or (self.max_steps < 0 and self.num_train_epochs <= 0):
-            raise UsageError("The run would take no step. Set max_steps or num_train_epochs above 0.")
+            raise UsageError(
+                "The run would take no step. Set max_steps or num_train_epochs above 0.", option="max_steps"
+            )
         self.adam_beta1: float = float(self.adam_beta1)  # Adam takes 0.0 and refuses 0
         self.adam_beta2: float = float(self.adam_beta2)
         self._as_given = {name: getattr(self, name) for name in _FITTED_TO_HARDWARE}
@@ -123,7 +130,8 @@ class RunOptions(BaseConfig):
         """What the options that were not set have become."""
         self.is_resolved = False
         self._fit_to_hardware()
-        with as_usage_error():
+        # Trainer would ask that evaluations and checkpoints coincide. The keeper stores the best by itself.
+        with as_usage_error(), overridden(self, load_best_model_at_end=False):
             super().__post_init__()
             get_reporting_integration_callbacks(self.report_to)
         check_hub_options(self)
@@ -160,6 +168,15 @@ class RunOptions(BaseConfig):
         """Set options that only the data can tell."""
         self.__dict__.update(options, chosen=self.chosen | options)
 
+    def check_best_metric(self, measured: Collection[str]) -> None:
+        """Before training, against the names that evaluation will give."""
+        if (wanted := self.metric_for_best_model) and wanted.removeprefix("eval_") not in measured:
+            raise UsageError(
+                f'metric_for_best_model="{wanted}" is not measured.{did_you_mean(wanted, measured)} '
+                f"Choose one of: {', '.join(measured)}.",
+                option="metric_for_best_model",
+            )
+
     def note_recipe(self, others: Sequence[Any]) -> None:
         self.of_the_recipe = {name: value for options in others for name, value in asdict(options).items()}
 
@@ -172,7 +189,7 @@ class RunOptions(BaseConfig):
                     json.loads(text)
                 except ValueError as error:
                     raise UsageError(
-                        f"{name}={text!r} is not valid JSON ({error}). Put its keys in double quotes."
+                        f"{name}={text!r} is not valid JSON ({error}). Put its keys in double quotes.", option=name
                     ) from error
 
     def _fit_to_hardware(self) -> None:
@@ -186,7 +203,9 @@ class RunOptions(BaseConfig):
             self.use_cpu: bool = True
         launcher_choice = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if self.bf16 is False and not self.fp16 and launcher_choice == "bf16":
-            raise UsageError("bf16 is false, and accelerate's config turns it on. Launch with `--mixed_precision no`.")
+            raise UsageError(
+                "bf16 is false, and accelerate's config turns it on. Launch with `--mixed_precision no`.", option="bf16"
+            )
         if self.bf16 is None:
             if self.fp16 or launcher_choice != "no":
                 self.bf16 = not self.fp16 and launcher_choice == "bf16"

@@ -57,13 +57,13 @@ class TextOptions(RunOptions):
             self.of_the_data["use_chat_template"] = not isinstance(prompt, str)
 
     def __post_init__(self) -> None:
-        if self.metric_for_best_model in ("loss", "eval_loss"):
-            raise UsageError('Evaluation scores outputs and has no loss. Set metric_for_best_model to "reward", say.')
         super().__post_init__()
         split_template(self.prompt_template)
         check_constraints(self.eval_generation_kwargs, "eval_generation_kwargs")
         if self.eval_num_beams > 1 and self.eval_temperature:
-            raise UsageError("eval_num_beams searches and eval_temperature samples. Set one of them.")
+            raise UsageError(
+                "eval_num_beams searches and eval_temperature samples. Set one of them.", option="eval_num_beams"
+            )
         refuse_idle(self)
 
     @property

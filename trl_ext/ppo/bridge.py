@@ -42,7 +42,8 @@ def _refuse_adapted_ties(model: nn.Module) -> None:
     if is_adapted and not getattr(model.active_peft_config, "ensure_weight_tying", False):
         raise UsageError(
             "The adapter changes the embeddings or the output head apart from the other, and vLLM keeps them tied. "
-            "Adapt neither, set the adapter's ensure_weight_tying, or turn use_vllm off."
+            "Adapt neither, set the adapter's ensure_weight_tying, or turn use_vllm off.",
+            option="use_vllm",
         )
 
 

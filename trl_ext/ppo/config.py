@@ -165,8 +165,6 @@ class PPOConfig(TextOptions, GRPOConfig):
         self._map_beta()
         if self.num_generations is None:
             self.num_generations = _DEFAULT_GROUP_SIZE if self.estimator.needs_group else 1
-        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
-            self.metric_for_best_model: str | None = "reward"
         self.num_generations = _AnyGroupSize(self.num_generations)
         # TRL derives either batch field from the other and then refuses both, as `dataclasses.replace` passes them.
         steps = self.steps_per_generation if self.generation_batch_size else None
@@ -181,7 +179,8 @@ class PPOConfig(TextOptions, GRPOConfig):
         if steps and steps != self.steps_per_generation:
             raise UsageError(
                 f"generation_batch_size={self.generation_batch_size} makes steps_per_generation "
-                f"{self.steps_per_generation}, not {steps}. Set one of them, and the other to None."
+                f"{self.steps_per_generation}, not {steps}. Set one of them, and the other to None.",
+                option="generation_batch_size",
             )
         check_combinations(self)
         self.warned_of: set[str] = set()
@@ -235,7 +234,7 @@ class PPOConfig(TextOptions, GRPOConfig):
         if not self.beta:
             return
         if self.kl_loss_coef not in (self.beta, PPOConfig.kl_loss_coef):
-            raise UsageError(f"beta={self.beta} is another name for kl_loss_coef. Set one of them.")
+            raise UsageError(f"beta={self.beta} is another name for kl_loss_coef. Set one of them.", option="beta")
         self.use_kl_loss, self.kl_loss_coef = True, self.beta
         self.beta: float = 0.0
 

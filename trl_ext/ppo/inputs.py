@@ -65,20 +65,28 @@ def check_arguments(args: PPOConfig, rollout_func: Any, has_episodes: bool, has_
     if not has_tools:
         refuse_if_set(args, args.OF_TOOLS, "without tools", "Pass tools or an environment that has some, or unset it.")
     elif not args.keep_history:
-        raise UsageError("A tool's reply means nothing without the call before it. Leave keep_history on.")
+        raise UsageError(
+            "A tool's reply means nothing without the call before it. Leave keep_history on.", option="keep_history"
+        )
     if has_episodes and rollout_func:
         raise UsageError("The turns with an environment or tools are sampled by PPOTrainer itself. Drop rollout_func.")
     if not has_episodes:
         refuse_if_set(args, args.OF_EPISODES, "without episodes", "Pass an environment_factory or tools, or unset it.")
     if has_episodes and args.truncation == "drop" and not args.keep_history:
-        raise UsageError('An observation that is too long cannot be dropped. Set truncation to "left", say.')
+        raise UsageError(
+            'An observation that is too long cannot be dropped. Set truncation to "left", say.', option="truncation"
+        )
     if has_episodes and args.reward_manager == "dapo":
-        raise UsageError('reward_manager="dapo" penalizes one long completion. Let the environment charge for length.')
+        raise UsageError(
+            'reward_manager="dapo" penalizes one long completion. Let the environment charge for length.',
+            option="reward_manager",
+        )
     if rollout_func and (args.estimator.needs_greedy or args.nlpo_top_p):
         raise UsageError("A rollout_func does its own sampling, so it cannot serve remax or NLPO. Drop one of them.")
     if args.keep_sampling_mask and (rollout_func or has_episodes):
         raise UsageError(
-            "keep_sampling_mask works neither with an environment nor with a rollout_func. Set it to false."
+            "keep_sampling_mask works neither with an environment nor with a rollout_func. Set it to false.",
+            option="keep_sampling_mask",
         )
     if not (args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3):
         warn_if_set(args, ["ds3_gather_for_generation"], "without DeepSpeed ZeRO-3")
@@ -89,9 +97,14 @@ def check_policy(model: Policy, args: PPOConfig, peft_config: PeftConfig | None,
     config, name = model.config, type(model).__name__
     adapter = model.active_peft_config if isinstance(model, PeftModel) else peft_config
     if args.freeze_encoder and not config.is_encoder_decoder:
-        raise UsageError(f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.")
+        raise UsageError(
+            f"freeze_encoder is set, and {name} has no encoder. Set freeze_encoder to false.", option="freeze_encoder"
+        )
     if args.use_vllm and config.is_encoder_decoder:
-        raise UsageError(f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.")
+        raise UsageError(
+            f"use_vllm does not support encoder-decoder models such as {name}. Set use_vllm to false.",
+            option="use_vllm",
+        )
     if args.use_vllm:
         check_token_ids(args.generation_kwargs, "generation_kwargs", config.get_text_config(decoder=True).vocab_size)
     check_history(has_environment and args.keep_history, config.is_encoder_decoder)
@@ -218,7 +231,8 @@ def check_train_dataset(
         raise UsageError(
             f"train_dataset has {count} row{'s' * (count != 1)}, and one rollout needs {prompts} prompts "
             f"({args.generation_batch_size} completions / {args.num_generations} num_generations). "
-            "Add rows, lower the batch size, or raise num_generations."
+            "Add rows, lower the batch size, or raise num_generations.",
+            option="num_generations",
         )
     return dataset
 

@@ -286,7 +286,8 @@ def _check_vocabulary(
     if is_too_small or any(ours.get(token, id_) != id_ for token, id_ in theirs.items()):
         raise UsageError(
             f'The critic "{name}" has another vocabulary than the policy, whose tokens it must read. '
-            "Pass a model of the policy's family, or use the value head."
+            "Pass a model of the policy's family, or use the value head.",
+            option="critic_model_name_or_path",
         )
 
 

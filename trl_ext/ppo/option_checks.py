@@ -81,7 +81,10 @@ def check_values(config: "PPOConfig") -> None:
         config.pad_to_multiple_of = checked_number("pad_to_multiple_of", number, Limits(low=1), is_whole=True)
     weights = config.reward_weights
     if weights is not None and not (isinstance(weights, Iterable) and all(map(Limits().allow, weights))):
-        raise UsageError(f"reward_weights={weights!r} is out of range. Pass a list with a number for each reward.")
+        raise UsageError(
+            f"reward_weights={weights!r} is out of range. Pass a list with a number for each reward.",
+            option="reward_weights",
+        )
 
 
 def check_combinations(config: "PPOConfig") -> None:
@@ -94,44 +97,61 @@ def check_combinations(config: "PPOConfig") -> None:
     if config.loss_type == "cispo" and config.epsilon_high < 1:
         raise UsageError(
             f'Under loss_type="cispo", epsilon_high caps the ratio itself, so {config.epsilon_high} would clip nearly '
-            "every token. Set it to 1 or more, or unset it."
+            "every token. Set it to 1 or more, or unset it.",
+            option="epsilon_high",
         )
     if config.estimator.needs_group and config.num_generations == 1:
         named = f'adv_estimator="{config.adv_estimator}"'
-        raise UsageError(f'{named} compares samples. Set num_generations to 2 or more, or adv_estimator to "gae".')
+        raise UsageError(
+            f'{named} compares samples. Set num_generations to 2 or more, or adv_estimator to "gae".',
+            option="num_generations",
+        )
     if (config.num_generations_eval or 1) > 1 and not config.eval_temperature:
         raise UsageError(
             "num_generations_eval asks for several samples, and greedy or beam search gives the same one each time. "
-            "Set eval_temperature above 0, and eval_num_beams to 1."
+            "Set eval_temperature above 0, and eval_num_beams to 1.",
+            option="num_generations_eval",
         )
     if config.max_tool_calling_iterations is not None and config.max_turns != type(config).max_turns:
-        raise UsageError("max_tool_calling_iterations and max_turns both limit an episode's turns. Set one of them.")
+        raise UsageError(
+            "max_tool_calling_iterations and max_turns both limit an episode's turns. Set one of them.",
+            option="max_tool_calling_iterations",
+        )
     if config.critic_warmup and config.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
         raise UsageError(
-            "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type."
+            "critic_warmup needs a learning-rate schedule that is set by the step. Choose another lr_scheduler_type.",
+            option="critic_warmup",
         )
     share_of_a_rank = config.generation_batch_size // config.world_size
     if config.dynamic_sampling_rounds and (config.group_size == 1 or share_of_a_rank % config.group_size):
         raise UsageError(
             "dynamic_sampling_rounds swaps whole groups. Set num_generations to 2 or more, and so that it divides one "
-            "rank's share of a rollout."
+            "rank's share of a rollout.",
+            option="dynamic_sampling_rounds",
         )
     is_adaptive = config.use_kl_in_reward and config.kl_ctrl == "adaptive"
     if is_adaptive and config.kl_coef == 0:
-        raise UsageError('kl_ctrl="adaptive" multiplies kl_coef, so it would stay 0. Start it above 0.')
+        raise UsageError(
+            'kl_ctrl="adaptive" multiplies kl_coef, so it would stay 0. Start it above 0.', option="kl_coef"
+        )
     if is_adaptive and config.kl_horizon < config.generation_batch_size:
         raise UsageError(
-            f"kl_horizon={config.kl_horizon} is less than one rollout. Raise it to generation_batch_size or more."
+            f"kl_horizon={config.kl_horizon} is less than one rollout. Raise it to generation_batch_size or more.",
+            option="kl_horizon",
         )
     steps_per_rollout = config._micro_steps_per_rollout / config.gradient_accumulation_steps
     if config.max_policy_drift and (steps_per_rollout < 3 or steps_per_rollout % 1):
         raise UsageError(
             "max_policy_drift needs a whole number, 3 or more, of optimizer steps for each rollout: the first has no "
-            f"drift, the second measures it. Now there are {steps_per_rollout:g}. Raise num_iterations."
+            f"drift, the second measures it. Now there are {steps_per_rollout:g}. Raise num_iterations.",
+            option="max_policy_drift",
         )
     if (config.overlong_buffer_length or 0) > (config.max_completion_length or math.inf):
-        raise UsageError("overlong_buffer_length is more than max_completion_length. Lower it.")
+        raise UsageError(
+            "overlong_buffer_length is more than max_completion_length. Lower it.", option="overlong_buffer_length"
+        )
     if config.use_vllm and config.nlpo_top_p:
         raise UsageError(
-            "use_vllm cannot apply NLPO's mask, which needs a second model at each token. Unset it or nlpo_top_p."
+            "use_vllm cannot apply NLPO's mask, which needs a second model at each token. Unset it or nlpo_top_p.",
+            option="nlpo_top_p",
         )

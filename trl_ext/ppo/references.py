@@ -22,10 +22,14 @@ from trl_ext.rewards.rouge import as_references
 def check_references(rows: Dataset | IterableDataset | None, examiner: Examiner, has_environment: bool) -> None:
     column = examiner.reference_column
     if has_environment or not isinstance(rows, Dataset):
-        raise UsageError("sft_coef needs a train_dataset that is no stream, and no environment or tools. Set it to 0.")
+        raise UsageError(
+            "sft_coef needs a train_dataset that is no stream, and no environment or tools. Set it to 0.",
+            option="sft_coef",
+        )
     if not column:
         raise UsageError(
-            "sft_coef learns from reference texts. Pass examiner=Examiner(reference_column), or set it to 0."
+            "sft_coef learns from reference texts. Pass examiner=Examiner(reference_column), or set it to 0.",
+            option="sft_coef",
         )
     require_column(rows, column, "train_dataset", "sft_coef learns from it.")
     require_texts(rows, column, "train_dataset", as_references)

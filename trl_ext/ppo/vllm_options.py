@@ -5,7 +5,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from trl_ext.data.prompts import PromptEncoder
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, about_option
 from trl_ext.generation.decoding import STOPS, Decoding, check_constraints
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _MOST_TOKENS = 1024  # in logit_bias, and in allowed_token_ids
 _MOST_STOP_STRINGS = 4
 
 
+@about_option("generation_kwargs")
 def check_for_vllm(config: "PPOConfig") -> None:
     """It also respells `generation_kwargs` in our names, in which evaluation and `trl-ext predict` read the stops."""
     if isinstance(config.generation_kwargs, dict):
@@ -55,18 +56,24 @@ def check_for_vllm(config: "PPOConfig") -> None:
         )
     grammars = [each for each in (given.get("structured_outputs"), config.vllm_structured_outputs_regex) if each]
     if len(grammars) > 1:
-        raise UsageError("vLLM follows structured_outputs or vllm_structured_outputs_regex. Keep one of them.")
+        raise UsageError(
+            "vLLM follows structured_outputs or vllm_structured_outputs_regex. Keep one of them.",
+            option="vllm_structured_outputs_regex",
+        )
     if grammars and given.get("eos_token_id") is not None:
         raise UsageError(
             "A structured output may end on the model's own stop tokens, which eos_token_id takes away. "
             "Use stop_token_ids."
         )
     if not 0.01 <= config.temperature <= 2:
-        raise UsageError(f"temperature={config.temperature} is out of vLLM's range. Set it between 0.01 and 2.")
+        raise UsageError(
+            f"temperature={config.temperature} is out of vLLM's range. Set it between 0.01 and 2.", option="temperature"
+        )
     if given.get("allowed_token_ids") and config.vllm_importance_sampling_correction and not config.top_k:
         raise UsageError(
             "With allowed_token_ids, vLLM's probabilities are far above the policy's, and the correction for that "
-            "would stop learning. Set top_k, or set vllm_importance_sampling_correction to false."
+            "would stop learning. Set top_k, or set vllm_importance_sampling_correction to false.",
+            option="top_k",
         )
 
 
@@ -122,7 +129,8 @@ def within_vllms_context(encoder: PromptEncoder, config: "PPOConfig") -> PromptE
     if room < (config.max_prompt_length or 1):
         raise UsageError(
             f"vllm_max_model_length={config.vllm_max_model_length} has no room for max_completion_length="
-            f"{config.max_completion_length} after a prompt of {config.max_prompt_length or 1}. Raise it."
+            f"{config.max_completion_length} after a prompt of {config.max_prompt_length or 1}. Raise it.",
+            option="vllm_max_model_length",
         )
     return replace(encoder, max_length=min(room, encoder.max_length or room))
 

@@ -68,8 +68,7 @@ class LabelTrainer(JudgedTrainer):
         processing_class.model_max_length = limit  # saved, so the reward reads as far as training did
         self._held_out, self._training_cases = eval_dataset, Cases.of(train_dataset)
         self._train_data, self.main_metric = fingerprint(train_dataset), self._training_cases.metric
-        if (wanted := args.metric_for_best_model) and wanted.removeprefix("eval_") not in ("loss", self.main_metric):
-            raise UsageError(f'"{wanted}" is not measured. Set metric_for_best_model to {self.main_metric} or loss.')
+        args.check_best_metric([self.main_metric, "loss"])
         args.remove_unused_columns = False
         init_kwargs, args.model_init_kwargs = args.model_init_kwargs, None  # TRL would warn that it ignores them
         super().__init__(

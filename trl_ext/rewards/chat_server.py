@@ -128,12 +128,14 @@ def _checked_url(url: str | None) -> str:
     if not url:
         raise UsageError(
             f"A remote judge needs its server's address, {example}. Pass base_url (--judge_base_url), or set "
-            "OPENAI_BASE_URL."
+            "OPENAI_BASE_URL.",
+            option="judge_base_url",
         )
     if re.search("[@?#]", url):
         raise UsageError(
             "The judge's address has a login or a query. Remove it, export the key, and pass the variable's name as "
-            "key_variable (--judge_key_variable)."
+            "key_variable (--judge_key_variable).",
+            option="judge_base_url",
         )
     try:
         parts = urlsplit(url)
@@ -141,7 +143,7 @@ def _checked_url(url: str | None) -> str:
     except ValueError:
         is_valid = False
     if not is_valid:
-        raise UsageError(f"The judge's address is no URL. Pass one {example}.")
+        raise UsageError(f"The judge's address is no URL. Pass one {example}.", option="judge_base_url")
     return url
 
 
@@ -157,8 +159,12 @@ def _key_in(variable: str) -> str:
     if not key and variable != KEY_VARIABLE:  # not quoted, since it may be the key itself
         raise UsageError(
             "The environment has no variable of the name in key_variable (--judge_key_variable). Export the key, and "
-            "pass the variable's name."
+            "pass the variable's name.",
+            option="judge_key_variable",
         )
     if not re.fullmatch(r"[!-~]*", key):
-        raise UsageError(f"The key in {variable} has a space or a character that no header can carry. Copy it again.")
+        raise UsageError(
+            f"The key in {variable} has a space or a character that no header can carry. Copy it again.",
+            option="judge_key_variable",
+        )
     return key

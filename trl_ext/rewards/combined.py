@@ -116,12 +116,14 @@ class RewardSet:
         if manager.name == "prime" and not any(reward.runs_in_pool for reward in self.rewards):
             raise UsageError(
                 'reward_manager="prime" runs compute_score functions and instructors without a model, and none of the '
-                'rewards is one. Use "naive".'
+                'rewards is one. Use "naive".',
+                option="reward_manager",
             )
         if manager.name == "batch" and not any(reward.is_batch_scorer for reward in self.rewards):
             raise UsageError(
                 'reward_manager="batch" calls compute_score(data_sources, solution_strs, ground_truths, extra_infos), '
-                'and none of the rewards has those arguments. Use "naive".'
+                'and none of the rewards has those arguments. Use "naive".',
+                option="reward_manager",
             )
 
     def __len__(self) -> int:

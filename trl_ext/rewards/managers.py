@@ -66,7 +66,9 @@ class ManagedReward:
         is_scorer = self.is_batch_scorer or self.is_row_scorer
         self._takes_ground_truth = is_scorer and bool({"ground_truth", "ground_truths"} & parameters)
         if self.is_batch_scorer and manager.name != "batch":
-            raise UsageError(f'{name} takes solution_strs, a whole batch. Set reward_manager="batch".')
+            raise UsageError(
+                f'{name} takes solution_strs, a whole batch. Set reward_manager="batch".', option="reward_manager"
+            )
         self.remote_judge = function if isinstance(function, RemoteJudgeInstructor) else None
         self._pool = None
         if manager.name == "prime" and (self.is_row_scorer or _can_fork(function)):

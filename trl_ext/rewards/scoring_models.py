@@ -36,7 +36,10 @@ def length_limit(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, ask
     positions = max_tokens(model)
     limits = (each for each in (positions, tokenizer.model_max_length) if each and each < _UNSET_TOKENIZER_LIMIT)
     if asked and positions and asked > positions:
-        raise UsageError(f"{name} reads at most {positions} tokens. Lower max_length (--reward_max_length).")
+        raise UsageError(
+            f"{name} reads at most {positions} tokens. Lower max_length (--reward_max_length).",
+            option="reward_max_length",
+        )
     return asked or min(limits, default=_DEFAULT_MAX_LENGTH)
 
 

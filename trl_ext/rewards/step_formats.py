@@ -49,7 +49,10 @@ class StepEncoder:
         self._marker = (separator or "").strip()  # a step that the policy ended with it must not get it twice
         self._room = max_length - len(self._start) - 2 * len(self._end)
         if self._room < _LEAST_ROOM * (1 + len(self._separator)):
-            raise UsageError(f"A max_length (--reward_max_length) of {max_length} has no room for a step. Raise it.")
+            raise UsageError(
+                f"A max_length (--reward_max_length) of {max_length} has no room for a step. Raise it.",
+                option="reward_max_length",
+            )
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> list[Window]:
         """One window if all fits. Else the prompt loses its end, down to half the room, and the steps take turns.

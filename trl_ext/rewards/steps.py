@@ -19,9 +19,15 @@ class Steps:
         if self.unit not in UNITS:
             raise UsageError(f"{self.unit!r} is no unit of steps. Choose {', '.join(UNITS)}, or pass a separator.")
         if self.separator is not None and not (isinstance(self.separator, str) and self.separator):
-            raise UsageError(f"step_separator is {self.separator!r}. Pass the text that ends a step, or unset it.")
+            raise UsageError(
+                f"step_separator is {self.separator!r}. Pass the text that ends a step, or unset it.",
+                option="step_separator",
+            )
         if self.separator and self.unit != "sentence":
-            raise UsageError(f'step_unit="{self.unit}" and step_separator both say where a step ends. Set one.')
+            raise UsageError(
+                f'step_unit="{self.unit}" and step_separator both say where a step ends. Set one.',
+                option="step_separator",
+            )
 
     def split(self, text: str) -> list[str]:
         """Pieces that join to `text`. A separator stays with the step that it ends, and no step is blank."""

@@ -151,13 +151,15 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
     if not all(map(is_unfinished, list_checkpoints(run))):
         raise UsageError(
             f"Every checkpoint in {run} is damaged. Restore one from a copy; or, to start again, leave out "
-            "resume_from_checkpoint and pass another output_dir."
+            "resume_from_checkpoint and pass another output_dir.",
+            option="resume_from_checkpoint",
         )
     if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists()):  # a finished one is refused later
         logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
         return None
     raise UsageError(
-        f"resume_from_checkpoint: {run} holds no whole checkpoint. Check the path, or leave the option out."
+        f"resume_from_checkpoint: {run} holds no whole checkpoint. Check the path, or leave the option out.",
+        option="resume_from_checkpoint",
     )
 
 

@@ -36,10 +36,13 @@ def locked(folder: Path) -> Iterator[FileLock]:
         lock.acquire(blocking=False)
     except Timeout:
         raise UsageError(
-            f"{folder} is the folder of a run that is still going. Pass another output_dir, or stop that run."
+            f"{folder} is the folder of a run that is still going. Pass another output_dir, or stop that run.",
+            option="output_dir",
         ) from None
     except OSError as error:
-        raise UsageError(f"{folder} cannot be written ({error}). Choose another output_dir.") from error
+        raise UsageError(
+            f"{folder} cannot be written ({error}). Choose another output_dir.", option="output_dir"
+        ) from error
     try:
         yield lock
     finally:

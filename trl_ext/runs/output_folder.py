@@ -225,7 +225,8 @@ def refuse_used_folder(run: Path) -> None:
     if found := _results(run):
         raise UsageError(
             f"{run} already holds a run ({found[0].name}). Pass another output_dir, "
-            "resume_from_checkpoint to go on with it, or overwrite_output_dir to delete it."
+            "resume_from_checkpoint to go on with it, or overwrite_output_dir to delete it.",
+            option="output_dir",
         )
 
 
@@ -234,7 +235,8 @@ def refuse_deleting_inputs(run: Path, inputs: Iterable[str | None]) -> None:
     for name in filter(None, inputs):
         if Path(name).resolve() in doomed:
             raise UsageError(
-                f"overwrite_output_dir would delete {name}, which this run starts from. Pass another output_dir."
+                f"overwrite_output_dir would delete {name}, which this run starts from. Pass another output_dir.",
+                option="output_dir",
             )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, about_option
 from trl_ext.generation.pool import Factories
 from trl_ext.ppo.inputs import blank_rows
 from trl_ext.rewards.named import load_code
@@ -33,7 +33,10 @@ class AgentOptions(RewardOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self._by_name) < len(self.environment):
-            raise UsageError("--environment names two classes alike, so a row could choose only one. Rename the other.")
+            raise UsageError(
+                "--environment names two classes alike, so a row could choose only one. Rename the other.",
+                option="environment",
+            )
 
     @property
     def _has_other_rewards(self) -> bool:
@@ -51,6 +54,7 @@ class AgentOptions(RewardOptions):
             )
         return data.load(has_chat_template, needs_prompts=not self.environment)
 
+    @about_option("tools")
     def load_tools(self) -> list[Any]:
         return [_load(name, "--tools") for name in self.tools]
 
@@ -65,6 +69,7 @@ def _load(name: str, flag: str) -> Any:
     return found
 
 
+@about_option("environment")
 def _make(name: str) -> Any:
     """Loading a class builds it, and a function is yet to be called."""
     found = _load(name, "--environment")

@@ -64,13 +64,18 @@ class DataOptions:
     def __post_init__(self) -> None:
         check_options(self)
         if self.train_file and self.dataset_name:
-            raise UsageError("--train_file and --dataset_name both name the training data. Pass one of them.")
+            raise UsageError(
+                "--train_file and --dataset_name both name the training data. Pass one of them.", option="dataset_name"
+            )
         refuse_idle(self)
         self._check_training_data()
 
     def _check_training_data(self) -> None:
         if (self.eval_file or self.test_file) and not (self.train_file or self.dataset_name):
-            raise UsageError("There is data to evaluate on and none to train on. Pass --train_file or --dataset_name.")
+            raise UsageError(
+                "There is data to evaluate on and none to train on. Pass --train_file or --dataset_name.",
+                option="train_file",
+            )
 
     def _say_unused(self, *names: str) -> None:
         """A command that takes a recipe's flags may have no use for some."""
@@ -121,7 +126,10 @@ class DataOptions:
         documents = self._documents(table)
         units = np.arange(len(table)) if self.was_split_by_row else documents
         if (total := int(units.max()) + 1) < 2:
-            raise UsageError("One document cannot be both trained on and held out. Add others, or pass --eval_file.")
+            raise UsageError(
+                "One document cannot be both trained on and held out. Add others, or pass --eval_file.",
+                option="train_file",
+            )
         count = min(max(round(total * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
         logger.info("No validation data was given, so %d of the %d documents are held out.", count, total)
         places = np.random.default_rng(_SPLIT_SEED).permutation(total).argsort()[units]
@@ -156,8 +164,8 @@ class SummaryData(DataOptions):
         return self._load(columns, workshop_notes, partial(self._prepare, has_chat_template))
 
     def _prepare(self, has_chat_template: bool, table: Dataset, source: str) -> Dataset:
-        require_column(table, self.document_column, source, "Pass --document_column.")
-        require_column(table, self.summary_column, source, "Pass --summary_column.")
+        require_column(table, self.document_column, source, option="document_column")
+        require_column(table, self.summary_column, source, option="summary_column")
         require_texts(table, self.summary_column, source, as_references)
         return self._with_prompts(table, self.document_column, source, has_chat_template)
 
@@ -182,7 +190,7 @@ class EvaluationData(SummaryData):
             vars(self).update({name: column for name, column in of_the_run.items() if column in table.column_names})
             if needs_references or self.summary_column in table.column_names:
                 return self._prepare(has_chat_template, table, source)
-            require_column(table, self.document_column, source, "Pass --document_column.")
+            require_column(table, self.document_column, source, option="document_column")
             return self._with_prompts(table, self.document_column, source, has_chat_template)
 
         sources = self._sources((self.document_column, self.summary_column, *of_the_run.values()), workshop_notes)
@@ -214,10 +222,13 @@ class _DataWithAnswers(DataOptions):
     def _with_answers(self, table: Dataset, source: str) -> Dataset:
         if not self.answer_column:
             return table
-        require_column(table, self.answer_column, source, "Pass another --answer_column.")
+        require_column(table, self.answer_column, source, "Pass another --answer_column.", "answer_column")
         require_texts(table, self.answer_column, source, as_references)
         if "reward_model" in table.column_names:
-            raise UsageError(f'{source} has its answers in "reward_model", as verl does. Leave out --answer_column.')
+            raise UsageError(
+                f'{source} has its answers in "reward_model", as verl does. Leave out --answer_column.',
+                option="answer_column",
+            )
         cells = table.select_columns(self.answer_column).to_dict()[self.answer_column]
         truths = [cell if isinstance(cell, list) else as_ground_truth(str(cell)) for cell in cells]
         if "solution" not in table.column_names:
@@ -242,7 +253,7 @@ class PromptData(_DataWithAnswers):
         def prepare(table: Dataset, source: str) -> Dataset:
             if not needs_prompts and self.prompt_column == PromptData.prompt_column not in table.column_names:
                 return self._with_answers(table, source)
-            require_column(table, self.prompt_column, source, "Pass --prompt_column.")
+            require_column(table, self.prompt_column, source, option="prompt_column")
             return self._with_answers(self._with_prompts(table, self.prompt_column, source, has_chat_template), source)
 
         return self._load((self.prompt_column, self.reference_column, *self._answer_columns), review_openings, prepare)
@@ -269,10 +280,10 @@ class ProbeData(_DataWithAnswers):
         column, names = self.document_column, table.column_names
         if column == ProbeData.document_column and column not in names and "prompt" in names:
             column = "prompt"
-        require_column(table, column, source, "Pass --document_column.")
+        require_column(table, column, source, option="document_column")
         has_references = self.summary_column in names or self.summary_column != ProbeData.summary_column
         if has_references:
-            require_column(table, self.summary_column, source, "Pass --summary_column.")
+            require_column(table, self.summary_column, source, option="summary_column")
             require_texts(table, self.summary_column, source, as_references)
         table = self._with_answers(self._with_prompts(table, column, source, has_chat_template), source)
         return table, self.summary_column if has_references else self.answer_column

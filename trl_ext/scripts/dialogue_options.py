@@ -112,7 +112,10 @@ class DialogueData:
     def __post_init__(self) -> None:
         check_options(self)
         if self._train_split == self.test_split:
-            raise UsageError(f'train_split and test_split are both "{self.test_split}". Test on other dialogues.')
+            raise UsageError(
+                f'train_split and test_split are both "{self.test_split}". Test on other dialogues.',
+                option="test_split",
+            )
         refuse_idle(self)
 
     @property
@@ -132,12 +135,17 @@ class DialogueData:
         unusable: dict[str, Counter[str]] = {}
         dialogues = sorted(self._read(self._train_split, database, unusable, corpus), key=lambda each: each.name)
         if len(dialogues) < 2:
-            raise UsageError(f'The split "{self._train_split}" has one dialogue, and some must be held out. Add more.')
+            raise UsageError(
+                f'The split "{self._train_split}" has one dialogue, and some must be held out. Add more.',
+                option="train_split",
+            )
         Random(0).shuffle(dialogues)  # not the run's seed: all runs hold out the same ones
         count = max(round(self.held_out_share * len(dialogues)), 1)
         test = [] if self.test_split.lower() == _NO_SPLIT else self._read(self.test_split, database, unusable)
         if shared := sorted({each.name for each in dialogues} & {each.name for each in test}):
-            raise UsageError(f"Dialogue {shared[0]} is in train_split and in test_split. Remove it from one.")
+            raise UsageError(
+                f"Dialogue {shared[0]} is in train_split and in test_split. Remove it from one.", option="test_split"
+            )
         goals = [dialogue.goal for dialogue in dialogues]
         mishearing = Mishearing(self.mishear_rate, database, goals) if self.mishear_rate else None
         for name, spec in database.ontology.own.items():
@@ -178,10 +186,10 @@ def _own(name: str, role: str, methods: Sequence[str]) -> Callable[[], Any]:
     """A factory for the class that `--user` or `--tracker` names."""
     path, _, attribute = name.rpartition(":")
     if not path.endswith(".py") or not Path(path).expanduser().is_file():
-        raise UsageError(f"--{role} {name} names no Python file that exists. Write it as file.py:Class.")
+        raise UsageError(f"--{role} {name} names no Python file that exists. Write it as file.py:Class.", option=role)
     built = from_file(Path(path), attribute)
     if not all(hasattr(built, method) for method in methods):
-        raise UsageError(f"--{role} {name} must be a class with the methods {' and '.join(methods)}.")
+        raise UsageError(f"--{role} {name} must be a class with the methods {' and '.join(methods)}.", option=role)
     return type(built)
 
 
@@ -216,7 +224,8 @@ class DialogueModel(ModelOptions):
         super().__post_init__()
         if self.hidden_size % HEAD_SIZE:
             raise UsageError(
-                f"hidden_size={self.hidden_size} cannot be split into heads. Use a multiple of {HEAD_SIZE}."
+                f"hidden_size={self.hidden_size} cannot be split into heads. Use a multiple of {HEAD_SIZE}.",
+                option="hidden_size",
             )
 
     @property

@@ -93,9 +93,15 @@ def _before_imitation(task: DialogueTask, model: DialogueModel, args: PPOConfig)
         return Start(small_model(tokenizer, model.hidden_size, model.num_layers), tokenizer)
     tokenizer = model.tokenizer(args.trust_remote_code)
     if load_config(name, revision=model.model_revision, trust_remote_code=args.trust_remote_code).is_encoder_decoder:
-        raise UsageError(f"{name} is an encoder-decoder model, which TRL's SFTTrainer cannot train. Pass a causal one.")
+        raise UsageError(
+            f"{name} is an encoder-decoder model, which TRL's SFTTrainer cannot train. Pass a causal one.",
+            option="model_name_or_path",
+        )
     if tokenizer.eos_token_id is None:
-        raise UsageError(f"The tokenizer of {name} has no EOS token to end a turn with. Pass another model.")
+        raise UsageError(
+            f"The tokenizer of {name} has no EOS token to end a turn with. Pass another model.",
+            option="model_name_or_path",
+        )
     if reply_length(tokenizer) is None and not model.imitates:
         logger.warning("%s has not learned the act words, so expect it to fail every dialogue at first.", name)
     model.apply_to(args)

@@ -55,5 +55,8 @@ def _as_dict(given: dict[str, Any] | str) -> dict[str, Any]:
     except ValueError:
         found = None
     if not isinstance(found, dict):
-        raise UsageError("""--judge_request_kwargs is no JSON object. Write it like '{"max_tokens": 200}'.""")
+        raise UsageError(
+            """--judge_request_kwargs is no JSON object. Write it like '{"max_tokens": 200}'.""",
+            option="judge_request_kwargs",
+        )
     return found

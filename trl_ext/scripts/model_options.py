@@ -8,7 +8,7 @@ from peft import PeftConfig
 from transformers import PreTrainedTokenizerBase
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from trl_ext.errors import UsageError, warn_once
+from trl_ext.errors import UsageError, about_option, warn_once
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
 from trl_ext.options.fields import changed_options, check_options, option
@@ -47,6 +47,7 @@ class ModelOptions(ModelConfig):
             self.use_peft: bool = False  # it has an adapter, which goes on training
             refuse_if_set(self, _OF_LORA, f"on {self.model_name_or_path}, which is an adapter already")
 
+    @about_option("model_name_or_path")
     def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
         load_config(self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code)
         return load_tokenizer(
@@ -73,6 +74,7 @@ class ModelOptions(ModelConfig):
         return config
 
 
+@about_option("model_name_or_path")
 def is_encoder_decoder(options: dict[str, Any]) -> bool:
     """Of the model that a recipe's options name."""
     revision, is_trusted = options.get("model_revision"), bool(options.get("trust_remote_code"))
@@ -127,11 +129,14 @@ class RewardOptions(RemoteJudgeOptions):
     def __post_init__(self) -> None:
         check_options(self)
         if not (self.reward_funcs or self._has_other_rewards):
-            raise UsageError(f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.")
+            raise UsageError(
+                f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.", option="reward_funcs"
+            )
         refuse_idle(self)
         if _has_kind(self, "remote") and not (self.judge_rubric or self.judge_rubric_column):
             raise UsageError(
-                "remote:MODEL needs to be told what makes a high score. Pass --judge_rubric, or --judge_rubric_column."
+                "remote:MODEL needs to be told what makes a high score. Pass --judge_rubric, or --judge_rubric_column.",
+                option="judge_rubric",
             )
 
     @property
@@ -150,6 +155,7 @@ class RewardOptions(RemoteJudgeOptions):
             trust_remote_code=trust_remote_code,
         )
 
+    @about_option("reward_funcs")
     def load(self, reference_column: str, trust_remote_code: bool = False) -> list[RewardFunction]:
         return [self.loader(reference_column, trust_remote_code).load(name) for name in self.reward_funcs]
 
@@ -171,12 +177,15 @@ class ExaminerOptions:
             reference_column=reference_column or "summary", junk_penalty=0, trust_remote_code=trust_remote_code
         )
         name = self.faithfulness_model
-        faithfulness = EntailmentInstructor(name, trust_remote_code=trust_remote_code) if name else None
+        with about_option("faithfulness_model"):
+            faithfulness = EntailmentInstructor(name, trust_remote_code=trust_remote_code) if name else None
         if any(name.startswith("remote:") for name in self.metrics):
             raise UsageError(
-                "--metrics has no rubric for remote:MODEL. Build the judge in a file, and pass file.py:name."
+                "--metrics has no rubric for remote:MODEL. Build the judge in a file, and pass file.py:name.",
+                option="metrics",
             )
-        metrics = [loader.load(name) for name in self.metrics]
+        with about_option("metrics"):
+            metrics = [loader.load(name) for name in self.metrics]
         return Examiner(reference_column, faithfulness_model=faithfulness, metrics=metrics)
 
 

@@ -169,7 +169,9 @@ def _require_extras(options: Options) -> None:
         require_extra("tensorboard", "tensorboard", "--report_to tensorboard")
     for name in sorted((INTEGRATION_TO_CALLBACK.keys() - {"wandb"}).intersection(trackers)):
         if name not in get_available_reporting_integrations():
-            raise UsageError(f"--report_to {name} needs that tracker's package. Install it, or leave it out.")
+            raise UsageError(
+                f"--report_to {name} needs that tracker's package. Install it, or leave it out.", option="report_to"
+            )
     if options.get("deepspeed"):
         require_extra("deepspeed", "deepspeed", "--deepspeed")
 

@@ -51,7 +51,8 @@ class LabelData(DataOptions):
             raise UsageError(f"{source}: {found} (counting from 0). Give both sound and flawed steps.")
         if self.use_chat_template and not (has_chat_template and holds_pairs(labels)):
             raise UsageError(
-                "--use_chat_template needs preference pairs, and a tokenizer with a template. Leave it out."
+                "--use_chat_template needs preference pairs, and a tokenizer with a template. Leave it out.",
+                option="use_chat_template",
             )
         prompts = list(labels["prompt"])
         if has_chat_template and holds_pairs(labels) and self.use_chat_template is not False:

@@ -51,7 +51,9 @@ class SlateData:
     def __post_init__(self) -> None:
         check_options(self)
         if self.train_file and self.dataset_name:
-            raise UsageError("--train_file and --dataset_name both name the training data. Pass one of them.")
+            raise UsageError(
+                "--train_file and --dataset_name both name the training data. Pass one of them.", option="dataset_name"
+            )
         refuse_idle(self)
 
     def sources(self, args: SlateQConfig, as_text: bool) -> dict[str, Any]:

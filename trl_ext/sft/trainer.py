@@ -45,11 +45,6 @@ class WarmStartConfig(TextOptions):
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "For the tokenizer's chat template.")
     trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")
 
-    def __post_init__(self) -> None:
-        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
-            self.metric_for_best_model: str | None = "rouge1"
-        super().__post_init__()
-
 
 class WarmStartTrainer(TextTrainer):
     """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.

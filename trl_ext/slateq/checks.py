@@ -1,7 +1,7 @@
 """What `SlateQTrainer` refuses before training starts."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def check_arguments(
     else:
         refuse_if_set(args, LOG_OPTIONS, "in an environment")
         if args.max_steps < 1:
-            raise UsageError("An environment has no epochs. Set max_steps.")
+            raise UsageError("An environment has no epochs. Set max_steps.", option="max_steps")
         if eval_env is env and not callable(env):
             raise UsageError("eval_env is env itself, and evaluating would end its sessions. Pass a second one.")
     if env is None and eval_env is None:
@@ -129,11 +129,6 @@ def check_launch(accelerator: Accelerator) -> None:
         raise UsageError("SlateQ's target network needs whole weights. Use DDP or ZeRO-1 or 2, not FSDP or ZeRO-3.")
     if plugin and accelerator.mixed_precision != "no":
         raise UsageError("DeepSpeed would keep the q-values in half precision. Turn off bf16 and fp16, or use DDP.")
-
-
-def check_best_metric(wanted: str, measured: Collection[str]) -> None:
-    if wanted.removeprefix("eval_") not in measured:
-        raise UsageError(f'"{wanted}" is not measured. Set metric_for_best_model to one of: {", ".join(measured)}.')
 
 
 def check_same_network(ranker: Ranker, checkpoint: Path) -> None:

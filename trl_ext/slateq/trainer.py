@@ -104,7 +104,10 @@ class SlateQTrainer(JudgedTrainer):
                 args, intervals(args.given, False) | simulator_defaults(args.given, bool(env.time_limit))
             )
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
-        logs, eval_logs = _as_logs(train_dataset), _as_logs(eval_dataset)
+        columns = model.config.log_columns if isinstance(model, Ranker) else {}
+        logs = None if train_dataset is None else as_logs(train_dataset, columns)
+        columns = columns if logs is None else logs.columns
+        eval_logs = None if eval_dataset is None else as_logs(eval_dataset, columns)
         history, time_scales = _history_of(logs, model)
         if logs is not None and time_scales:
             logs = logs.with_history(history, time_scales)
@@ -116,8 +119,9 @@ class SlateQTrainer(JudgedTrainer):
             if self._unsplit_logs is None and eval_logs is not None:
                 history = history.merged(eval_logs.history())
         if logs is not None:
-            evaluates = eval_logs is not None and not args.load_best_model_at_end
-            args = resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
+            args = resolve_defaults(
+                args, intervals(args.given, False) | log_defaults(args.given, eval_logs is not None)
+            )
             began = began_with(args.resume_from_checkpoint or not args.overwrite_output_dir, Path(args.output_dir))
             of_the_logs = defaults_of_the_logs(len(logs), len(set(logs.session)))
             args.choose(**{name: began.get(name, value) for name, value in of_the_logs.items() if name in args.chosen})
@@ -135,7 +139,7 @@ class SlateQTrainer(JudgedTrainer):
         is_new = not isinstance(model, Ranker)
         if not isinstance(model, Ranker):
             model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
-        model.history = history
+        model.history, model.config.log_columns = history, columns
         checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
         self._ranker: Ranker = model
         self._eval_logs = eval_logs
@@ -154,7 +158,7 @@ class SlateQTrainer(JudgedTrainer):
         if is_new and logs is not None:
             self._start_from_baselines()
         if args.metric_for_best_model is not None:
-            checks.check_best_metric(args.metric_for_best_model, self.measure())
+            args.check_best_metric(self.measure())
         self._source = self._new_source()
 
     def _new_source(self) -> Source:
@@ -279,7 +283,7 @@ class SlateQTrainer(JudgedTrainer):
     def measure(self, eval_dataset: Table | SlateLogs | None = None) -> dict[str, float]:
         """Metrics on the held-out logs, and the mean return of fresh users in `eval_env`, whichever were given."""
         args, ranker, users = self.args, self._ranker, self._eval_users
-        logs = self._eval_logs if eval_dataset is None else _as_logs(eval_dataset)
+        logs = self._eval_logs if eval_dataset is None else self._checked(eval_dataset, "eval")
         if logs is None and users is None:
             raise UsageError("There is nothing to evaluate on. Pass eval_dataset or eval_env to SlateQTrainer.")
         metrics: dict[str, float] = {}
@@ -295,11 +299,11 @@ class SlateQTrainer(JudgedTrainer):
                     metrics |= evaluate_policy(users, policy, args.eval_episodes, stream_seed(args.seed, "evaluation"))
         return dict(broadcast_object_list([metrics])[0])
 
-    def _checked(self, dataset: Table | SlateLogs, name: str) -> SlateLogs | None:
-        if logs := _as_logs(dataset):
-            self._ranker.check_inputs(logs.observation)
-            if self._ranker.config.time_scales:
-                logs.require_times()
+    def _checked(self, dataset: Table | SlateLogs, name: str) -> SlateLogs:
+        logs = as_logs(dataset, self._ranker.config.log_columns)
+        self._ranker.check_inputs(logs.observation)
+        if self._ranker.config.time_scales:
+            logs.require_times()
         return logs
 
     def _examine(self, rows: SlateLogs | Users, split: str) -> Examination:
@@ -387,10 +391,6 @@ class SlateQTrainer(JudgedTrainer):
             self._source.load_state_dict(state["source"])
         else:
             logger.warning("The number of ranks has changed, so the replay buffer and its priorities start again.")
-
-
-def _as_logs(dataset: Table | SlateLogs | None) -> SlateLogs | None:
-    return None if dataset is None else as_logs(dataset)
 
 
 def _history_of(logs: SlateLogs | None, model: object) -> tuple[History, list[float]]:

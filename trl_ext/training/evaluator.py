@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from trl_ext.data.documents import Documents, documents_of, numbered
 from trl_ext.data.files import fingerprint, with_row_numbers
 from trl_ext.data.prompts import whole_text
-from trl_ext.errors import UsageError, did_you_mean
+from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.evaluation.statistics import Examination, pass_at_names
 from trl_ext.generation.collector import Collector, Stream
@@ -71,13 +71,9 @@ class Evaluator:
         metrics = [*self._reward_names, *pass_at_names(self._reward_names, self._samples)]
         prefixes = [f"{key}_" for key in eval_dataset] if isinstance(eval_dataset, dict) else [""]
         known = [prefix + name for prefix in prefixes for name in (*metrics, *self.examiner.metric_names)]
-        wanted = self._args.metric_for_best_model
-        # An environment's own metrics are not known yet.
-        if wanted and wanted.removeprefix("eval_") not in known and not self._collector.has_environment:
-            raise UsageError(
-                f'metric_for_best_model="{wanted}" is not measured.{did_you_mean(wanted, known)} '
-                f"Choose one of: {', '.join(known)}."
-            )
+        # An environment's own metrics are not known yet, but none is a loss.
+        if not self._collector.has_environment or self._args.metric_for_best_model in ("loss", "eval_loss"):
+            self._args.check_best_metric(known)
         return None if eval_dataset is None else cast(EvalData, self.checked(eval_dataset, "eval_dataset"))
 
     def documents(self, rows: Any) -> Documents:

@@ -124,6 +124,11 @@ class RunTrainer(_BaseTrainer):
         ):
             return super()._finalize_training(*args, **kwargs)
 
+    def _validate_args(self) -> None:
+        # Trainer would ask for a metric_for_best_model. Without one, the keeper goes by the task's main metric.
+        with overridden(self.args, metric_for_best_model=self.args.metric_for_best_model or "main"):
+            super()._validate_args()
+
     def _determine_best_metric(self, *_: Any, **__: Any) -> bool:
         return bool(self.state.best_global_step == self.state.global_step)  # as the keeper has set it
 
@@ -369,7 +374,9 @@ class RunTrainer(_BaseTrainer):
         except TypeError as error:
             if not self.args.lr_scheduler_kwargs:
                 raise
-            raise UsageError(f"lr_scheduler_kwargs do not fit lr_scheduler_type: {error}. Change one.") from error
+            raise UsageError(
+                f"lr_scheduler_kwargs do not fit lr_scheduler_type: {error}. Change one.", option="lr_scheduler_kwargs"
+            ) from error
         self._optimizer_settings = resuming.settings_of(optimizer or self.optimizer)
         return scheduler
 

@@ -51,7 +51,8 @@ class InterestEvolution(VectorEnv):
         if not 1 <= slate_size <= num_candidates:
             raise UsageError(
                 f"A slate of {slate_size} cannot be filled from {num_candidates} candidates. "
-                "Lower slate_size, or raise num_candidates."
+                "Lower slate_size, or raise num_candidates.",
+                option="num_candidates",
             )
         self.num_envs, self._num_candidates, self.time_limit = num_envs, num_candidates, time_limit
         self._slate_size = slate_size

@@ -110,7 +110,8 @@ class OnlineSource(Source):
         if args.replay_size < max(2 * users.count, args.learning_starts):
             raise UsageError(
                 f"replay_size={args.replay_size} cannot hold learning_starts={args.learning_starts} slates and two for "
-                f"each of {users.count} users. Raise replay_size."
+                f"each of {users.count} users. Raise replay_size.",
+                option="replay_size",
             )
         self._users = users
         users.reset(stream_seed(args.seed, "training", args.process_index))

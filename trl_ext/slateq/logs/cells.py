@@ -242,6 +242,7 @@ class Rows:
             for own in parts:
                 self._require(own in self._found or name in optional, f'has no column "{own}" to read as {name}')
         named = {name: parts for name, parts in named.items() if set(parts) <= set(self._found)}
+        self.columns = {name: columns[name] for name in named}
         taken = {own for name, parts in named.items() if name not in CATEGORY_KEYS for own in parts}
         self._own_names = {name: [name] for name in COLUMNS if name in self._found and name not in taken} | named
         self._read_columns = list({own for parts in self._own_names.values() for own in parts})
@@ -266,7 +267,8 @@ class Rows:
         if not holds:
             raise UsageError(
                 f"{self.source} {fault} (it has: {', '.join(self._found)}). "
-                "Rename the column, or map it in columns (--log_columns), as NAME=YOURS."
+                "Rename the column, or map it in columns (--log_columns), as NAME=YOURS.",
+                option="log_columns",
             )
 
     def refuse(self, number: int, fault: object) -> UsageError:
@@ -303,5 +305,8 @@ def parse_columns(pairs: Collection[str]) -> dict[str, str]:
     """`["click=was_clicked"]`, as a command line gives it, into `{"click": "was_clicked"}`."""
     for pair in pairs:
         if "=" not in pair:
-            raise UsageError(f'--log_columns has "{pair}". Write each as NAME=YOURS, such as click=was_clicked.')
+            raise UsageError(
+                f'--log_columns has "{pair}". Write each as NAME=YOURS, such as click=was_clicked.',
+                option="log_columns",
+            )
     return dict(pair.split("=", 1) for pair in pairs)

@@ -82,14 +82,16 @@ def logs_of(rows: Rows, catalogue: Catalogue | None = None, candidates: list[str
         row_number=found["number"],
         propensity=found["propensity"] if _all_or_none(rows, found, np.isnan(found["propensity"])) else None,
         source=rows.source,
+        columns=rows.columns,
         has_positions=has_positions,
         has_candidates="candidates" in rows or bool(has_unshown),
         has_lone_impressions=is_lone,
     ).keep(order)
 
 
-def as_logs(logs: Table | SlateLogs) -> SlateLogs:
-    return logs if isinstance(logs, SlateLogs) else read_logs(logs)
+def as_logs(logs: Table | SlateLogs, columns: Mapping[str, str]) -> SlateLogs:
+    """`columns` are those of a ranker's training. They apply as far as the table has them."""
+    return logs if isinstance(logs, SlateLogs) else logs_of(Rows(logs, columns, optional=columns))
 
 
 def _to_columns(rows: Rows, records: Iterator[Record]) -> Columns:
@@ -125,7 +127,8 @@ def _all_items(rows: Rows, catalogue: Catalogue | None) -> list[str]:
     for name in (name for name in ("candidates", "item_features", "item_text", "item_texts") if name in rows):
         raise UsageError(
             f'all_candidates makes every item a candidate, and {rows.source} has "{name}" for its own. Leave the '
-            "option out, or remove the column and describe the items in an items file."
+            "option out, or remove the column and describe the items in an items file.",
+            option="all_candidates",
         )
     listed = (row.get("slate", [row.get("item_id")]) for _, row in rows)
     ids = list(catalogue or sorted({name for names in listed for name in names if name is not None}))

@@ -30,6 +30,7 @@ class PaddedLogs(Steps):
     propensity: np.ndarray | None
     item_propensities: np.ndarray | None
     source: str
+    columns: dict[str, str]  # the source's own names
     has_positions: bool  # else the order within a slate means nothing
     has_candidates: bool  # else it is not known what else could have been shown
     has_lone_impressions: bool  # each row is one position of a slate whose others are not known
@@ -112,8 +113,18 @@ class SlateLogs(PaddedLogs):
         if "time" not in self.observation:
             raise UsageError(
                 f'{self.source} has no "time", which a ranker\'s history needs. Name its column in columns '
-                "(--log_columns), as time=YOURS."
+                "(--log_columns), as time=YOURS.",
+                option="log_columns",
             )
+
+    def without_repeats(self) -> Self:
+        """A slate is repeated if its time, items and clicks are, for the same user or else in the same session."""
+        users = self.observation.get("user_id", np.full(len(self), NO_USER))
+        owners = [int(session) if user == NO_USER else user for user, session in zip(users, self.session, strict=True)]
+        starts = np.flatnonzero(np.diff(self.impressions[0])) + 1
+        shown = (self.of_impressions("item_ids"), self.clicks.at(*self.impressions))
+        slates = zip(self._times, owners, *(map(tuple, np.split(each, starts)) for each in shown), strict=True)
+        return self.keep(np.sort(list({slate: row for row, slate in enumerate(slates)}.values())))
 
     def history(self) -> History:
         self.require_times()

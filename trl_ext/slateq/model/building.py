@@ -121,7 +121,8 @@ def build_ranker(
     if isinstance(backbone, str) and (Path(backbone) / VOCABULARY_FILE).is_file():
         raise UsageError(
             f'"{backbone}" holds a ranker, not a text model. To go on with its run, pass resume_from_checkpoint; '
-            "to train it on other data, pass Ranker.from_pretrained(folder) to SlateQTrainer."
+            "to train it on other data, pass Ranker.from_pretrained(folder) to SlateQTrainer.",
+            option="model_name_or_path",
         )
     observation, rewards = sample.observation, np.abs(sample.reward[sample.reward != 0])
     feature_sizes = {key: observation[key].shape[-1] for key in FEATURE_KEYS if key in observation}
@@ -174,7 +175,10 @@ def _ids_to_embed(sample: Sample, described: list[str], args: SlateQConfig) -> d
         ids.pop("item_texts", None)  # as an id, a text says no more than the item's own id
     unread = [key for key in (*USER_KEYS, *ITEM_KEYS) if key in sample.observation and key not in [*ids, *described]]
     if not set(ITEM_KEYS) & {*ids, *described}:
-        raise UsageError("The candidates are given as texts alone. Pass a text model as model (--model_name_or_path).")
+        raise UsageError(
+            "The candidates are given as texts alone. Pass a text model as model (--model_name_or_path).",
+            option="model_name_or_path",
+        )
     logger.info(
         "The ranker reads %s.%s",
         ", ".join([*described, *(f"{key} ({len(names)} ids)" for key, names in ids.items())]),
@@ -202,7 +206,10 @@ def _load_backbone(
     config.backbone = model.config.to_dict() | {"is_encoder_decoder": model.config.is_encoder_decoder}
     limit = min(max_positions(model.config) or tokenizer.model_max_length, tokenizer.model_max_length)
     if config.max_text_length > limit:
-        raise UsageError(f"max_text_length={config.max_text_length} is more than the text model's {limit}. Lower it.")
+        raise UsageError(
+            f"max_text_length={config.max_text_length} is more than the text model's {limit}. Lower it.",
+            option="max_text_length",
+        )
     return model if config.cross_encoder else encoder_of(model), tokenizer
 
 

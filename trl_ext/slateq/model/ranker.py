@@ -193,11 +193,12 @@ class Ranker(PreTrainedModel):
     def observe(self, logs: Any) -> None:
         """Bring the ranker up to date with newer logs, without training. Its weights stay as they are.
 
-        A request sees only the rows strictly before its own time. Rows that it has seen already count once. It forgets
+        A request sees only the rows strictly before its own time. A row that comes again counts once. It forgets
         those that no request from the first of `logs` on would read, so give logs in the order of their times.
 
         Args:
-            logs: Logs with a `time` column, as a path, a `datasets.Dataset` or the result of `read_logs`.
+            logs: Logs with a `time` column, as a path, a `datasets.Dataset` or the result of `read_logs`. Columns
+                may have the names that they had in training.
         """
         from trl_ext.slateq.logs.reading import as_logs  # a process that only ranks reads no tables
 
@@ -205,7 +206,7 @@ class Ranker(PreTrainedModel):
             raise UsageError(
                 'This ranker keeps no history, since its logs had no "time". Train it on logs with that column.'
             )
-        newer = as_logs(logs).history()
+        newer = as_logs(logs, self.config.log_columns).without_repeats().history()
         self.history.require_same_unit(newer.time.max())
         newer.refuse_stray_times(self.config.time_scales)
         self.history = self.history.needed_from(newer.time.min(), self.config.time_scales).merged(newer)

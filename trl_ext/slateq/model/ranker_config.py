@@ -27,6 +27,7 @@ class RankerConfig(PreTrainedConfig):
         self.text_inputs: list[str] = settings.pop("text_inputs", [])
         self.category_columns: dict[str, int] = settings.pop("category_columns", {})
         self.time_scales: list[float] = settings.pop("time_scales", [])  # of its history's windows, if it keeps one
+        self.log_columns: dict[str, str] = settings.pop("log_columns", {})  # the names in its training logs
 
         self.hidden_size: int = settings.pop("hidden_size", 64)
         self.head_layers: int = settings.pop("head_layers", 1)

@@ -62,9 +62,9 @@ class RerankConfig(TextOptions):
     def __post_init__(self) -> None:
         refuse_unsupported(self)
         if self.top_k == 1:
-            raise UsageError("top_k=1 makes all candidates the same, so there is nothing to choose. Raise it.")
-        if self.metric_for_best_model is None and (self.load_best_model_at_end or self.save_strategy == "best"):
-            self.metric_for_best_model: str | None = "reward"
+            raise UsageError(
+                "top_k=1 makes all candidates the same, so there is nothing to choose. Raise it.", option="top_k"
+            )
         self.activation_checkpointing = False
         super().__post_init__()
         check_constraints(self.generation_kwargs, "generation_kwargs")

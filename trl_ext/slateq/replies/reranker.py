@@ -71,7 +71,10 @@ def picking_evaluator(
     if tokenizer.get_vocab() != ranker.tokenizer.get_vocab():
         raise UsageError("The model and the ranker have different tokenizers. Leave the model out: the ranker has one.")
     if not args.eval_temperature:
-        raise UsageError("A ranker chooses among samples, and at an eval_temperature of 0 all are alike. Raise it.")
+        raise UsageError(
+            "A ranker chooses among samples, and at an eval_temperature of 0 all are alike. Raise it.",
+            option="eval_temperature",
+        )
     ranker.to(args.device)
     adapt(policy.to(args.device))
     encoder = build_prompt_encoder(args, policy, tokenizer)

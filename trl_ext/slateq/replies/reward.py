@@ -92,5 +92,8 @@ def weighted_rewards(
     """`weights` are for the user's rewards. Those that the trainer adds count once."""
     weights = [1.0] * len(given) if weights is None else weights
     if len(weights) != len(given):
-        raise UsageError(f"reward_weights has {len(weights)} entries for {len(given)} rewards. Give one each.")
+        raise UsageError(
+            f"reward_weights has {len(weights)} entries for {len(given)} rewards. Give one each.",
+            option="reward_weights",
+        )
     return RewardSet([*given, *built_in], [*weights, *[1.0] * len(built_in)], manager)

@@ -1,8 +1,7 @@
 """What the Configure tab asks of the server. Each answer is plain data for `static/editor.js`."""
 
 import re
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 from trl_ext.data.files import existing
@@ -121,28 +120,22 @@ def _missing_files(plan: Plan) -> Errors:
 def _findings(plan: Plan, errors: Errors, find_errors: Callable[[Plan], Errors]) -> dict[str, Any]:
     """The errors in the form's words, each beside the option that it carries.
 
-    One that carries none, as those of TRL, stands beside the options that it cites, or else the edit behind it.
+    One that carries none, as those of TRL and PEFT, stands beside the latest edit without which it goes away.
     """
-    texts, messages, faults = plan.draft.texts, [], dict[str, str]()
-    visible = [name for name in plan.recipe.fields if name not in plan.idle]
+    texts, fields, faults = plan.draft.texts, plan.recipe.fields, dict[str, str]()
+    latest = [name for name in reversed(texts) if name in plan.edited]
+    latest.sort(key=lambda name: fields[name].kind == "switch")  # without a switch, its options go too
 
     def is_behind(name: str, error: str) -> bool:
         without = Draft(plan.recipe, {other: text for other, text in texts.items() if other != name})
         return error not in find_errors(Plan(without, plan.reads_files))
 
-    def likely_causes(error: str) -> Iterable[str]:
-        words = set(re.findall(r"\w+", error))
-        named = [name for name in visible if name in words and ("_" in name or name in texts)]
-        latest = [name for name in reversed(texts) if name in plan.edited]
-        latest.sort(key=lambda name: plan.recipe.fields[name].kind == "switch")  # without it, its options go too
-        quoted = [name for name in latest if any(len(line) > 3 and line in error for line in texts[name].split("\n"))]
-        behind = islice((name for name in latest[:_MOST_TRIES] if is_behind(name, error)), 1)
-        return [name for name in named if name in texts] or named or quoted[:1] or behind
-
     for error, option in errors.items():
-        messages.append(worded_for_form(error))
-        faults = dict.fromkeys([option] if option in visible else likely_causes(error), messages[-1]) | faults
-    return {"errors": messages, "faults": faults}
+        if option not in fields or option in plan.idle:
+            option = next((name for name in latest[:_MOST_TRIES] if is_behind(name, error)), None)
+        if option:
+            faults.setdefault(option, worded_for_form(error))
+    return {"errors": [*map(worded_for_form, errors)], "faults": faults}
 
 
 def load_preset(current: Draft, name: str) -> tuple[Draft, list[str]]:

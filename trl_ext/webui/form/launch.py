@@ -32,7 +32,8 @@ class Launch:
         check_options(self)
         if self.accelerate_config == _SINGLE and self.num_processes > 1:
             raise UsageError(
-                f'accelerate_config="{_SINGLE}" is one process. Choose {_SEVERAL}, or lower num_processes.'
+                f'accelerate_config="{_SINGLE}" is one process. Choose {_SEVERAL}, or lower num_processes.',
+                option="num_processes",
             )
 
     @property

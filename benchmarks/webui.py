@@ -27,7 +27,7 @@ TIME_AN_EDIT = """async (value) => {
 }"""
 
 _LATER_STAGES = {
-    "the options are checked, and Start and the exports work": ".export pre:has-text('num_generations: 2')",
+    "the options are checked, and the exports work": ".export pre:has-text('num_generations: 2')",
     "the trainer has accepted them": ".messages .good",
 }
 
@@ -48,6 +48,8 @@ def measure(page: Page, edits: int) -> tuple[dict[str, float], list[float]]:
             page.goto(link[0], wait_until="commit")
             page.fill("#option-num_generations", "2")
             stages["the form has taken an edit"] = time.perf_counter() - start
+            page.click("[data-do=start]", trial=True)
+            stages["Start takes a click"] = time.perf_counter() - start
             for stage, selector in _LATER_STAGES.items():
                 page.wait_for_selector(selector)
                 stages[stage] = time.perf_counter() - start

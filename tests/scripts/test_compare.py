@@ -8,6 +8,8 @@ from scipy import stats
 from tests import tiny
 from tests.scripts.recipes import QUICK, call, inputs, report
 from trl_ext.errors import UsageError
+from trl_ext.webui.form.comparing import comparisons
+from trl_ext.webui.monitor.run import Run
 
 COMPARE, EVALUATE = (f"trl_ext/commands/{name}.py" for name in ("compare", "evaluate"))
 pytestmark = pytest.mark.slow
@@ -43,6 +45,21 @@ def test_two_models_get_paired_intervals_a_verdict_and_outputs(folder, tmp_path,
     )
     gain = report(tmp_path / "up")["gain"]["rouge1"]
     assert (gain["low"], gain["high"]) == pytest.approx(stats.ttest_rel(second, first).confidence_interval())
+
+
+def test_the_web_ui_finds_the_same_from_stored_outputs(folder, tmp_path):
+    flags = ["--model_name_or_path", folder / "bart", "--train_file", folder / "rows.jsonl", *QUICK]
+    flags += ["--learning_rate", 0.02, "--keep_model", "last"]
+    runs = [tmp_path / name for name in ("a", "b", "other_rows")]
+    for run, steps in zip(runs, (1, 12, 2), strict=True):
+        held_out = ["--eval_file", folder / "new.jsonl"] * (run.name != "other_rows")
+        call("recipes/summarize_sft.py", *flags, *held_out, "--max_steps", steps, "--output_dir", run)
+    call(COMPARE, *runs[:2], "--eval_file", folder / "new.jsonl", "--output_dir", tmp_path / "out")
+    paired, unpaired = comparisons(Run(runs[1]), [Run(runs[0]), Run(runs[2])])
+    found, expected = paired["report"].to_dict(), report(tmp_path / "out")
+    assert found["gain"]["rouge1"]["gain"] and paired["rows"] == 12
+    assert all(found[part] == expected[part] for part in ("verdict", "reasons", "gain"))
+    assert "report" not in unpaired and unpaired["command"].startswith("trl-ext compare ")
 
 
 def test_rewards_decide_if_named_and_rows_that_were_trained_on_are_said(folder, tmp_path):

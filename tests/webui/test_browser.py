@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
@@ -13,6 +14,8 @@ from playwright.sync_api import expect
 
 from tests import tiny
 from tests.processes import ENVIRONMENT
+from tests.reward_training.test_checker import nli
+from tests.scripts import recipes
 from tests.webui.pages import (
     HOSTILE,
     NAME,
@@ -34,7 +37,10 @@ from tests.webui.serving import PATIENCE, chromium, served, served_here
 from trl_ext.commands import check
 from trl_ext.data.stored import write_json
 from trl_ext.runs.checkpoints import find_flaw, list_checkpoints
-from trl_ext.webui.form import checking
+from trl_ext.scripts.run_files import read_lines
+from trl_ext.webui.form import checking, starting
+from trl_ext.webui.markup import format_number
+from trl_ext.webui.monitor.processes import spawn
 
 pytestmark = pytest.mark.slow
 
@@ -85,13 +91,11 @@ def test_from_an_uploaded_file_to_a_verdict(browser, tmp_path, library):
         shows(seen(page, "#status .outcome"), run.report["reasons"][0])
         expect(seen(page, "#status .outcome")).to_be_in_viewport()
         expect(seen(page, "#curves [data-metric=eval_reward] circle")).to_have_count(2)
-        shows(
-            seen(page, "#samples article").first, re.compile(r"Before, step 0.*After, step 4 \((not )?kept", re.DOTALL)
-        )
+        shows(seen(page, "#samples article").first, re.compile(r"Start \(.*(Result|Last) \(step 4", re.DOTALL))
         expect(seen(page, "#samples article mark", has_text=HOSTILE[:-1]).first).to_be_visible()
         colours = "marks => marks.map(mark => getComputedStyle(mark).backgroundColor)"
         assert len(set(seen(page, "#samples article mark").evaluate_all(colours))) > 1
-        shows(seen(page, "#comparison"), re.compile(r"start.*step 4", re.DOTALL))
+        shows(seen(page, "#comparison"), re.compile(r"Start.*step 4", re.DOTALL))
         assert run.report["config"]["run_name"] == NAME and site.token not in page.url
 
 
@@ -105,12 +109,60 @@ def test_the_form_takes_input_before_the_trainers_are_imported(browser, tmp_path
         expect(seen(page, "[data-panel=Ranker]")).to_be_visible()
         page.fill("#option-num_candidates", "1")
         reads(seen(page, ".messages"), "Loading the checks.")
-        expect(seen(page, "[data-do=start]")).to_be_disabled()
         is_imported.set()
         shows(fault_of(page, "num_candidates"), "cannot be filled from 1 candidate")
         page.keyboard.type("2")  # where the cursor was
         reads(seen(page, ".messages"), VALID)
         assert "num_candidates: 12" in exported(page, "yaml")
+
+
+def test_start_can_be_pressed_before_the_trainers_are_imported(browser, tmp_path, library, monkeypatch):
+    def sleep_instead(run, _, *rest):
+        spawn(run, [sys.executable, "-S", "-c", "import time; time.sleep(600)", str(run.folder)], *rest)
+
+    is_imported = threading.Event()
+    monkeypatch.setattr(starting, "spawn", sleep_instead)
+    with (
+        served_here(
+            tmp_path / "runs", wrap=lambda answer: lambda asked: is_imported.wait(PATIENCE) and answer(asked)
+        ) as site,
+        visit(browser, site) as page,
+    ):
+        page.fill("#option-num_generations", "2")
+        page.click("[data-do=start]")
+        reads(seen(page, ".messages"), "The run starts once the checks are loaded.")
+        expect(seen(page, "[data-do=start]")).to_be_disabled()
+        is_imported.set()
+        reads(seen(page, "#status .state"), "starting")
+        assert "num_generations: 2" in library.get("summarize-1").config_file.read_text()
+
+
+def test_finished_runs_show_their_stages_their_unsupported_sentences_and_a_paired_comparison(browser, site, tmp_path):
+    texts, folders = tiny_inputs(tmp_path), [tmp_path / "runs" / name for name in "ab"]
+    data = ["--train_file", texts["train_file"], "--eval_file", texts["train_file"], "--max_eval_samples", 12]
+    checker = nli(tmp_path)
+    flags = [*data, "--model_name_or_path", texts["model_name_or_path"], "--max_completion_length", 6, *recipes.QUICK]
+    flags += ["--faithfulness_model", checker, "--keep_model", "last", "--eval_temperature", 1, "--learning_rate", 0.05]
+    for seed, folder in enumerate(folders):
+        recipes.call("recipes/summarize_ppo.py", *flags, "--seed", seed, "--output_dir", folder)
+    kept = recipes.report(folders[1])
+    records = read_lines(folders[1] / "predictions" / f"eval-step-{kept['steps']}.jsonl", 1)
+    with visit(browser, site, "#run=b") as page:
+        reads(seen(page, ".stages h2"), [re.compile(name) for name in ("Start", "Result")])
+        expect(seen(page, ".stages")).to_be_in_viewport()
+        shows(seen(page, ".stages .kept"), format_number(kept["after"]["rouge1"]))
+        row, span = next((row, each["unsupported"][0]) for row, each in enumerate(records) if each["unsupported"])
+        result = seen(page, "#samples article").nth(row).locator(".sides > div").last
+        reads(result.locator(".text .unsupported").filter(visible=True).first, span["text"])
+        reads(result.locator("blockquote").filter(visible=True).first, f"The passage that was read: {span['passage']}")
+        assert span["passage"] == records[row]["prompt"]
+
+        page.get_by_text("Compare with").click()
+        page.get_by_role("checkbox", name="a", exact=True).check()
+        shows(seen(page, "#paired"), "b (B) against a (A)")
+        shows(seen(page, "#paired"), "on the 12 validation rows")
+        gain = kept["after"]["rouge1"] - recipes.report(folders[0])["after"]["rouge1"]
+        shows(seen(page, "#paired tr", has_text="rouge1"), f"{gain:+.3f} (")
 
 
 def test_the_columns_of_uploaded_logs_are_named_above_their_rows(browser, site, tmp_path):
@@ -429,7 +481,7 @@ def test_a_real_run_is_stopped_and_its_command_trains_alike(browser, tmp_path, l
         fill(page, **texts)
         command = exported(page, "bash")
         page.click("[data-do=start]")
-        shows(seen(page, "#comparison"), re.compile(r"step 0\s+step [1-9]"))
+        shows(seen(page, "#comparison"), re.compile(r"step 0\)\s+Latest \(step [1-9]"))
         shows(seen(page, "#log"), "/100000")
         page.get_by_role("button", name="Stop and save").dblclick()
         reads(seen(page, "#status .state"), "stopped")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -48,7 +49,7 @@ def test_curves_share_their_axes_and_pass_over_a_half_written_line(tmp_path):
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1), st.sampled_from([1, 400]))
 def test_any_curve_fits_its_chart(values, repeats):
-    run = Run.__new__(Run)
+    run = Run(Path("absent"))
     run.logs = [{"step": step, "metrics": {"loss": value}} for step, value in enumerate(values * repeats)]
     (chart,) = charts([run], ["loss", "not logged"])
     points = chart.lines[0][1]
@@ -63,8 +64,10 @@ def test_samples_are_paired_ordered_and_coloured_on_one_scale(tmp_path):
         10: [sample(7, -1), sample(3, 1)],
     }.items():
         write_lines(tmp_path / "predictions" / f"eval-step-{step}.jsonl", rows)
+    logged(tmp_path, [0] * 11, "eval_reward")
     page = before_and_after(Run(tmp_path), "validation", "most improved", page=99)
-    assert (page["steps"], page["page"], [row[0]["row"] for row in page["rows"]]) == ([0, 10], 1, [3, 7])
+    assert page["titles"] == ["Start (step 0)", "Latest (step 10)"]
+    assert (page["page"], [row[0]["row"] for row in page["rows"]]) == (1, [3, 7])
     assert [side["instructors"]["mine"][0]["strength"] for side in page["rows"][1]] == [50, 100]
     assert '<mark class="loses" style="--strength: 100">&lt;b&gt;-1&lt;/b&gt;' in render("samples", **page)
     assert before_and_after(Run(tmp_path), "training", "most improved", 1)["source"] == "validation"  # all that it has
@@ -81,10 +84,10 @@ def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_
     runs = Library(tmp_path).all()
     assert {row["name"]: (row["state"], row.get("values")) for row in overview(list(runs.values()))} == {
         **{
-            "a": ("finished", {"start, step 0": 0, "kept, step 5": 0.1}),
-            "b": ("finished", {"start, step 0": 0, "kept, step 5": 0.2}),
+            "a": ("finished", {"Start (step 0)": 0, "Result (step 5)": 0.1}),
+            "b": ("finished", {"Start (step 0)": 0, "Result (step 5)": 0.2}),
         },
-        **{"later": ("unreadable", None), "by hand": ("unfinished", {"step 0": 1, "step 1": 3})},
+        **{"later": ("unreadable", None), "by hand": ("unfinished", {"Start (step 0)": 1, "Latest (step 1)": 3})},
     }
     table = comparison([runs["a"], runs["b"]])
     assert (table["options"], table["metrics"]) == ({"learning_rate": ["0.1", "0.2"]}, {"reward": [0, 0.1, 0, 0.2]})
@@ -92,21 +95,42 @@ def test_runs_are_compared_by_what_differs_and_a_damaged_one_hides_no_other(tmp_
         Library(tmp_path / "no run").get("../a")
 
 
+LAST = {"Last (step 9, not kept)": -1}
+
+
 @pytest.mark.parametrize(
-    ("kept", "values", "steps"),
+    ("kept", "supervised", "values", "outputs"),
     [
-        (0, {"start, kept": 1, "last, step 9": -1}, [0, 9]),
-        (4, {"start, step 0": 1, "kept, step 4": 2, "last, step 9": -1}, [0, 4]),
+        (0, None, {"Start (kept as the result)": 2} | LAST, ["0", "9"]),
+        (4, None, {"Start (step 0)": 1, "Result (step 4)": 2} | LAST, ["0", "4"]),
+        (0, 2, {"Start (untrained)": 1, "Supervised stage (kept as the result)": 2} | LAST, ["untrained", "0", "9"]),
+        (
+            4,
+            3,
+            {"Start (untrained)": 1, "Supervised stage (step 0)": 3, "Result (step 4)": 2} | LAST,
+            ["untrained", "0", "4"],
+        ),
     ],
 )
-def test_each_figure_names_its_step_and_the_start_never_stands_against_itself(tmp_path, kept, values, steps):
-    report = {"before": {"reward": 1}, "after": {"reward": 2 if kept else 1}, "last": {"after": {"reward": -1}}}
-    write_json(tmp_path / "report.json", report | {"steps": 9, "best_step": kept}, 1)
-    for step in (0, 4, 9):
-        write_lines(tmp_path / "predictions" / f"eval-step-{step}.jsonl", [{"row": 0, "scores": {}}])
+def test_each_stage_is_named_and_none_stands_against_itself(tmp_path, kept, supervised, values, outputs):
+    report = {"before": {"reward": 1}, "after": {"reward": 2}, "last": {"after": {"reward": -1}}, "steps": 9}
+    report |= {"best_step": kept, "supervised": supervised and {"reward": supervised}}
+    write_json(tmp_path / "report.json", report, 1)
+    for folder, step, text in (("supervised", 0, "untrained"), *(("", step, str(step)) for step in (0, 4, 9))):
+        write_lines(tmp_path / folder / "predictions" / f"eval-step-{step}.jsonl", [{"prediction": text}])
     assert overview([Run(tmp_path)])[0]["values"] == values
     assert all(label in render("comparison", **comparison([Run(tmp_path)])) for label in values)
-    assert before_and_after(Run(tmp_path), "validation", "most improved", 1)["steps"] == steps
+    (row,) = before_and_after(Run(tmp_path), "validation", "most improved", 1)["rows"]
+    assert [side["text"] for side in row] == outputs
+
+
+def test_a_run_in_its_supervised_stage_shows_that_stage(tmp_path):
+    logged(tmp_path / "a" / "supervised", [0.1, 0.3], "eval_rouge1")
+    checkpoint_in(tmp_path / "a" / "supervised")
+    run = Library(tmp_path).get("a")
+    assert "Supervised stage, step 1" in render("status", run=run) and run.checkpoint == "supervised/checkpoint-1"
+    assert overview([run])[0]["values"] == {"Start (untrained)": 0.1, "Supervised stage (its step 1)": 0.3}
+    assert [chart.metric for chart in charts([run], [])] == ["supervised/eval_rouge1"]
 
 
 def test_a_log_reads_as_on_a_terminal():

@@ -53,7 +53,7 @@ def main() -> None:
     for label, evaluation in zip("AB", (first, second), strict=True):
         examined.append(evaluation.examine(f"-{label}"))
         gc.collect()  # one model at a time
-    report, *tests = (_report(examined[0][split], examined[1][split], names, split) for split in examined[0])
+    report, *tests = (compared(examined[0][split], examined[1][split], names, split) for split in examined[0])
     report.add_test(next(iter(tests), None))
     report.reasons += dict.fromkeys(first.notes + second.notes)
     if first.args.process_index == 0:
@@ -66,7 +66,7 @@ def main() -> None:
     first.args.distributed_state.destroy_process_group()
 
 
-def _report(first: Examination, second: Examination, names: list[str], split: str) -> Report:
+def compared(first: Examination, second: Examination, names: list[str], split: str) -> Report:
     comparison = Comparison(first, second, places=("for A", "for B"))
     columns: dict[str, Mapping[str, Any]] = {
         "A": first.metrics,

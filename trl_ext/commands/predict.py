@@ -29,9 +29,8 @@ from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
 from trl_ext.generation.episodes import Row
 from trl_ext.options.fields import check_options, option
-from trl_ext.rewards import EntailmentInstructor, split_sentences
+from trl_ext.rewards import EntailmentInstructor
 from trl_ext.rewards.passages import document_text
-from trl_ext.rewards.sentences import split_words
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
@@ -171,21 +170,8 @@ def _predict(options: PredictOptions, model: ModelOptions, args: WarmStartConfig
         row = row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
         if checker:
             document = document_text(table[number][given.column])
-            row[_UNSUPPORTED] = _unsupported(checker, document, row[_PREDICTION], options.min_support)
+            row[_UNSUPPORTED] = checker.unsupported(document, row[_PREDICTION], options.min_support)
         yield row
-
-
-def _unsupported(checker: EntailmentInstructor, document: str, text: str, min_support: float) -> list[Row]:
-    """Spans in the form that `trl-ext reward` reads, so that they can be corrected and trained on."""
-    spans, start = list[Row](), 0
-    for piece in split_sentences(text):
-        if split_words(piece):
-            sentence = piece.strip()
-            at = text.index(sentence, start)
-            spans.append({"start": at, "end": at + len(sentence), "text": sentence})
-        start += len(piece)
-    scores = checker.probabilities([document] * len(spans), [span["text"] for span in spans]) if spans else []
-    return [span | {"support": score} for span, score in zip(spans, scores, strict=True) if score < min_support]
 
 
 def _as_line(row: Row, is_marked: bool) -> str:

@@ -72,6 +72,7 @@ class Examiner:
             faithfulness_model = EntailmentInstructor(faithfulness_model, document_column=document_column)
         if faithfulness_model:
             named["faithfulness"] = faithfulness_model
+        self.checker = faithfulness_model or None
         self._has_documents = bool(document_column or faithfulness_model)
         self._metrics = [ManagedReward(function, name, Manager()) for name, function in named.items()]
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +21,7 @@ from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.junk import kept_shares
 from trl_ext.rewards.passages import Passages, document_text, passage_picker, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
-from trl_ext.rewards.sentences import find_payable, split_words
+from trl_ext.rewards.sentences import find_payable, split_sentences, split_words
 from trl_ext.rewards.text_formats import as_literal, read_mark
 from trl_ext.rewards.texts import get_documents, get_sources
 
@@ -38,6 +39,8 @@ class ModelInstructor(Instructor):
 
     averages = True
     document_column: str | None = None
+    _latest: Mapping[tuple[str, str], float] = {}
+    """By document and sentence, the probabilities of the last batch."""
 
     @abstractmethod
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
@@ -54,7 +57,7 @@ class ModelInstructor(Instructor):
         ]
         distinct = list(dict.fromkeys(question for row in questions for question in row if question))
         found = self.probabilities([each[0] for each in distinct], [each[1] for each in distinct]) if distinct else []
-        answers = dict(zip(distinct, found, strict=True))
+        self._latest = answers = dict(zip(distinct, found, strict=True))
         rows = ([answers[question] if question else 0.0 for question in row] for row in questions)
         return list(map(shares_of_mean, sentences, rows, get_sources(prompts, columns, None, None, self)))
 
@@ -168,6 +171,33 @@ class EntailmentInstructor(ModelInstructor):
             best[index] = max(best[index], probability)
         # NLI models call many true paraphrases neutral, with more certainty than they have a right to.
         return [math.sqrt(each) * math.exp(-_NOVELTY_COST * new) for each, new in zip(best, novelties, strict=True)]
+
+    def unsupported(self, document: str, text: str, min_support: float = 0.5) -> list[dict[str, Any]]:
+        """Find the sentences of a text that its document does not support.
+
+        Args:
+            document: What the text should be true to.
+            text: A summary or an answer.
+            min_support: A sentence that scores less is returned.
+
+        Returns:
+            For each such sentence, its "start" and "end" in `text`, as `trl-ext reward` reads spans; its "text"; its
+            "support"; and the "passage" of the document that was read beside it.
+        """
+        spans, start = list[dict[str, Any]](), 0
+        for piece in split_sentences(text):
+            if split_words(sentence := piece.strip()):
+                at = text.index(sentence, start)
+                spans.append({"start": at, "end": at + len(sentence), "text": sentence})
+            start += len(piece)
+        support = {span["text"]: self._latest.get((document, span["text"])) for span in spans}
+        if unread := [sentence for sentence, known in support.items() if known is None]:
+            support.update(zip(unread, self.probabilities([document] * len(unread), unread), strict=True))
+        return [
+            span | {"support": score, "passage": self._passage(document_text(document), span["text"])}
+            for span in spans
+            if (score := support[span["text"]] or 0.0) < min_support
+        ]
 
     def _premises(self, document: str, sentence: str) -> list[str]:
         words, premises = set(split_words(sentence)), [self._passage(document, sentence).strip()]

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 
 from trl_ext.data.documents import Documents, documents_of, numbered
 from trl_ext.data.files import fingerprint, with_row_numbers
-from trl_ext.data.prompts import whole_text
+from trl_ext.data.prompts import prompt_text, whole_text
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.evaluation.statistics import Examination, pass_at_names
@@ -28,6 +28,8 @@ from trl_ext.generation.rollout import Rollout
 from trl_ext.options.text import TextOptions
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.junk import looping_words
+from trl_ext.rewards.reference_free import EntailmentInstructor
+from trl_ext.rewards.texts import get_documents
 from trl_ext.training.summarizing import as_prompts
 
 EvalData: TypeAlias = Dataset | dict[str, Dataset] | None
@@ -162,6 +164,11 @@ class Evaluator:
             if taken:
                 raise UsageError(f'Evaluation reports "{taken.pop()}" itself. Rename that metric of the environment.')
             scores |= episode.metrics
+        readers = (self.examiner.checker, *(each.function for each in paid))
+        if checker := next((each for each in readers if isinstance(each, EntailmentInstructor)), None):
+            documents = get_documents(inputs.prompts, inputs.columns, checker.document_column, checker)
+            for record, document in zip(records, documents, strict=True):
+                record["unsupported"] = checker.unsupported(prompt_text(document), record["prediction"])
         return records
 
     def write_predictions(self, records: list[dict[str, Any]], name: str, owns_folder: bool) -> None:

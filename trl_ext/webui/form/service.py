@@ -6,6 +6,7 @@ from typing import Any
 from trl_ext.errors import UsageError, in_a_command, worded_for_form
 from trl_ext.webui.form import editor, probes
 from trl_ext.webui.form.checking import run_check
+from trl_ext.webui.form.comparing import comparisons
 from trl_ext.webui.form.config_files import read_config
 from trl_ext.webui.form.plan import Draft, Plan
 from trl_ext.webui.form.recipes import all_recipes
@@ -59,6 +60,9 @@ class Service:
         library = Library(self._runs_dir)
         if question.get("action") == "resume":
             return {"run": resume_run(library.get(question["run"]), library).name}
+        if question.get("action") == "compare":
+            others = [run for name, run in library.all().items() if name in question["others"]]
+            return {"html": render("paired", pairs=comparisons(library.get(question["run"]), others))}
         plan = Plan(_draft(question), reads_files=True)
         match question.get("action"):
             case "start":

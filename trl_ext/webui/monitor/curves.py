@@ -15,7 +15,9 @@ _USUAL = (
     *("env/success_rate", "eval_success_rate", "episode_return", "eval_mean_return", "eval_ndcg", "reward"),
     *("eval_reward", "eval_rouge1", "kl", "entropy", "turns", "completions/mean_length", "eval_log_likelihood"),
     *("td_error", "choice_loss", "q_values", "value_loss", "eval_auc", "eval_accuracy", "loss"),
+    *("supervised/loss", "supervised/eval_rouge1"),
 )
+_STAGE = "supervised/"
 _USUAL_COUNT = 6
 _MOST_POINTS = 300
 
@@ -49,7 +51,8 @@ class _Axis:
 
 
 def metric_names(runs: Sequence[Run]) -> list[str]:
-    return sorted({name for run in runs for line in run.logs for name in line["metrics"]})
+    own = {name for run in runs for line in run.logs for name in line["metrics"]}
+    return sorted(own | {_STAGE + name for run in runs for line in run.supervised.logs for name in line["metrics"]})
 
 
 def charts(runs: Sequence[Run], metrics: Sequence[str]) -> list[Chart]:
@@ -65,9 +68,8 @@ def charts(runs: Sequence[Run], metrics: Sequence[str]) -> list[Chart]:
 
 
 def _chart(metric: str, runs: Sequence[Run]) -> Chart:
-    series = [
-        [(line["step"], line["metrics"][metric]) for line in run.logs if metric in line["metrics"]] for run in runs
-    ]
+    name, runs = metric.removeprefix(_STAGE), [run.supervised if metric.startswith(_STAGE) else run for run in runs]
+    series = [[(line["step"], line["metrics"][name]) for line in run.logs if name in line["metrics"]] for run in runs]
     lines = {place: _thinned(points) for place, points in enumerate(series) if points}
     values = [value for points in lines.values() for _, value in points]
     low, high = min(values), max(values)

@@ -9,7 +9,7 @@ from trl_ext.webui.markup import notice, or_notice, render
 from trl_ext.webui.monitor.curves import charts, metric_names
 from trl_ext.webui.monitor.library import Library
 from trl_ext.webui.monitor.samples import ORDERS, SOURCES, before_and_after
-from trl_ext.webui.monitor.tables import comparison, overview
+from trl_ext.webui.monitor.tables import comparison, headlines, overview
 
 
 def panes(library: Library, address: str) -> dict[str, str]:
@@ -31,7 +31,8 @@ def panes(library: Library, address: str) -> dict[str, str]:
         page = next((int(each) for each in view.get("page", []) if each.isdecimal()), 1)
         values |= {
             "status": lambda: {"run": run},
-            "menus": lambda: {"names": names, "known": list(runs), "metrics": metric_names(shown), "wanted": wanted},
+            "stages": lambda: headlines(run),
+            "menus": lambda: {"metrics": metric_names(shown), "wanted": wanted},
             "curves": lambda: {"charts": charts(shown, wanted), "runs": shown},
             "samples": lambda: before_and_after(run, choice("source", SOURCES), choice("order", ORDERS), page),
             "comparison": lambda: comparison(shown),

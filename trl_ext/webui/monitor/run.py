@@ -42,7 +42,17 @@ class Run:
     @cached_property
     def began(self) -> int | None:
         """A time to sort by. None if the folder holds no run."""
-        return next(filter(None, map(changed_at, (self.record_file, self.report_file, self.metrics_file))), None)
+        files = (self.record_file, self.report_file, self.metrics_file, self.supervised.metrics_file)
+        return next(filter(None, map(changed_at, files)), None)
+
+    @cached_property
+    def supervised(self) -> "Run":
+        """The stage before PPO, which is a run of its own. Its folder may not exist."""
+        return Run(self.folder / "supervised")
+
+    @property
+    def is_in_supervised_stage(self) -> bool:
+        return not (self.report or self.logs) and self.supervised.metrics_file.exists()
 
     @cached_property
     def record(self) -> dict[str, Any]:
@@ -98,7 +108,8 @@ class Run:
             return Progress(steps, steps)
         if told := stored(self.progress_file, read_json, run_files.PROGRESS_VERSION):
             return Progress(told["step"], told["max_steps"], told["seconds_left"])
-        return Progress(self.logs[-1]["step"] if self.logs else 0)
+        logs = self.logs or self.supervised.logs
+        return Progress(logs[-1]["step"] if logs else 0)
 
     @cached_property
     def checkpoint(self) -> str | None:
@@ -109,7 +120,8 @@ class Run:
         for step in sorted(filter(str.isdecimal, numbered), key=int, reverse=True):
             if (stored(numbered[step], read_json, _MANIFEST_VERSION) or {}).get("files"):
                 return numbered[step].parent.name
-        return None
+        of_the_stage = self.supervised.checkpoint if self.supervised.folder.is_dir() else None
+        return of_the_stage and f"{self.supervised.folder.name}/{of_the_stage}"
 
     @property
     def log(self) -> str:

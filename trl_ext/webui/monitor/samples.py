@@ -1,14 +1,13 @@
 """A run's saved samples, with each sentence's score as a strength of colour."""
 
 import math
-import re
 from collections.abc import Sequence
-from itertools import zip_longest
-from pathlib import Path
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from trl_ext.scripts.run_files import read_lines
 from trl_ext.webui.monitor.run import Run, stored
+from trl_ext.webui.monitor.stages import stages_of
 
 Record = dict[str, Any]
 
@@ -21,23 +20,23 @@ _TRAINING_SAMPLES, _SAMPLES_VERSION = "sentence_scores.jsonl", 1
 
 
 def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, Any]:
-    """A page of the earliest samples beside the latest. Those of an evaluation are of the same rows."""
-    has = {name: bool(_evaluations(run, split)) for name, split in _SPLITS.items()}
-    sources = [name for name in SOURCES if has.get(name, (run.folder / _TRAINING_SAMPLES).exists())]
+    """A page of the outputs of each stage, on the same rows; or of the earliest training samples beside the latest."""
+    by_source = {name: _by_stage(run, split) for name, split in _SPLITS.items()}
+    sources = [name for name in SOURCES if by_source.get(name, (run.folder / _TRAINING_SAMPLES).exists())]
     source = source if source in sources or not sources else sources[0]
     is_paired = source in _SPLITS
-    sides = _evaluated(run, _SPLITS[source]) if is_paired else _sampled(run)
+    sides = by_source[source] if is_paired else _sampled(run)
     rows = list(zip_longest(*sides.values()))
-    if is_paired and len(sides) == 2:
-        rows.sort(key=lambda pair: _SIGNS[order] * (_worth(pair[1]) - _worth(pair[0])))
+    if is_paired:
+        rows.sort(key=lambda row: _SIGNS[order] * _change(row[0], row[-1]))
     pages = max(math.ceil(len(rows) / _PAGE_SIZE), 1)
     page = min(max(page, 1), pages)
     rows = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
     samples = iter(painted([record for row in rows for record in row if record]))
     return {
         "rows": [[next(samples) if record else None for record in row] for row in rows],
-        "steps": list(sides),
-        "kept_step": run.kept_step,
+        "titles": list(sides),
+        "is_checked": any("unsupported" in record for row in rows for record in row if record),
         "is_scored": any(record.get("sentences") for row in rows for record in row if record),
         **{"page": page, "pages": pages, "is_paired": is_paired},
         **{"source": source, "sources": sources, "order": order, "orders": ORDERS},
@@ -61,7 +60,11 @@ def _painted(record: Record, largest: dict[str, float]) -> Record:
     for sentence, turn in zip(instructors.get("environment", []), record.get("turns", []), strict=False):
         sentence["observation"] = turn["observation"]
     text = record.get("prediction", record.get("completion", ""))
-    return record | {"text": text, "instructors": instructors, "total": _total(record)}
+    spans = record.get("unsupported", [])
+    cuts = [0, *(span[end] for span in spans for end in ("start", "end")), len(text)]
+    pieces = [text[start:end] for start, end in pairwise(cuts)]
+    shown = {"text": text, "pieces": pieces, "unsupported": spans, "instructors": instructors}
+    return record | shown | {"total": _total(record)}
 
 
 def _total(record: Record) -> tuple[str, float] | None:
@@ -69,26 +72,26 @@ def _total(record: Record) -> tuple[str, float] | None:
     return next(((name, scores[name]) for name in ("reward", "rouge1") if scores.get(name) is not None), None)
 
 
-def _worth(record: Record | None) -> float:
-    return total[1] if record and (total := _total(record)) else 0.0
+def _change(first: Record | None, last: Record | None) -> float:
+    """In the reward; or in ROUGE-1, since the supervised stage pays none."""
+    before, after = ((record or {}).get("scores", {}) for record in (first, last))
+    known = (name for name in ("reward", "rouge1") if None not in (before.get(name), after.get(name)))
+    return next((after[name] - before[name] for name in known), 0.0)
 
 
-def _evaluations(run: Run, split: str) -> dict[int, Path]:
-    names = (re.fullmatch(rf"{split}-step-(\d+)\.jsonl", path.name) for path in run.folder.glob("predictions/*"))
-    return {int(name[1]): run.folder / "predictions" / name[0] for name in names if name}
+def evaluated(run: Run, split: str, step: int) -> list[Record]:
+    return stored(run.folder / "predictions" / f"{split}-step-{step}.jsonl", read_lines, _SAMPLES_VERSION) or []
 
 
-def _evaluated(run: Run, split: str) -> dict[int, list[Record]]:
-    files = _evaluations(run, split)
-    steps = [step for step in files if step <= (run.kept_step or step)]  # up to the model that the verdict is about
-    return {step: stored(files[step], read_lines, _SAMPLES_VERSION) or [] for step in _ends(steps)}
+def _by_stage(run: Run, split: str) -> dict[str, list[Record]]:
+    """Up to the model that the verdict is about."""
+    stages = stages_of(run)
+    shown = stages[:-1] if run.kept_step and run.report.get("last") else stages
+    return {stage.label: records for stage in shown if (records := evaluated(stage.source, split, stage.step))}
 
 
-def _sampled(run: Run) -> dict[int, list[Record]]:
+def _sampled(run: Run) -> dict[str, list[Record]]:
     records = stored(run.folder / _TRAINING_SAMPLES, read_lines, _SAMPLES_VERSION) or []
-    steps = _ends([record["step"] for record in records])
-    return {step: [record for record in records if record["step"] == step] for step in steps}
-
-
-def _ends(steps: list[int]) -> list[int]:
-    return sorted({min(steps), max(steps)}) if steps else []
+    steps = [record["step"] for record in records]
+    ends = sorted({min(steps), max(steps)}) if steps else []
+    return {f"Step {step}": [record for record in records if record["step"] == step] for step in ends}

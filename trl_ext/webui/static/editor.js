@@ -29,6 +29,7 @@ let review = null;
 let rehearsal = null;
 /** The recipe whose fields have come from the trainers themselves. */
 let opened = null;
+let isStarting = false;
 
 /** Make in `edits` the changes that lead from `before` to `after`, except in fields that have been edited since. */
 function carryOver(edits, before = {}, after = {}) {
@@ -237,11 +238,11 @@ function showPanels() {
 }
 
 function showMessages(errors) {
-  const [text, tone] = isRehearsed() ? ["The config is valid.", "good"] : [opened ? "Checking." : "Loading the checks.", "busy"];
+  const [text, tone] = isRehearsed() ? ["The config is valid.", "good"] : [opened ? "Checking." : isStarting ? "The run starts once the checks are loaded." : "Loading the checks.", "busy"];
   const messages = errors.map((error) => make("p", error, "notice error"));
   one(".messages").replaceChildren(...(errors.length ? messages : [make("p", text, `notice ${tone}`)]));
   one(".unchecked").textContent = isRehearsed() && !errors.length ? rehearsal.unchecked : "";
-  for (const start of all("[data-do=start]")) start.disabled = errors.length > 0 || !opened;
+  for (const start of all("[data-do=start]")) start.disabled = errors.length > 0 || isStarting;
 }
 
 function showExport() {
@@ -304,12 +305,15 @@ const actions = {
   close: () => one(".editor dialog").close(),
   yaml: () => importText("yaml", "The YAML is loaded."),
   verl: () => importText("verl", "The verl command is converted."),
+  /** It need not wait for a review, since the server checks the draft before it starts a run. */
   async start(button) {
-    button.disabled = true;
+    isStarting = true;
+    showMessages([]);
     const answer = await ask("start", { draft: draft() });
-    if (answer.failure) showMessages([`Not started. ${answer.failure}`]);
-    else setView({ tab: "run", run: answer.run, page: [] });
-    button.disabled = false;
+    isStarting = false;
+    showMessages(answer.failure ? [`Not started. ${answer.failure}`] : findings().errors);
+    if (!answer.failure) setView({ tab: "run", run: answer.run, page: [] });
+    button.disabled = findings().errors.length > 0;
   },
 };
 

@@ -8,7 +8,17 @@ const watch = latestOnly(async () => {
   const answer = await ask("watch", { view: address.slice(1) });
   if (answer.isLost || address !== location.hash) return;
   if (answer.failure) return tellOfRun(answer.failure);
-  for (const pane of all("[data-pane]", runs)) setHtml(pane, answer.panes[pane.id] ?? "");
+  for (const pane of all("[data-pane]:not(#paired)", runs)) setHtml(pane, answer.panes[pane.id] ?? "");
+  compare();
+});
+
+/** The form's process answers this, so the other panes do not wait for it. */
+const compare = latestOnly(async () => {
+  const [address, run] = [location.hash, one("#run")?.value];
+  const others = view().getAll("with").filter((name) => name !== run);
+  const answer = run && others.length ? await ask("compare", { run, others }) : { html: "" };
+  if (answer.isLost || address !== location.hash) return;
+  setHtml(one("#paired"), answer.html?.trim() ?? make("p", answer.failure, "notice error").outerHTML);
 });
 
 function tellOfRun(failure) {

@@ -59,7 +59,7 @@ def _painted(record: Record, largest: dict[str, float]) -> Record:
         instructors.setdefault(sentence["instructor"], []).append(sentence | {"strength": round(100 * share**0.5)})
     for sentence, turn in zip(instructors.get("environment", []), record.get("turns", []), strict=False):
         sentence["observation"] = turn["observation"]
-    text = record.get("prediction", record.get("completion", ""))
+    text = record.get("prediction") or record.get("completion") or ""
     spans = record.get("unsupported", [])
     cuts = [0, *(span[end] for span in spans for end in ("start", "end")), len(text)]
     pieces = [text[start:end] for start, end in pairwise(cuts)]

@@ -13,7 +13,7 @@ import pytest
 from tests import tiny
 from tests.processes import ROOT
 from tests.rewards.judge_server import serving
-from tests.scripts.recipes import QUICK, call
+from tests.scripts.recipes import QUICK, call, inputs, report
 from trl_ext.commands import evaluate_ranker
 from trl_ext.commands.table import COMMANDS, TOOLS
 from trl_ext.functional.estimators import ESTIMATORS
@@ -110,3 +110,12 @@ def test_getting_started_leads_from_a_csv_to_summaries(model):
         rows = list(csv.DictReader(file))
     assert [(row["dialogue"], "prediction" in row) for row in rows] == [("a b", True), ("c d", True)]
     assert Path("my-summarizer/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_changed_recipe_trains_with_its_own_flag_and_reward(tmp_path):
+    (script := tmp_path / "mine.py").write_text(blocks(ROOT / "docs" / "own_recipe.md", "python")[0])
+    call(script, *inputs(tmp_path), *QUICK, "--banned_word", "b", "--output_dir", tmp_path / "out")
+    found = report(tmp_path / "out")
+    assert found["config"]["banned_word"] == "b" and {"rewards/plain_words", "rouge1"} <= found["after"].keys()
+    assert found["config"]["save_total_limit"] == 1

@@ -38,13 +38,20 @@ def generate():
 
 def imported():
     """The path of each name that a document or a saved model imports."""
-    sources = [script.read_text(encoding="utf-8") for script in (*_SCRIPTS, *_SAVED_LOADERS)]
+    yield from imported_by([*_SCRIPTS, *_SAVED_LOADERS])
     for page in _PAGES:
-        sources += re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    for source in sources:
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("trl_ext"):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        for source in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+            yield from _imports(source)
+
+
+def imported_by(scripts):
+    return (path for script in scripts for path in _imports(script.read_text(encoding="utf-8")))
+
+
+def _imports(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("trl_ext"):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def exported():

@@ -11,6 +11,7 @@ from unittest.mock import Mock, patch
 
 import pytest
 from playwright.sync_api import expect
+from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.processes import ENVIRONMENT
@@ -36,6 +37,7 @@ from tests.webui.runs import logged, spawned
 from tests.webui.serving import PATIENCE, chromium, served, served_here
 from trl_ext.commands import check
 from trl_ext.data.stored import write_json
+from trl_ext.rewards.text_formats import mark
 from trl_ext.runs.checkpoints import find_flaw, list_checkpoints
 from trl_ext.scripts.run_files import read_lines
 from trl_ext.webui.form import checking, starting
@@ -140,7 +142,8 @@ def test_start_can_be_pressed_before_the_trainers_are_imported(browser, tmp_path
 def test_finished_runs_show_their_stages_their_unsupported_sentences_and_a_paired_comparison(browser, site, tmp_path):
     texts, folders = tiny_inputs(tmp_path), [tmp_path / "runs" / name for name in "ab"]
     data = ["--train_file", texts["train_file"], "--eval_file", texts["train_file"], "--max_eval_samples", 12]
-    checker = nli(tmp_path)
+    mark(tokenizer := AutoTokenizer.from_pretrained(checker := nli(tmp_path)), checker={"label": 0})
+    tokenizer.save_pretrained(checker)
     flags = [*data, "--model_name_or_path", texts["model_name_or_path"], "--max_completion_length", 6, *recipes.QUICK]
     flags += ["--faithfulness_model", checker, "--keep_model", "last", "--eval_temperature", 1, "--learning_rate", 0.05]
     for seed, folder in enumerate(folders):

@@ -52,6 +52,7 @@ def base_model_name(name: str) -> str:
 
 
 def load_config(name: str, **hub_options: Any) -> PreTrainedConfig:
+    """The config of a model, or of the one that an adapter adapts."""
     with naming_failure("model", name):
         return AutoConfig.from_pretrained(base_model_name(name), **hub_options)
 
@@ -79,6 +80,7 @@ def _architecture(config: PreTrainedConfig) -> Any:
 
 
 def load_tokenizer(name: str, **hub_options: Any) -> PreTrainedTokenizerBase:
+    """A model's tokenizer. Without a pad token, it pads with its end token."""
     if not name:
         raise UsageError("The model was built in memory, so its tokenizer is unknown. Pass it along with the model.")
     source = name if (Path(name) / "tokenizer_config.json").exists() else base_model_name(name)

@@ -280,6 +280,7 @@ class StepTrainer(LabelTrainer):
 
 
 def trainer_class(labels: Dataset) -> type[LabelTrainer]:
+    """The trainer for this kind of labels. It is built with the arguments that the reward recipe shows."""
     if holds_documents(labels):
         from trl_ext.reward_training.checker_trainer import CheckerTrainer  # which builds on this module
 

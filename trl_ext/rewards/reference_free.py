@@ -172,6 +172,11 @@ class EntailmentInstructor(ModelInstructor):
         # NLI models call many true paraphrases neutral, with more certainty than they have a right to.
         return [math.sqrt(each) * math.exp(-_NOVELTY_COST * new) for each, new in zip(best, novelties, strict=True)]
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether it is a checker from `trl-ext reward`. An NLI model scores most sentences below 0.5."""
+        return self._checker is not None
+
     def unsupported(self, document: str, text: str, min_support: float = 0.5) -> list[dict[str, Any]]:
         """Find the sentences of a text that its document does not support.
 

@@ -56,9 +56,11 @@ class AgentOptions(RewardOptions):
 
     @about_option("tools")
     def load_tools(self) -> list[Any]:
+        """The trainer's `tools`."""
         return [_load(name, "--tools") for name in self.tools]
 
     def factory(self) -> Factories:
+        """The trainer's `environment_factory`."""
         factories = {name: partial(_make, each) for name, each in self._by_name.items()}
         return factories if len(factories) > 1 else next(iter(factories.values()), None)
 

@@ -160,6 +160,7 @@ class SummaryData(DataOptions):
     summary_column: str = option("summary", "The column of the reference summaries: a text or a list of texts.")
 
     def load(self, has_chat_template: bool) -> Splits:
+        """The data sets `.train`, `.eval` and `.test`, which may be None. Each row has gained a "prompt"."""
         columns = (self.document_column, self.summary_column)
         return self._load(columns, workshop_notes, partial(self._prepare, has_chat_template))
 
@@ -250,6 +251,8 @@ class PromptData(_DataWithAnswers):
         return documents if documents.any() else np.arange(len(table))
 
     def load(self, has_chat_template: bool, needs_prompts: bool = True) -> Splits:
+        """As `SummaryData.load`."""
+
         def prepare(table: Dataset, source: str) -> Dataset:
             if not needs_prompts and self.prompt_column == PromptData.prompt_column not in table.column_names:
                 return self._with_answers(table, source)

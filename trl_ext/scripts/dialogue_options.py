@@ -51,6 +51,7 @@ class DialogueTask:
 
 
 def goal_rows(dialogues: Sequence[Dialogue], **switches: bool) -> Dataset:
+    """A row for each dialogue's goal, for the task's environment."""
     return Dataset.from_list([{"goal": goal_to_json(dialogue.goal), **switches} for dialogue in dialogues])
 
 

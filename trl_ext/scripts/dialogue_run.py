@@ -36,7 +36,7 @@ _PRINTED = (
 
 
 def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any]) -> None:
-    """`options` are the recipe's other dataclasses, for the report."""
+    """As for a text recipe, with the rules' scores and the transcripts."""
 
     def amend(of_held_out: Report) -> Report:
         report = replace(of_held_out.test or of_held_out, test=None, outputs=[])
@@ -54,6 +54,7 @@ def train_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[
 
 
 def evaluate_and_report(trainer: PPOTrainer, task: DialogueTask, options: Sequence[Any]) -> None:
+    """Score the policy beside the rules, with no training, and write the report and the transcripts."""
     trainer.args.note_recipe(options)
     show_progress(trainer, _WATCHED)
     figures = {"after": _measure(trainer, goal_rows(task.test or task.validation), _reported_split(task))}

@@ -54,6 +54,7 @@ def _goes_on(args: PPOConfig) -> bool:
 
 
 def starting_policy(task: DialogueTask, model: DialogueModel, imitation: ImitationOptions, args: PPOConfig) -> Start:
+    """Run imitation, if it is due. Gives the `.model`, `.tokenizer` and `.peft_config` that PPO starts from."""
     for name, reason in unsupported_options(DialogueData).items():
         if getattr(args, name):
             raise not_supported(name, reason)

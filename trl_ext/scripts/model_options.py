@@ -49,6 +49,7 @@ class ModelOptions(ModelConfig):
 
     @about_option("model_name_or_path")
     def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+        """The model's tokenizer."""
         load_config(self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code)
         return load_tokenizer(
             self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code
@@ -67,6 +68,7 @@ class ModelOptions(ModelConfig):
         args.model_init_kwargs = chosen | (args.model_init_kwargs or {})
 
     def peft_config(self, trust_remote_code: bool) -> PeftConfig | None:
+        """The adapter that `use_peft` asks for, or None."""
         config = get_peft_config(self)
         hub_options = {"revision": self.model_revision, "trust_remote_code": trust_remote_code}
         if config and load_config(self.model_name_or_path, **hub_options).is_encoder_decoder:
@@ -157,6 +159,7 @@ class RewardOptions(RemoteJudgeOptions):
 
     @about_option("reward_funcs")
     def load(self, reference_column: str, trust_remote_code: bool = False) -> list[RewardFunction]:
+        """The functions that `reward_funcs` names."""
         return [self.loader(reference_column, trust_remote_code).load(name) for name in self.reward_funcs]
 
 
@@ -173,6 +176,7 @@ class ExaminerOptions:
         check_options(self)
 
     def examiner(self, reference_column: str | None, trust_remote_code: bool = False) -> Examiner:
+        """The `Examiner` with these metrics."""
         loader = _LoaderWithRankers(
             reference_column=reference_column or "summary", junk_penalty=0, trust_remote_code=trust_remote_code
         )

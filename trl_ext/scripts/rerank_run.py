@@ -23,6 +23,6 @@ class SamplingModel:
 
 
 def train_and_compare(trainer: RerankTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
-    """`options` are the recipe's other dataclasses, for the report."""
+    """`train_and_report`, and a line on how to use the ranker."""
     train_and_report(trainer, test_dataset, options)
     logger.info("To use it: trl-ext predict --ranker %s", trainer.args.output_dir)

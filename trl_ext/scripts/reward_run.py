@@ -29,6 +29,7 @@ class LabelData(DataOptions):
     """Preference pairs, labelled steps or error spans, told apart by their columns. By default a built-in sample."""
 
     def load(self, has_chat_template: bool) -> Splits:
+        """The labels, checked, as `.train`, `.eval` and `.test`."""
         self.was_split_by_row = False  # labels never were
         splits = self._load(COLUMNS, marked_summaries, partial(self._prepare, has_chat_template))
         is_calibrated = trainer_class(splits.train) is CheckerTrainer  # on the held-out rows
@@ -74,7 +75,7 @@ def defaults_for_labels(options: Options) -> Options:
 
 
 def train_and_judge(trainer: LabelTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
-    """`options` are the recipe's other dataclasses, for the report."""
+    """`train_and_report`, and a line on how to use the reward."""
     train_and_report(trainer, test_dataset, options)
     form = "entailment:" if isinstance(trainer, CheckerTrainer) else "process:" * (trainer.main_metric == "auc")
     logger.info("To use it: --reward_funcs %s%s", form, trainer.args.output_dir)

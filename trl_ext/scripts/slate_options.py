@@ -111,5 +111,6 @@ class SlateModel:
         refuse_idle(self)
 
     def peft_config(self) -> LoraConfig | None:
+        """The adapter that `use_peft` asks for, or None."""
         layers = self.lora_target_modules or "all-linear"
         return LoraConfig(r=self.lora_r, lora_alpha=self.lora_alpha, target_modules=layers) if self.use_peft else None

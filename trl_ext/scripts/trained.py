@@ -71,7 +71,7 @@ def as_trained(options: Options) -> Options:
 
 
 def of_its_run(options: Options) -> Options:
-    """Of `as_trained`, the prompt, the length and the stops, for a model that comes from a run."""
+    """As defaults, the prompt, the length and the stops of the run that the model comes from, if any."""
     if not comes_from_a_run(options["model_name_or_path"], options.get("model_revision")):
         return {}
     run, kept = as_trained(options), (*OF_PROMPTS, "max_completion_length", "use_chat_template")

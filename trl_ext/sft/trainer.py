@@ -47,7 +47,7 @@ class WarmStartConfig(TextOptions):
 
 
 class WarmStartTrainer(TextTrainer):
-    """One trainer for both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART without a word.
+    """Supervised training, of both kinds of model: TRL's `SFTTrainer` crashes on T5, and mistrains BART.
 
     It learns the first reference of each row, in the column that `examiner` reads: by default, "summary".
     """

@@ -28,7 +28,6 @@ from trl_ext.generation.rollout import Rollout
 from trl_ext.options.text import TextOptions
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.junk import looping_words
-from trl_ext.rewards.reference_free import EntailmentInstructor
 from trl_ext.rewards.texts import get_documents
 from trl_ext.training.summarizing import as_prompts
 
@@ -164,8 +163,8 @@ class Evaluator:
             if taken:
                 raise UsageError(f'Evaluation reports "{taken.pop()}" itself. Rename that metric of the environment.')
             scores |= episode.metrics
-        readers = (self.examiner.checker, *(each.function for each in paid))
-        if checker := next((each for each in readers if isinstance(each, EntailmentInstructor)), None):
+        readers: tuple[Any, ...] = (self.examiner.checker, *(each.function for each in paid))
+        if checker := next((each for each in readers if getattr(each, "is_calibrated", False)), None):
             documents = get_documents(inputs.prompts, inputs.columns, checker.document_column, checker)
             for record, document in zip(records, documents, strict=True):
                 record["unsupported"] = checker.unsupported(prompt_text(document), record["prediction"])

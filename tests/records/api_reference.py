@@ -36,10 +36,8 @@ def generate():
                 continue
             bases = [f"Extends `{each.__name__}`." for each in parents if _extends(value, each)]
             parts += [f"### {name}", *_entry(f"`{name}{_arguments(value)}`", value, *bases)]
-            methods = [
-                "- " + "\n".join(_entry(f"**`.{key}{_arguments(member)}`**", member)).replace("\n", "\n  ")
-                for key, member in _new_members(value, described)
-            ]
+            entries = (_entry(f"**`.{key}{_arguments(each)}`**", each) for key, each in _new_members(value, described))
+            methods = ["- " + "\n".join(entry).replace("\n", "\n  ") for entry in entries]
             parts += ["Its methods and properties:", "\n".join(methods)] if methods else []
     return (
         "\n\n".join([*parts, "## What recipes import", _OF_RECIPES, "\n".join(_recipe_imports(exported.values()))])

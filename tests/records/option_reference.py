@@ -1,11 +1,11 @@
-"""docs/options.md, from the dataclasses that each command parses."""
+"""docs/options.md, from the dataclasses that each recipe parses."""
 
 import re
 from itertools import groupby
 
 import trl_ext
 from tests.processes import ROOT
-from trl_ext.commands.table import TRAINING, WITH_A_MODEL
+from trl_ext.commands.table import TRAINING
 from trl_ext.options.help import as_typed, describe
 
 PATH = ROOT / "docs" / "options.md"
@@ -17,25 +17,22 @@ also their arguments in Python. A blank default means unset.
 
 The options that come from TRL and transformers are not repeated here. `trl-ext COMMAND --help` names those
 that work, and `--help WORD` explains those with WORD in their name. The others are refused, with the reason. The
-[tools](cli.md) `launch`, `copy`, `webui` and `env` have only a few flags, which their `--help` lists."""
+[commands that do not train](cli.md) take some of these options and a few of their own, which their `--help` lists."""
 
 
 def generate():
     commands, groups = [], {}
-    for name, command in (TRAINING | WITH_A_MODEL).items():
-        script = command.load()
-        left_out, links = () if command.is_recipe else script.get("TRAINING_ONLY", ()), []
+    for name, command in TRAINING.items():
+        script, links = command.load(), []
         for options in script["OPTIONS"]:
-            described = describe(options, {})
-            for owner, of_owner in groupby((one for one in described if not one.is_inherited), lambda one: one.owner):
-                groups[owner] = groups.get(owner, {}) | (own := {one.name: one for one in of_owner})
-                taken = [key for key in own if key not in left_out]
-                link = f"[{_heading(owner)}](#{_heading(owner).lower().replace(' ', '-')})"
-                links += [link if len(taken) == len(own) else f"{link} ({_listed(taken)})"] * bool(taken)
-        defaults = _listed(f"{key}={as_typed(value)}" for key, value in script.get("DEFAULTS", {}).items())
+            own = (one for one in describe(options, {}) if not one.is_inherited)
+            for owner, of_owner in groupby(own, lambda one: one.owner):
+                groups[owner] = groups.get(owner, {}) | {one.name: one for one in of_owner}
+                links.append(f"[{_heading(owner)}](#{_heading(owner).lower().replace(' ', '-')})")
+        defaults = _listed(f"{key}={as_typed(value)}" for key, value in script["DEFAULTS"].items())
         follow = "; more follow the model or the data" * ("adapt_defaults" in script)
         commands.append((f"`{name}`", "; ".join(links), defaults + follow))
-    parts = [_INTRODUCTION, "## Commands", _table(("`trl-ext`", "takes", "its own defaults"), commands), "## Options"]
+    parts = [_INTRODUCTION, "## Recipes", _table(("`trl-ext`", "takes", "its own defaults"), commands), "## Options"]
     for owner in sorted(groups, key=lambda owner: owner.__name__ not in trl_ext.__all__):
         rows = [
             (f"`{one.name}`", one.default and f"`{one.default}`", as_markdown(one.help))

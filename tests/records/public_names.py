@@ -1,7 +1,7 @@
 """What users' programs may rely on, one promise a line: the names that the user documents show.
 
 Those documents are the README, the manual, the examples and the shipped recipes. Options and flags need no filter,
-since docs/options.md is generated from all of them.
+since docs/options.md and `--help` are generated from all of them.
 """
 
 import ast

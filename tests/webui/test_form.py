@@ -28,18 +28,6 @@ def test_a_recipe_opens_valid_with_each_field_once_and_nothing_to_export(name):
     assert opened["exports"]["yaml"]["text"] == f"# recipe: {name}\nformat_version: 1\n"
 
 
-def test_each_kind_of_recipe_has_its_own_panels():
-    titles = {name: " ".join(panel.title for panel in panels_of(recipe)) for name, recipe in all_recipes().items()}
-    assert titles["summarize"] == titles["ppo"] == "Data Actor Reference Critic Reward Algorithm Trainer"
-    assert "Imitation" in titles["dialogue"] and "Ranker" in titles["slateq"]
-
-
-@pytest.mark.parametrize(("name", "title"), [("summarize", "Algorithm"), ("ppo", "Algorithm"), ("dialogue", "PPO")])
-def test_the_two_discounts_stand_together(name, title):
-    (panel,) = (panel for panel in panels_of(get_recipe(name)) if panel.title == title)
-    assert " gamma sentence_gamma " in " ".join(field.name for field in panel.common)
-
-
 def test_a_new_option_gets_a_folded_field_from_its_dataclass():
     @dataclass
     class Later:

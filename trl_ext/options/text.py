@@ -69,21 +69,19 @@ class TextOptions(RunOptions):
     @property
     def eval_decoding(self) -> Decoding:
         """It stops where training does, unless it is told otherwise."""
-        of_training = getattr(self, "generation_kwargs", None) or {}
-        stops = {name: value for name, value in of_training.items() if name in STOPS}
-        own: Any = self.eval_generation_kwargs or {}
+        length, constraints = evaluation_limits(vars(self))
         return Decoding(
-            max_new_tokens=self.eval_max_completion_length or self.max_completion_length,
+            max_new_tokens=length,
             temperature=self.eval_temperature,
             top_k=self.eval_top_k,
             top_p=self.eval_top_p,
             num_beams=self.eval_num_beams,
-            constraints=stops | own,
+            constraints=constraints,
         )
 
 
 def evaluation_limits(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The most new tokens and the constraints of `TextOptions.eval_decoding`, from stored options."""
+    """The most new tokens, and the constraints."""
     stops = {name: value for name, value in (options.get("generation_kwargs") or {}).items() if name in STOPS}
     length = options.get("eval_max_completion_length") or options["max_completion_length"]
     return length, stops | (options.get("eval_generation_kwargs") or {})

@@ -74,7 +74,7 @@ class SlateLogs(PaddedLogs):
 
     def split(self, share: float) -> tuple[Self, Self]:
         """The earlier logs, and about the last `share` of them: by time, or else by the order of the sessions."""
-        is_later = self._is_after_a_moment(share)
+        is_later = self._times >= np.quantile(self._times, 1 - share, method="higher")
         if not share / 2 <= is_later.mean() <= min(2 * share, (1 + share) / 2):  # no times, or too coarse ones
             sessions, firsts = np.unique(self.session, return_index=True)
             if len(sessions) < 2:
@@ -88,9 +88,6 @@ class SlateLogs(PaddedLogs):
     @property
     def _times(self) -> np.ndarray:
         return np.asarray(self.observation.get("time", np.zeros(len(self))))
-
-    def _is_after_a_moment(self, share: float) -> np.ndarray:
-        return self._times >= np.quantile(self._times, 1 - share, method="higher")
 
     def latest(self) -> Self:
         """As many as it takes to fit a simple model of clicks."""

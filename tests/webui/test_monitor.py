@@ -116,8 +116,8 @@ def test_each_stage_is_named_and_none_stands_against_itself(tmp_path, kept, supe
     report = {"before": {"reward": 1}, "after": {"reward": 2}, "last": {"after": {"reward": -1}}, "steps": 9}
     report |= {"best_step": kept, "supervised": supervised and {"reward": supervised}}
     write_json(tmp_path / "report.json", report, 1)
-    for folder, step, text in (("supervised", 0, "untrained"), *(("", step, str(step)) for step in (0, 4, 9))):
-        write_lines(tmp_path / folder / "predictions" / f"eval-step-{step}.jsonl", [{"prediction": text}])
+    for name, text in (("untrained-step-0", "untrained"), *((f"step-{step}", str(step)) for step in (0, 4, 9))):
+        write_lines(tmp_path / "predictions" / f"eval-{name}.jsonl", [{"prediction": text}])
     assert overview([Run(tmp_path)])[0]["values"] == values
     assert all(label in render("comparison", **comparison([Run(tmp_path)])) for label in values)
     (row,) = before_and_after(Run(tmp_path), "validation", "most improved", 1)["rows"]
@@ -125,12 +125,14 @@ def test_each_stage_is_named_and_none_stands_against_itself(tmp_path, kept, supe
 
 
 def test_a_run_in_its_supervised_stage_shows_that_stage(tmp_path):
-    logged(tmp_path / "a" / "supervised", [0.1, 0.3], "eval_rouge1")
+    logged(tmp_path / "a" / "supervised", [3, 1], "loss")
     checkpoint_in(tmp_path / "a" / "supervised")
     run = Library(tmp_path).get("a")
     assert "Supervised stage, step 1" in render("status", run=run) and run.checkpoint == "supervised/checkpoint-1"
-    assert overview([run])[0]["values"] == {"Start (untrained)": 0.1, "Supervised stage (its step 1)": 0.3}
-    assert [chart.metric for chart in charts([run], [])] == ["supervised/eval_rouge1"]
+    assert [(chart.metric, chart.latest) for chart in charts([run], [])] == [("supervised/loss", "1")]
+    run = logged(run.folder, [0.1, 0.3], "eval_rouge1")
+    assert overview([run])[0]["values"] == {"Supervised stage (step 0)": 0.1, "Latest (step 1)": 0.3}
+    assert "Supervised stage" not in render("status", run=run)
 
 
 def test_a_log_reads_as_on_a_terminal():

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import traceback
 import warnings
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -138,7 +139,7 @@ def _build_trainer(recipe: str, options: Options, folder: Path) -> Rehearsal:
     os.chdir(folder)
     skipped = [name for name in _LEFT_OUT if options.get(name)]
     try:
-        with tempfile.TemporaryDirectory() as scratch, script_scope():
+        with tempfile.TemporaryDirectory() as scratch, script_scope(), redirect_stdout(None):
             config, given = Path(scratch, "config.yaml"), _without(options, *_LEFT_OUT)
             config.write_text(write_config(given | {"output_dir": str(Path(scratch, "out"))}), encoding="utf-8")
             sys.argv = ["rehearsal", "--config", str(config)]

@@ -13,9 +13,9 @@ Point = tuple[float, float]
 # The first of these that a run logs are shown until the user chooses.
 _USUAL = (
     *("env/success_rate", "eval_success_rate", "episode_return", "eval_mean_return", "eval_ndcg", "reward"),
-    *("eval_reward", "eval_rouge1", "kl", "entropy", "turns", "completions/mean_length", "eval_log_likelihood"),
-    *("td_error", "choice_loss", "q_values", "value_loss", "eval_auc", "eval_accuracy", "loss"),
-    *("supervised/loss", "supervised/eval_rouge1"),
+    *("eval_reward", "eval_rouge1", "supervised/loss", "kl", "entropy", "turns", "completions/mean_length"),
+    *("eval_log_likelihood", "td_error", "choice_loss", "q_values", "value_loss", "eval_auc", "eval_accuracy"),
+    "loss",
 )
 _STAGE = "supervised/"
 _USUAL_COUNT = 6

@@ -73,7 +73,7 @@ def _total(record: Record) -> tuple[str, float] | None:
 
 
 def _change(first: Record | None, last: Record | None) -> float:
-    """In the reward; or in ROUGE-1, since the supervised stage pays none."""
+    """In the reward, or else in ROUGE-1."""
     before, after = ((record or {}).get("scores", {}) for record in (first, last))
     known = (name for name in ("reward", "rouge1") if None not in (before.get(name), after.get(name)))
     return next((after[name] - before[name] for name in known), 0.0)
@@ -87,7 +87,8 @@ def _by_stage(run: Run, split: str) -> dict[str, list[Record]]:
     """Up to the model that the verdict is about."""
     stages = stages_of(run)
     shown = stages[:-1] if run.kept_step and run.report.get("last") else stages
-    return {stage.label: records for stage in shown if (records := evaluated(stage.source, split, stage.step))}
+    outputs = {each.label: evaluated(run, split + "-untrained" * each.is_untrained, each.step) for each in shown}
+    return {label: records for label, records in outputs.items() if records}
 
 
 def _sampled(run: Run) -> dict[str, list[Record]]:

@@ -9,10 +9,10 @@ class Stage(NamedTuple):
     name: str
     remark: str
     metrics: dict[str, Any]
-    source: Run
-    step: int
-    """Its outputs are those of `source` at this step."""
+    step: int = 0
     is_kept: bool = False
+    is_untrained: bool = False
+    """It lies before the supervised stage, whose model is the run's step 0."""
 
     @property
     def label(self) -> str:
@@ -25,31 +25,25 @@ def stages_of(run: Run) -> list[Stage]:
     if not report:
         return _so_far(run)
     if (steps := report.get("steps")) is None:
-        return [Stage("Evaluated", "", report.get("after") or {}, run, 0)]
+        return [Stage("Evaluated", "", report.get("after") or {})]
     if supervised := report.get("supervised"):
-        stages = [Stage("Start", "untrained", report.get("before") or {}, run.supervised, 0)]
-        stages.append(Stage("Supervised stage", "step 0", supervised, run, 0))
+        stages = [Stage("Start", "untrained", report.get("before") or {}, is_untrained=True)]
+        stages.append(Stage("Supervised stage", "step 0", supervised))
     else:
-        stages = [Stage("Start", "step 0", report.get("before") or {}, run, 0)]
+        stages = [Stage("Start", "step 0", report.get("before") or {})]
     if kept:
-        stages.append(Stage("Result", f"step {kept}", report["after"], run, kept, is_kept=True))
+        stages.append(Stage("Result", f"step {kept}", report["after"], kept, is_kept=True))
     else:
         stages[-1] = stages[-1]._replace(remark="kept as the result", metrics=report["after"], is_kept=True)
     if last := report.get("last"):
-        stages.append(Stage("Last", f"step {steps}, not kept", last["after"], run, steps))
+        stages.append(Stage("Last", f"step {steps}, not kept", last["after"], steps))
     return [stage for stage in stages if stage.metrics]
 
 
 def _so_far(run: Run) -> list[Stage]:
-    own, before_ppo = _evaluations(run), _evaluations(run.supervised)
-    stages = [Stage("Start", "untrained", before_ppo[0], run.supervised, 0)] if 0 in before_ppo else []
-    if 0 in own:
-        stages.append(Stage("Supervised stage" if before_ppo else "Start", "step 0", own[0], run, 0))
-    if step := max(own, default=0):
-        stages.append(Stage("Latest", f"step {step}", own[step], run, step))
-    elif not own and (step := max(before_ppo, default=0)):
-        stages.append(Stage("Supervised stage", f"its step {step}", before_ppo[step], run.supervised, step))
-    return stages
+    evaluations, first = _evaluations(run), "Supervised stage" if run.supervised.began else "Start"
+    steps = (step for step in evaluations if step in (0, max(evaluations)))
+    return [Stage("Latest" if step else first, f"step {step}", evaluations[step], step) for step in steps]
 
 
 def _evaluations(run: Run) -> dict[int, dict[str, Any]]:

@@ -34,7 +34,7 @@ def comparison(runs: Sequence[Run]) -> dict[str, Any]:
         for name in sorted({name for config in configs for name in config}.difference(_NAMES_OF_THE_RUN))
         if not are_reported or all(name in config for config in configs)  # else two recipes would differ in hundreds
     }
-    stages = [stages_of(run) or [Stage("", "", {}, run, 0)] for run in runs]
+    stages = [stages_of(run) or [Stage("", "", {})] for run in runs]
     names = dict.fromkeys(name for each in stages for stage in each for name in stage.metrics)
     ordered = [name for name in (*_HEADLINES, *names) if name in names]
     is_known = are_reported or all(run.record for run in runs)

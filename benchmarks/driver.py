@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from transformers import AutoTokenizer
 
-T5, GPT2 = "google-t5/t5-small", "distilbert/distilgpt2"
+T5, GPT2, CHAT = "google-t5/t5-small", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT_TOKENS = 256
 _LOOPS = Path(__file__).parent / "loops"
 
@@ -26,7 +26,8 @@ def write_rows(rows: Iterable[dict[str, str]], model: str, path: Path) -> Path:
         for row in rows:
             spans = tokenizer(row["document"], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             prompt = lead + row["document"][: spans["offset_mapping"][:room][-1][1]] + tail
-            file.write(json.dumps({"prompt": prompt, "document": row["document"], "summary": row["summary"]}) + "\n")
+            asked = [{"role": "user", "content": prompt}] if model == CHAT else prompt
+            file.write(json.dumps({"prompt": asked, "document": row["document"], "summary": row["summary"]}) + "\n")
     return path
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 REQUIREMENTS = {
     "trl-0.11.4": ["trl==0.11.4", "transformers==4.45.2", "accelerate==1.0.1", "datasets<4", "rich"],
     "trl-1.12.0": ["trl==1.12.0"],
+    "trl-1.14.2": ["trl[peft]==1.14.2"],  # from 1.15 on, GRPO's fused head has no fast kernel for a CPU
 }
 DEFAULT_FOLDER = Path.home() / ".cache" / "trl_ext" / "peers"
 

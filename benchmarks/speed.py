@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from driver import GPT2, T5, Loop, hardware, write_rows
+from driver import CHAT, GPT2, T5, Loop, hardware, write_rows
 from peers import DEFAULT_FOLDER, peer_python
 
 from trl_ext.data.files import read_table
@@ -24,6 +24,7 @@ ROLLOUT = 32
 MATCHES = [
     (T5, "trl-0.11.4", "trl_0_11.py", ["t5_same_work", "t5_default_recipe"]),
     (GPT2, "trl-1.12.0", "trl_1_12.py", ["causal_ppo"]),
+    (CHAT, "trl-1.14.2", "trl_grpo.py", ["chat_lora"]),
     (GPT2, None, "trl_grpo.py", ["grpo"]),
 ]
 
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="timed rollouts of each side, after one to warm up")
     parser.add_argument("--only", nargs="+", choices=keys, default=keys)
     parser.add_argument("--bf16", action="store_true", help="mixed precision on every side; by default, float32")
+    parser.add_argument("--profile", action="store_true", help="profile one more of our rollouts, on a CPU")
     parser.add_argument("--peers", type=Path, default=DEFAULT_FOLDER, help="where the peers' environments are kept")
     args = parser.parse_args()
     if args.rounds < 1:
@@ -107,7 +109,7 @@ def main() -> None:
             with Loop(python, script, jobs[0], folder / "peer", **flags) as theirs:
                 rows |= compare(theirs, ours, args.rounds)
             for job, loop in ours.items():  # once the peer has gone, since the profiler takes gigabytes
-                rows[job]["profile"] = None if torch.cuda.is_available() else profile(loop)
+                rows[job]["profile"] = profile(loop) if args.profile and not torch.cuda.is_available() else None
         ratios = {key: row["ratio"]["median"] for key, row in rows.items()}
         facts = {"rounds": args.rounds, "precision": "bf16" if args.bf16 else "float32", "hardware": hardware()}
         args.output.write_text(json.dumps({"format_version": 1, "ratios": ratios, "rows": rows} | facts, indent=2))

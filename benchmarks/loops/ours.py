@@ -19,7 +19,7 @@ def same_work(given: argparse.Namespace) -> None:
     tokenizer = work.load_tokenizer(given.model)
     options: dict[str, Any] = {"use_kl_in_reward": True}
     rewards: dict[str, Any] = {"reward_funcs": RougeInstructor()}
-    if given.job == "grpo":
+    if given.job in ("grpo", "chat_lora"):
         options, rewards = {"adv_estimator": "grpo", "num_generations": work.GROUP}, {"reward_funcs": work.rouge1}
     elif given.job == "causal_ppo":
         options |= {"critic_model_name_or_path": given.model, "gradient_accumulation_steps": work.STEPS}
@@ -31,6 +31,7 @@ def same_work(given: argparse.Namespace) -> None:
         args=args,
         train_dataset=Dataset.from_list(work.read_rows(given.rows)),
         processing_class=tokenizer,
+        peft_config=work.adapter(given),
         callbacks=[Pace(1 if given.job == "causal_ppo" else work.STEPS)],
         **rewards,
     ).train()

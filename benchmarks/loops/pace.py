@@ -11,6 +11,8 @@ from transformers import TrainerCallback
 from work import DEVICE, STEPS
 
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::_scaled_dot_product_flash_attention")
+# On one thread, CPU time is the time that an idle machine would take.
+_clock = time.process_time if DEVICE == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
 
 
 class Pace(TrainerCallback):
@@ -20,7 +22,7 @@ class Pace(TrainerCallback):
     """
 
     def __init__(self, steps_per_rollout: int = STEPS) -> None:
-        self._steps_per_rollout, self._start = steps_per_rollout, time.perf_counter()
+        self._steps_per_rollout, self._start = steps_per_rollout, _clock()
         self._profiler: Any = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
@@ -29,13 +31,13 @@ class Pace(TrainerCallback):
 
     def rollout_done(self, policy: Any) -> None:
         peak_bytes = peak_memory()
-        report = {"seconds": time.perf_counter() - self._start, "peak_bytes": peak_bytes} | self._profile()
+        report = {"seconds": _clock() - self._start, "peak_bytes": peak_bytes} | self._profile()
         while "save" in (answer := _ask(report)):
             policy.save_pretrained(answer["save"])
         if answer.get("profile"):
             self._profiler = torch.profiler.profile(with_flops=True)
             self._profiler.start()
-        self._start = time.perf_counter()
+        self._start = _clock()
 
     def _profile(self) -> dict[str, Any]:
         if self._profiler is None:

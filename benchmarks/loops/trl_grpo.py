@@ -1,4 +1,4 @@
-"""The installed TRL's GRPO."""
+"""TRL's GRPO."""
 
 import work
 from datasets import Dataset
@@ -13,5 +13,6 @@ if __name__ == "__main__":
         GRPOConfig(**work.grpo_options(given), num_generations=work.GROUP),
         train_dataset=Dataset.from_list(work.read_rows(given.rows)),
         processing_class=work.load_tokenizer(given.model),
+        peft_config=work.adapter(given),
         callbacks=[Pace()],
     ).train()

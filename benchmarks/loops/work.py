@@ -28,7 +28,7 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
+def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
@@ -46,8 +46,18 @@ def _scorer() -> Any:
     return RougeScorer(["rouge1"], use_stemmer=True)
 
 
-def rouge1(completions: list[str], summary: list[str], **_: Any) -> list[float]:
-    return [_scorer().score(*pair)["rouge1"].fmeasure for pair in zip(summary, completions, strict=True)]
+def rouge1(completions: list[Any], summary: list[str], **_: Any) -> list[float]:
+    texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+    return [_scorer().score(*pair)["rouge1"].fmeasure for pair in zip(summary, texts, strict=True)]
+
+
+def adapter(given: argparse.Namespace) -> Any:
+    """That of `--use_peft`, for the job that has one."""
+    if given.job != "chat_lora":
+        return None
+    from peft import LoraConfig
+
+    return LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM")
 
 
 def small_reward_model(tokenizer: Any) -> Any:
@@ -68,8 +78,9 @@ def trainer_options(given: argparse.Namespace) -> dict[str, Any]:
 
 def grpo_options(given: argparse.Namespace) -> dict[str, Any]:
     """Those of GRPOConfig, for completions of a fixed length."""
+    dtype = "bfloat16" if given.bf16 and given.job == "chat_lora" else "float32"  # a frozen base needs no more
     return trainer_options(given) | {
         **{"generation_batch_size": ROLLOUT, "max_steps": ROLLOUTS * STEPS, "logging_steps": STEPS},
         **{"max_completion_length": NEW_TOKENS, "generation_kwargs": {"min_new_tokens": NEW_TOKENS}},
-        **{"shuffle_dataset": False, "disable_dropout": True, "model_init_kwargs": {"dtype": "float32"}},
+        **{"shuffle_dataset": False, "disable_dropout": True, "model_init_kwargs": {"dtype": dtype}},
     }

@@ -76,7 +76,7 @@ def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off
     for more in (set(Shortcut), set(), *({each} for each in Shortcut)):
         off.clear()
         off |= by_default | more
-        with layers.weights_first(ours, off):
+        with layers.faster_products(ours):
             samples = sample(ours, PROMPTS, decoding(temperature=2.0), uniforms, with_logps=True)
         if expected is None:
             completions, batch = samples.completion_ids, batch_of(PROMPTS, samples.completion_ids)

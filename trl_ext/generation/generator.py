@@ -22,8 +22,7 @@ from trl_ext.generation.sampling import Samples, beam_search, can_batch_beams, s
 from trl_ext.generation.self_check import check_shortcuts
 from trl_ext.generation.texts import text_decoder
 from trl_ext.models.critic import CRITIC_PREFIX
-from trl_ext.models.fast.layers import weights_first
-from trl_ext.models.fast.shortcuts import switched_off
+from trl_ext.models.fast.layers import faster_products
 from trl_ext.models.loading import Policy
 from trl_ext.models.memory import SMALLER_MODEL, advising
 from trl_ext.models.positions import decoder_start
@@ -96,7 +95,7 @@ class Generator:
                 torch.no_grad(),
                 self.accelerator.autocast(),
                 nullcontext() if self._steps_are_collective else casting_once(self.policy),
-                weights_first(self.policy.eval(), switched_off(self.policy)),
+                faster_products(self.policy.eval()),
             ):
                 yield
         finally:

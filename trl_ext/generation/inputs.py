@@ -9,6 +9,7 @@ from trl_ext.data.prompts import PromptEncoder
 from trl_ext.data.templates import split_template
 from trl_ext.errors import UsageError
 from trl_ext.models.families import adapt, check_family
+from trl_ext.models.fast.encoders import attention_for_cpu_bf16
 from trl_ext.models.loading import Policy, load_config, load_policy, load_tokenizer
 from trl_ext.models.positions import decoder_start, max_tokens
 
@@ -30,7 +31,7 @@ def load_model_and_tokenizer(
         if keeps_bf16 and config.dtype == torch.bfloat16:
             init_kwargs.setdefault("dtype", "bfloat16")
         if args.use_cpu and args.bf16 and config.is_encoder_decoder:
-            init_kwargs.setdefault("attn_implementation", "eager")  # it samples almost twice as fast as SDPA there
+            init_kwargs.setdefault("attn_implementation", attention_for_cpu_bf16(config))
         name, policy = model, load_policy(model, **init_kwargs)
     elif init_kwargs:
         raise UsageError("model_init_kwargs and quantization_config apply to a model id, and this model is loaded.")

@@ -4,7 +4,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from trl_ext.errors import UsageError, warn_once
 from trl_ext.models.fast.encoders import mask_position_bias_once
-from trl_ext.models.fast.layers import fuse_gelu
+from trl_ext.models.fast.layers import fuse_gelu, spare_t5s_casts
 from trl_ext.models.fast.shortcuts import SwitchedOff, switched_off
 from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
 from trl_ext.models.loading import Policy
@@ -46,6 +46,7 @@ def adapt(model: Policy, switches: SwitchedOff | None = None) -> None:
     _save_all_that_is_trained(base)
     rotate_rows_apart(base)
     fuse_gelu(base)
+    spare_t5s_casts(base)
     mask_position_bias_once(base)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from trl_ext.models.fast.layers import is_wrapped
 from trl_ext.models.fast.shortcuts import Shortcut, uses
 from trl_ext.models.loading import Policy
 from trl_ext.models.weights import is_partitioned
@@ -139,7 +140,7 @@ def _chunk_by_chunk(of_chunk: Reduce, states: Tensor, vocabulary: int) -> tuple[
 def can_narrow(model: Policy) -> bool:
     """Not with an adapter on the head, nor if it is quantized, or wrapped to run on another device."""
     head = model.get_output_embeddings()
-    is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+    is_plain = type(head) is nn.Linear and not is_wrapped(head)
     return model.config.model_type in NARROWABLE and is_plain and uses(model, Shortcut.NARROW_HEAD)
 
 

@@ -1,4 +1,4 @@
-"""The private names of transformers' models and configs that have no public counterpart.
+"""The private names of transformers' models and configs, and of PyTorch, that have no public counterpart.
 
 Those of Trainer stand in `training/run.py`, and those of `GRPOTrainer` in `ppo/bridge.py`.
 """
@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -15,6 +16,7 @@ from transformers.integrations import deepspeed
 from trl.trainer.base_config import _BaseConfig
 
 BaseConfig = _BaseConfig
+SDPA_BY_PRODUCTS = "sdpa_by_products"
 
 
 def read_as_json(config: _BaseConfig, names: Iterable[str]) -> list[str]:
@@ -24,7 +26,7 @@ def read_as_json(config: _BaseConfig, names: Iterable[str]) -> list[str]:
 
 
 def uses_sdpa(config: PreTrainedConfig) -> bool:
-    return bool(config._attn_implementation == "sdpa")
+    return bool(config._attn_implementation in ("sdpa", SDPA_BY_PRODUCTS))
 
 
 def unsaved_keys(model: PreTrainedModel | type[PreTrainedModel]) -> set[str]:
@@ -54,3 +56,9 @@ def converted(model: PreTrainedModel, saved: dict[str, Tensor], is_renamed: bool
 def unpartitioned_loading() -> AbstractContextManager[None]:
     """Models built inside are whole on every rank, even under ZeRO-3."""
     return patch.object(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` by oneDNN in place of MKL, without gradients."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    return output

@@ -19,6 +19,7 @@ from trl_ext.errors import UsageError, as_usage_error, warn_once
 from trl_ext.functional.masked import spread
 from trl_ext.models.critic import CRITIC_FILE, CRITIC_PREFIX, Critic, build_critic
 from trl_ext.models.families import adapt
+from trl_ext.models.fast.layers import faster_products
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off, uses
 from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
@@ -200,7 +201,7 @@ class PPOModels:
         elif self.critic and "values" not in known:
             result["values"] = spread(self.critic(None, batch), written_tokens(batch))
         if reference := self.reference:
-            with reference.active(), self._accelerator.autocast():
+            with reference.active(), self._accelerator.autocast(), faster_products(reference.model):
                 scored = score(reference.runner, reference.model, batch, self._args.temperature, allowed=allowed)
             result["ref_logps"] = scored.logps
         return {name: restore(per_token) for name, per_token in result.items()}

@@ -18,9 +18,14 @@ _SPARE_TOKENS = 64
 class _RoomyLayer(DynamicLayer):
     """Writes new tokens into spare room, where `DynamicLayer` copies all the earlier ones at every step."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, layer: DynamicLayer) -> None:
         self.__dict__.update(vars(layer))
         self._rooms: list[Tensor] = []
+        if torch.is_autocast_enabled(kind := self.keys.device.type):  # or attention would cast them all at every step
+            self.keys, self.values = (each.to(torch.get_autocast_dtype(kind)) for each in (self.keys, self.values))
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.keys.shape[-2]
@@ -31,8 +36,8 @@ class _RoomyLayer(DynamicLayer):
             ]
         for room, new in zip(self._rooms, (key_states, value_states), strict=True):
             room[..., start:end, :] = new
-        self.keys: Tensor = self._rooms[0][..., :end, :]
-        self.values: Tensor = self._rooms[1][..., :end, :]
+        self.keys = self._rooms[0][..., :end, :]
+        self.values = self._rooms[1][..., :end, :]
         return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -88,9 +93,10 @@ class TurnCache:
         sources = torch.tensor([self._rows[row] for row in rows])[:, None]
         for index, layer in enumerate(cache.layers):
             at = sources.to(layer.keys.device), slice(None), columns.to(layer.keys.device)
-            cache.layers[index] = moved = DynamicLayer()
+            moved = DynamicLayer()
             moved.lazy_initialization(layer.keys, layer.values)
             moved.keys, moved.values = layer.keys[at].transpose(1, 2), layer.values[at].transpose(1, 2)
+            cache.layers[index] = _RoomyLayer(moved)
         return cache
 
 

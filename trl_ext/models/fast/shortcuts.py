@@ -15,7 +15,7 @@ class Shortcut(StrEnum):
     SHARED_CROSS_ATTENTION = "sharing a group's cross-attention keys"
     PREPARED_MASK = "sampling with a prepared attention mask"
     ENCODER_CHUNKS = "encoding prompts in chunks"
-    WEIGHTS_FIRST = "multiplying with the weights first"
+    FASTER_PRODUCTS = "multiplying in the way that is fastest on this CPU"
     SAMPLED_SCORES = "taking log-probabilities from sampling"
     PADDING_MASK = "masking the padding after a completion"
     PACKING = "packing a group's completions into one row"

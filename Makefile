@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install run test test-quick test-oldest test-matrix lint records
+.PHONY: install run test test-quick test-oldest test-matrix test-vllm lint records
 
 install: .venv/.installed
 
@@ -37,6 +37,11 @@ test-oldest: $(OLDEST)/.installed
 
 test-matrix: install
 	$(BIN)/pytest -m matrix
+
+# In an environment that has vLLM, pytest and this package: make test-vllm PYTHON=path/to/its/python
+test-vllm:
+	$(PYTHON) -c 'import vllm'
+	$(PYTHON) -m pytest -m matrix tests/ppo/test_real_vllm.py tests/ppo/test_real_engine.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

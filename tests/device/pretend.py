@@ -282,6 +282,7 @@ def _patches(device):
         torch.accelerator,
         is_available=lambda: True,
         device_count=lambda: 1,
+        get_memory_info=lambda device=None: (80 * 2**30, 80 * 2**30),
         current_accelerator=lambda check_available=False: None if check_available else torch.device("cuda"),
     )
     yield patch.object(torch, "Generator", _Generator)

@@ -28,7 +28,6 @@ from tests.options.ppo_runs import (
     SERVER,
     SHORT,
     SYNCED,
-    TRUNCATED,
     VLLM,
 )
 from tests.options.table import CoveredBy, Effect, Fresh, Refused, close
@@ -106,6 +105,14 @@ def unless_stale(run):
 
 def corrected(low=0.0, high=3.0):
     return loses(lambda run: clipped(run) * (run.logps - setups.SERVERS_LOGP).exp().clamp(low, high))
+
+
+def masked(high):
+    def weights(run):
+        ratios = (run.logps - setups.SERVERS_LOGP).exp()
+        return ratios * (ratios <= high)
+
+    return loses(lambda run: clipped(run) * weights(run))
 
 
 def k3(run):
@@ -360,10 +367,12 @@ ENGINE = {
     "vllm_server_timeout": reaches_vllm(SERVER, "server_timeout", 1.0),
     "vllm_group_port": reaches_vllm(SERVER, "group_port", 1),
     "vllm_importance_sampling_correction": Effect(VLLM, False, loses(clipped)),
-    "vllm_importance_sampling_mode": Effect(VLLM, "token_truncate", corrected()),
-    "vllm_importance_sampling_clip_max": Effect(TRUNCATED, 1.2, corrected(high=1.2)),
-    "vllm_importance_sampling_cap": Effect(TRUNCATED, 1.2, corrected(high=1.2)),
-    "vllm_importance_sampling_clip_min": Effect(TRUNCATED, 1.3, corrected(low=1.3)),
+    "vllm_importance_sampling_mode": Effect(
+        VLLM | {"vllm_importance_sampling_clip_max": 1.2}, "token_mask", masked(1.2)
+    ),
+    "vllm_importance_sampling_clip_max": Effect(VLLM, 1.2, corrected(high=1.2)),
+    "vllm_importance_sampling_cap": Effect(VLLM, 1.2, corrected(high=1.2)),
+    "vllm_importance_sampling_clip_min": Effect(VLLM, 1.3, corrected(low=1.3)),
 }
 
 ROWS = SAMPLING | PROMPTS | EVALUATION | REWARDS | CREDIT | KL | LOSS | MODELS | FILES | ENGINE

@@ -104,7 +104,6 @@ NLPO = DIE | {"nlpo_top_p": 0.4, "nlpo_min_tokens": 1}
 LOGGED = SCRIPTED | {"log_completions": True}
 VLLM = SCRIPTED | {"given": None, "use_vllm": True}
 SERVER = VLLM | {"vllm_mode": "server"}
-TRUNCATED = VLLM | {"vllm_importance_sampling_mode": "token_truncate"}
 
 
 class _Watcher(LearnCallback):

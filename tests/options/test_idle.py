@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from tests import tiny
-from tests.options.ppo_runs import KL_LOSS, REUSED, SCRIPTED, TRUNCATED, PPORun
+from tests.options.ppo_runs import KL_LOSS, REUSED, SCRIPTED, PPORun
 from tests.options.table import Fresh
 from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.functional.estimators import ESTIMATORS
@@ -36,7 +36,7 @@ def cases():
         yield f"{kind} bias", KL_LOSS | {"kl_loss_type": kind}, "use_bias_correction_kl", False
     for estimator in ("gae", "reinforce_plus_plus"):
         yield f"{estimator} dropout", SCRIPTED | DROPOUT | {"adv_estimator": estimator}, "epsilon", 0.001
-    yield "vllm vespo", TRUNCATED | {"loss_type": "vespo"}, "vespo_k_neg", 0.5
+    yield "vllm vespo", SCRIPTED | {"given": None, "use_vllm": True, "loss_type": "vespo"}, "vespo_k_neg", 0.5
 
 
 @pytest.mark.slow

@@ -17,10 +17,11 @@ def defaults(config_class):
     return {field.name: field.default for field in dataclasses.fields(config_class)}
 
 
-def test_inherited_defaults_are_trls_but_for_two():
+def test_inherited_defaults_are_trls_but_for_three():
     ours = defaults(PPOConfig)
     theirs = defaults(trl.GRPOConfig)
-    assert {name for name, value in theirs.items() if ours[name] != value} == {"num_generations", "disable_dropout"}
+    changed = {name for name, value in theirs.items() if ours[name] != value}
+    assert changed == {"num_generations", "disable_dropout", "vllm_importance_sampling_mode"}
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ LIMITS |= {"bad_words": ["um"], "eos_token_id": 10, "stop_token_ids": [11], "sto
 
 
 def test_the_stand_in_has_vllms_fields():
+    pytest.importorskip("vllm", "0.35")
     from vllm import SamplingParams
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 

@@ -236,13 +236,24 @@ def test_prompts_leave_a_completion_room_in_its_context(tmp_path):
         ({"max_prompt_length": 6}, 10),
         ({"max_prompt_length": 6, "vllm_max_model_length": 12}, 12),
         ({"max_prompt_length": 10**6}, tiny.config("llama").max_position_embeddings),
-        ({}, None),
+        ({}, tiny.config("llama").max_position_embeddings),
+        ({"given": {"environment_factory": Turns}}, None),
     ],
 )
 def test_a_colocated_engine_is_sized_from_the_runs_limits(tmp_path, options, length):
     run = build(tmp_path, **options)
     assert engine_of(run).max_model_len == length
     assert run.args.vllm_max_model_length == options.get("vllm_max_model_length")
+
+
+@pytest.mark.parametrize(("words", "length"), [(3, 4096), (5000, 5004)])
+def test_with_no_limit_on_prompts_an_engine_is_sized_from_the_data(tmp_path, words, length):
+    model = tiny.saved(tmp_path / "model", tiny.model("llama", max_position_embeddings=2**17))
+    data = Dataset.from_dict({"prompt": ["a"] * 7 + ["b " * words]})
+    run = tiny.without_self_check(tiny.trainer(tmp_path / "run", model, data=data, use_vllm=True))
+    assert engine_of(run).max_model_len == length
+    with pytest.raises(UsageError, match=f"need 6004 tokens, and vLLM was started for {length}"):
+        run.generate(["a " * 6000])
 
 
 @pytest.mark.parametrize(("mode", "ends"), [({}, 0), (SERVER, 1)], ids=["colocate", "server"])

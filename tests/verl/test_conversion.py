@@ -231,7 +231,7 @@ def test_of_two_spellings_the_one_that_verl_reads_wins():
         ({"reward_funcs": ["a/b"]}, "reward.reward_model.model_path=a/b reward.reward_model.rollout.name=vllm"),
         ({"eval_temperature": 0.5, "seed": 3}, "@rollout.val_kwargs.temperature=0.5 @rollout.seed=3 data.seed=3"),
         (
-            {"use_vllm": True, "vllm_importance_sampling_mode": "token_truncate"},
+            {"use_vllm": True},
             "algorithm.rollout_correction.rollout_is=token algorithm.rollout_correction.rollout_is_threshold=3.0",
         ),
     ],
@@ -255,7 +255,11 @@ def test_dynamic_sampling_becomes_verls_filter_of_groups():
     [
         ({"launch": "deepspeed_zero3"}, "accelerate_config=deepspeed_zero3: verl shards with FSDP", "strategy"),
         ({"use_vllm": False}, "use_vllm=False: verl cannot sample with transformers", "rollout_is"),
-        ({"use_vllm": True}, "vllm_importance_sampling_mode=sequence_mask: ", "rollout_is"),
+        (
+            {"use_vllm": True, "vllm_importance_sampling_mode": "sequence_mask"},
+            "vllm_importance_sampling_mode=sequence_mask: ",
+            "rollout_is",
+        ),
         ({"sft_coef": 0.1}, "sft_coef=0.1: verl's PPO has no supervised loss", "sft"),
         ({"critic_lam": 1.0}, "critic_lam=1.0: verl has one lambda", "critic.lam"),
         ({"keep_sampling_mask": True, "top_k": 5}, "keep_sampling_mask=True: ", "mask"),

@@ -214,6 +214,14 @@ class RunOptions(BaseConfig):
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing: bool | None = not on_cpu  # it trades time for GPU memory
 
+    @property
+    def leaves_checkpointing_open(self) -> bool:
+        return self._as_given["activation_checkpointing"] is None and self._as_given["gradient_checkpointing"] is None
+
+    @property
+    def asks_for_fsdp(self) -> bool:
+        return bool(self.fsdp) or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+
     def to_dict(self) -> dict[str, Any]:
         """What trackers record. transformers hides `hub_token`, but no token inside `model_init_kwargs`."""
         return dict(without_secrets(super().to_dict()))

@@ -1,7 +1,7 @@
 """Where `PPOTrainer` meets TRL. Every private name of `GRPOTrainer` that we use stands in this file."""
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from accelerate.utils import set_seed
 from datasets import Dataset
@@ -15,7 +15,6 @@ from trl.trainer.utils import RepeatSampler
 from trl_ext.errors import UsageError, as_usage_error
 from trl_ext.generation.episodes import Row
 from trl_ext.models.adapters import adapted_ties
-from trl_ext.models.positions import max_tokens
 from trl_ext.models.scoring import Batch, Scores, without_adapter_wrapper
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.models import without_critic
@@ -47,24 +46,16 @@ def _refuse_adapted_ties(model: nn.Module) -> None:
         )
 
 
-def _engines_length(model: Any, args: Any, rollout_func: Any) -> int | None:
-    """Untold, a colocated vLLM starts only if its cache holds the model's whole context."""
-    if args.vllm_max_model_length or rollout_func or not (args.use_vllm and args.max_prompt_length):
-        return cast("int | None", args.vllm_max_model_length)
-    return min(filter(None, (args.max_prompt_length + args.max_completion_length, max_tokens(model, "decoder"))))
-
-
 class GRPOBridge(TextTrainer, GRPOTrainer):
     """TRL keeps the set-up, the loader, the policy losses, vLLM and the trackers. A subclass gives `next_batch`."""
 
-    def __init__(self, model: nn.Module, args: Any, **arguments: Any) -> None:
+    def __init__(self, model: nn.Module, args: Any, engines_length: int | None, **arguments: Any) -> None:
         base = without_adapter_wrapper(model)
         own_forward = {"forward": vars(base)["forward"]} if "forward" in vars(base) else {}
         arguments["reward_funcs"] = arguments["reward_funcs"] or [self.next_batch]  # TRL asks for one, and calls none
         # We have applied these, or will: TRL would warn of the first, and refuse the others.
         applied = overridden(args, model_init_kwargs=None, reward_weights=None, sync_ref_model=False)
-        length = _engines_length(base, args, arguments.get("rollout_func"))
-        with applied, overridden(args, vllm_max_model_length=length), as_usage_error():
+        with applied, overridden(args, vllm_max_model_length=engines_length), as_usage_error():
             super().__init__(model=model, args=args, **arguments)
         del base.forward  # TRL's fused head, which serves causal models alone
         vars(base).update(own_forward)

@@ -78,6 +78,11 @@ class PPOConfig(TextOptions, GRPOConfig):
     keep_sampling_mask: bool = option(
         False, "With top_k, take probabilities among the tokens that could be drawn, and not the whole vocabulary."
     )
+    vllm_importance_sampling_mode: str = option(
+        "token_truncate",
+        "Whether the correction for vLLM weighs each token or each sequence, and caps or drops a weight out of range.",
+        choices=("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+    )
     disable_dropout: bool = option(True, "Turn dropout off, so that the first probability ratio is 1.")
 
     use_kl_in_reward: bool = option(False, "Subtract KL to the reference from each token's reward.")

@@ -237,6 +237,14 @@ def check_train_dataset(
     return dataset
 
 
+def longest_prompt(rows: Any, encoder: PromptEncoder, args: PPOConfig, has_rollout_func: bool) -> int | None:
+    """In tokens, where that is known. `rows` are those of training, unless the prompts come from elsewhere."""
+    if has_rollout_func or args.max_prompt_length or not isinstance(rows, Dataset):
+        return None if has_rollout_func else args.max_prompt_length
+    longest = max(encoder.lengths(rows, "train_dataset"))
+    return min(longest, encoder.max_length or longest)
+
+
 def default_examiner(reward_funcs: Any, *tables: Any) -> Examiner:
     """By default, outputs are measured against the references that ROUGE pays for, or else against any "summary"."""
     columns = [each.reference_column for each in _listed(reward_funcs) if isinstance(each, RougeInstructor)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from trl_ext.generation.pool import Factories
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.tools import Tool
 from trl_ext.models.loading import Policy
+from trl_ext.models.positions import max_tokens
 from trl_ext.models.ranks import RunningMeans
 from trl_ext.models.scoring import written_tokens
 from trl_ext.ppo import own_loop
@@ -42,6 +44,7 @@ from trl_ext.ppo.inputs import (
     check_train_dataset,
     check_trainable,
     default_examiner,
+    longest_prompt,
     resolve_options,
 )
 from trl_ext.ppo.logs import RolloutLog, Throughput
@@ -51,9 +54,10 @@ from trl_ext.ppo.own_loop import Completion
 from trl_ext.ppo.progress import Progress
 from trl_ext.ppo.references import check_references, reference_batch, with_references
 from trl_ext.ppo.resampling import Draw, replace_flat_groups
+from trl_ext.ppo.sizing import fit_to_gpu
 from trl_ext.ppo.stalls import StallWatch
 from trl_ext.ppo.vllm_engine import VLLMEngine
-from trl_ext.ppo.vllm_options import within_vllms_context
+from trl_ext.ppo.vllm_options import engines_length, within_vllms_context
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.runs.resuming import keeps_bf16
 from trl_ext.training.evaluator import EvalData, Evaluator
@@ -141,9 +145,15 @@ class PPOTrainer(GRPOBridge):
         self._rewards.check_rows(train_dataset)
         if args.sft_coef:
             check_references(train_dataset, examiner, environments.exist)
+        fixed_rows = rows if samples_plainly and train_dataset is not None else None
+        longest = cache(partial(longest_prompt, fixed_rows, encoder, args, bool(rollout_func)))
+        fit_to_gpu(
+            args, policy, setting.has_adapter, len(fixed_rows) if isinstance(fixed_rows, Dataset) else 0, longest
+        )
         super().__init__(
             policy,
             args,
+            engines_length(args, max_tokens(policy, "decoder"), longest),
             reward_funcs=[reward.function for reward in self._rewards.rewards],
             train_dataset=rows,
             eval_dataset=eval_dataset,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
+from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import Decoding
 from trl_ext.options.fields import overridden
 from trl_ext.ppo.bridge import GRPOBridge
@@ -75,6 +76,16 @@ class VLLMEngine(TrainerCallback):
 
     def write(self, contexts: list[list[int]], group_size: int) -> list[list[Draw]]:
         """A completion for each context. Over all ranks, each comes `group_size` times in a row."""
+        limit, needed = (
+            self._generation.max_model_length,
+            max(map(len, contexts)) + self._generation.max_completion_length,
+        )
+        if limit and needed > limit and self._generation.mode == "colocate":
+            raise UsageError(
+                f"A prompt and its completion need {needed} tokens, and vLLM was started for {limit}, which the "
+                "training data needs. Set vllm_max_model_length.",
+                option="vllm_max_model_length",
+            )
         _, completions, logps, _, candidates = self._generation.generate(
             prompts=contexts, images=None, num_generations=group_size
         )

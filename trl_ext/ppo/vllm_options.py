@@ -1,8 +1,9 @@
 """`generation_kwargs` under vLLM: what is refused, and how the rest is put to it. Checked against vLLM 0.35."""
 
+from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from trl_ext.data.prompts import PromptEncoder
 from trl_ext.errors import UsageError, about_option
@@ -32,6 +33,7 @@ _REFUSED = {
 _RULED_OUT = -100.0  # the lowest bias that vLLM takes
 _MOST_TOKENS = 1024  # in logit_bias, and in allowed_token_ids
 _MOST_STOP_STRINGS = 4
+_LEAST_CONTEXT = 4096  # room for other prompts than the data's, in `generate`
 
 
 @about_option("generation_kwargs")
@@ -133,6 +135,16 @@ def within_vllms_context(encoder: PromptEncoder, config: "PPOConfig") -> PromptE
             option="vllm_max_model_length",
         )
     return replace(encoder, max_length=min(room, encoder.max_length or room))
+
+
+def engines_length(config: "PPOConfig", positions: int | None, longest_prompt: Callable[[], int | None]) -> int | None:
+    """Untold, a colocated vLLM starts only if its cache holds the model's whole context."""
+    if config.vllm_max_model_length or not (config.use_vllm and config.vllm_mode == "colocate"):
+        return cast("int | None", config.vllm_max_model_length)
+    if not (prompt := longest_prompt()):
+        return None
+    length = max(prompt + config.max_completion_length, 0 if config.max_prompt_length else _LEAST_CONTEXT)
+    return int(min(length, positions or length))
 
 
 def sampling_params(decoding: Decoding) -> dict[str, Any]:

@@ -62,18 +62,22 @@ def restore_settings(optimizer: Optimizer, scheduler: Any, settings: list[dict[s
             group["lr"] = scheduler._last_lr[index] = group["initial_lr"] * factor
 
 
-def _began(args: RunOptions) -> Options:
-    """In a used folder, a run can only be resumed or overwrite."""
+def options_at_start(args: RunOptions) -> Options:
+    """Those of the run that is resumed, if any. In a used folder, a run can only be resumed or overwrite."""
     return began_with(args.resume_from_checkpoint or not args.overwrite_output_dir, Path(args.output_dir))
 
 
 def keeps_bf16(model: Any, new_adapter: Any, args: RunOptions) -> bool:
     """Whether the model is the frozen base of an adapter under bf16, in a run that did not begin in float32."""
     has_adapter = new_adapter is not None or (isinstance(model, str) and base_model_name(model) != model)
-    return has_adapter and args.mixed_precision == "bf16" and _began(args).get("held_in", "bfloat16") == "bfloat16"
+    return (
+        has_adapter
+        and args.mixed_precision == "bf16"
+        and options_at_start(args).get("held_in", "bfloat16") == "bfloat16"
+    )
 
 
 def resolve_defaults(args: Config, defaults: Options) -> Config:
     """A run that is resumed keeps what it began with."""
-    began = {} if args.is_resolved else _began(args)
+    began = {} if args.is_resolved else options_at_start(args)
     return args.resolved({name: began.get(name, value) for name, value in defaults.items()})

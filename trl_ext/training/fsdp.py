@@ -1,6 +1,5 @@
 """What a run needs of accelerate's FSDP."""
 
-import os
 from dataclasses import replace
 
 from accelerate import Accelerator
@@ -8,9 +7,9 @@ from accelerate import Accelerator
 from trl_ext.errors import UsageError
 
 
-def set_up_fsdp(accelerator: Accelerator, is_enabled: bool) -> None:
+def set_up_fsdp(accelerator: Accelerator, is_enabled: bool, is_asked_for: bool) -> None:
     if not is_enabled:
-        if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        if is_asked_for:
             raise UsageError("FSDP needs GPUs; accelerate would run without it here. Use multi_gpu.yaml or DeepSpeed.")
         return
     if not accelerator.is_fsdp2:

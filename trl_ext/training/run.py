@@ -68,7 +68,7 @@ class RunTrainer(_BaseTrainer):
         self._name, self._paper = self.method, dict(self.paper)
         self._tag_names = ["trl", "trl_ext", self.method.lower()]
         super().__init__(model=model, args=args, **arguments)
-        set_up_fsdp(self.accelerator, self.is_fsdp_enabled)
+        set_up_fsdp(self.accelerator, self.is_fsdp_enabled, args.asks_for_fsdp)
         keep_master_weights(self.model, args)
         if getattr(self.model, "dtype", None) == torch.bfloat16:  # for a resume, and for `predict`
             args.of_the_data |= {"dtype": "bfloat16", "bf16": args.mixed_precision == "bf16"}

@@ -14,7 +14,6 @@ from tests.real_vllm import quick_engine
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.generation.collector import Stream
 from trl_ext.models.scoring import score
-from trl_ext.ppo.experience import with_width
 
 MODEL, LENGTHS, CAP = "HuggingFaceTB/SmolLM2-135M-Instruct", (48, 128, 256), 3.0
 TOPICS = ("a river", "an old mill", "a long winter", "a lost letter", "a robot", "two cities", "a storm", "a king")
@@ -36,8 +35,9 @@ if __name__ == "__main__":
     with quick_engine():
         trainer = PPOTrainer(MODEL, args=args)
         rollout = trainer._single.collect(rows, args.sampling, Stream(0, range(len(rows)), range(len(rows))))
-    gaps = []
-    for episode, sampled in zip(rollout.episodes, with_width(rollout.samples.sampler_logps, longest), strict=True):
+    gaps, sampler_logps = [], rollout.samples.sampler_logps
+    assert sampler_logps is not None
+    for episode, sampled in zip(rollout.episodes, sampler_logps, strict=True):
         ids = {"prompt": episode.prompt_ids, "completion": episode.completion_ids}
         batch = {f"{name}_ids": torch.tensor([each], device=args.device) for name, each in ids.items()}
         batch |= {f"{name}_mask": torch.ones_like(batch[f"{name}_ids"]) for name in ids}

@@ -35,7 +35,7 @@ def fit_to_gpu(
         size = began or next((each for each in _MICRO_BATCHES if is_free and each <= most), size)
         if args.leaves_checkpointing_open:
             args.choose(activation_checkpointing=size > fitting)
-            vars(args)["gradient_checkpointing"] = size > fitting  # TRL reads the earlier name
+            args.__dict__.update(gradient_checkpointing=size > fitting)  # TRL reads the earlier name
     if (size := began or size) != args.per_device_train_batch_size:
         rollout = size * args.steps_per_generation * args.world_size
         args.choose(per_device_train_batch_size=size, generation_batch_size=rollout)

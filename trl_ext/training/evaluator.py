@@ -163,7 +163,8 @@ class Evaluator:
             if taken:
                 raise UsageError(f'Evaluation reports "{taken.pop()}" itself. Rename that metric of the environment.')
             scores |= episode.metrics
-        readers: tuple[Any, ...] = (self.examiner.checker, *(each.function for each in paid))
+        owners = (self.examiner, *(each.function for each in paid))
+        readers: list[Any] = [getattr(owner, "checker", owner) for owner in owners]
         if checker := next((each for each in readers if getattr(each, "is_calibrated", False)), None):
             documents = get_documents(inputs.prompts, inputs.columns, checker.document_column, checker)
             for record, document in zip(records, documents, strict=True):

@@ -124,12 +124,23 @@ def test_each_stage_is_named_and_none_stands_against_itself(tmp_path, kept, supe
     assert [side["text"] for side in row] == outputs
 
 
+def test_rows_with_unsupported_sentences_can_come_first(tmp_path):
+    span = {"start": 5, "end": 9, "text": "Dog.", "support": 0.1, "passage": "A <cat>."}
+    rows = [{"row": row, "prediction": "Cat. Dog.", "unsupported": [span] * (row == 6)} for row in range(7)]
+    write_lines(tmp_path / "predictions" / "eval-step-0.jsonl", rows)
+    page = before_and_after(logged(tmp_path, [1], "eval_reward"), "validation", "unsupported first", 1)
+    assert [row[0]["row"] for row in page["rows"]] == [6, 0, 1, 2, 3] and "unsupported first" in page["orders"]
+    html = render("samples", **page)
+    assert 'Cat. <u class="unsupported">Dog.</u>' in html and "A &lt;cat&gt;." in html
+
+
 def test_a_run_in_its_supervised_stage_shows_that_stage(tmp_path):
     logged(tmp_path / "a" / "supervised", [3, 1], "loss")
     checkpoint_in(tmp_path / "a" / "supervised")
     run = Library(tmp_path).get("a")
     assert "Supervised stage, step 1" in render("status", run=run) and run.checkpoint == "supervised/checkpoint-1"
     assert [(chart.metric, chart.latest) for chart in charts([run], [])] == [("supervised/loss", "1")]
+    write_json(run.supervised.folder / CONFIG_FILE, {}, 1)
     run = logged(run.folder, [0.1, 0.3], "eval_rouge1")
     assert overview([run])[0]["values"] == {"Supervised stage (step 0)": 0.1, "Latest (step 1)": 0.3}
     assert "Supervised stage" not in render("status", run=run)

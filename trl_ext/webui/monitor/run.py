@@ -52,7 +52,8 @@ class Run:
 
     @property
     def is_in_supervised_stage(self) -> bool:
-        return not (self.report or self.logs) and self.supervised.metrics_file.exists()
+        """Its model is saved, with this file, only when it ends."""
+        return self.supervised.folder.is_dir() and not (self.supervised.folder / "training_config.json").exists()
 
     @cached_property
     def record(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """A run's saved samples, with each sentence's score as a strength of colour."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise, zip_longest
 from typing import Any
 
@@ -13,8 +13,14 @@ Record = dict[str, Any]
 
 _SPLITS = {"validation": "eval", "test": "test"}
 SOURCES = (*_SPLITS, "training")
-_SIGNS = {"as in the data": 0, "most improved": -1, "most worsened": 1}
-ORDERS = tuple(_SIGNS)
+_UNSUPPORTED_FIRST = "unsupported first"
+_ORDERS: dict[str, Callable[[Record, Record], float]] = {
+    "as in the data": lambda first, last: 0,
+    "most improved": lambda first, last: -_change(first, last),
+    "most worsened": lambda first, last: _change(first, last),
+    _UNSUPPORTED_FIRST: lambda first, last: -len(last.get("unsupported", ())) - bool(first.get("unsupported")) / 2,
+}
+ORDERS = tuple(_ORDERS)
 _PAGE_SIZE = 5
 _TRAINING_SAMPLES, _SAMPLES_VERSION = "sentence_scores.jsonl", 1
 
@@ -28,7 +34,8 @@ def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, 
     sides = by_source[source] if is_paired else _sampled(run)
     rows = list(zip_longest(*sides.values()))
     if is_paired:
-        rows.sort(key=lambda row: _SIGNS[order] * _change(row[0], row[-1]))
+        rows.sort(key=lambda row: _ORDERS[order](row[0] or {}, row[-1] or {}))
+    is_checked = any("unsupported" in records[0] for records in sides.values())
     pages = max(math.ceil(len(rows) / _PAGE_SIZE), 1)
     page = min(max(page, 1), pages)
     rows = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
@@ -36,10 +43,11 @@ def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, 
     return {
         "rows": [[next(samples) if record else None for record in row] for row in rows],
         "titles": list(sides),
-        "is_checked": any("unsupported" in record for row in rows for record in row if record),
+        "is_checked": is_checked,
         "is_scored": any(record.get("sentences") for row in rows for record in row if record),
         **{"page": page, "pages": pages, "is_paired": is_paired},
-        **{"source": source, "sources": sources, "order": order, "orders": ORDERS},
+        **{"source": source, "sources": sources, "order": order},
+        "orders": [each for each in ORDERS if is_checked or each != _UNSUPPORTED_FIRST],
     }
 
 
@@ -72,9 +80,9 @@ def _total(record: Record) -> tuple[str, float] | None:
     return next(((name, scores[name]) for name in ("reward", "rouge1") if scores.get(name) is not None), None)
 
 
-def _change(first: Record | None, last: Record | None) -> float:
+def _change(first: Record, last: Record) -> float:
     """In the reward, or else in ROUGE-1."""
-    before, after = ((record or {}).get("scores", {}) for record in (first, last))
+    before, after = first.get("scores", {}), last.get("scores", {})
     known = (name for name in ("reward", "rouge1") if None not in (before.get(name), after.get(name)))
     return next((after[name] - before[name] for name in known), 0.0)
 

@@ -21,8 +21,8 @@ from trl_ext.webui.monitor.samples import Record, evaluated
 
 # What decides an output's reward, beside the output.
 _OF_THE_REWARD = re.compile(
-    r"(reward|judge|overlong)_\w+|step_(unit|separator)|junk_penalty|allow_new_names|environment|tools|max_turns|"
-    r"data_dir|waste_cost|patience|acts_per_turn|change_of_mind|mishear_rate|user|tracker"
+    r"(reward|judge|overlong)_\w+|step_(unit|separator)|support_weight|junk_penalty|allow_new_names|"
+    r"environment|tools|max_turns|data_dir|waste_cost|patience|acts_per_turn|change_of_mind|mishear_rate|user|tracker"
 )
 
 

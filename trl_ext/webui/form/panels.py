@@ -27,9 +27,10 @@ _TEXT_DATA = (
 _PPO: Layout = {
     "Data": _TEXT_DATA,
     "Actor": (
-        f"model_name_or_path learning_rate epsilon epsilon_high temperature top_k top_p num_iterations {_LORA}",
+        "model_name_or_path sft_steps learning_rate epsilon epsilon_high temperature top_k top_p num_iterations "
+        + _LORA,
         f"{_MODEL} {_OPTIMIZER} delta min_p generation_kwargs repetition_penalty freeze_encoder disable_dropout "
-        "keep_sampling_mask max_policy_drift nlpo_* *vllm* ds3_* router_*",
+        "keep_sampling_mask max_policy_drift nlpo_* *vllm* ds3_* router_* sft_*",
     ),
     "Reference": (
         "use_kl_in_reward use_kl_loss kl_penalty kl_coef kl_ctrl target_kl kl_horizon kl_loss_type kl_loss_coef",
@@ -44,7 +45,7 @@ _PPO: Layout = {
         "reward_manager reward_workers reward_timeout overlong_buffer_length "
         "overlong_penalty_factor missing_eos_penalty sentence_credit tools environment max_turns",
         "reward_* judge_* step_separator standardize_rewards mask_truncated_completions metrics faithfulness_model "
-        "junk_penalty allow_new_names keep_history *tool_*",
+        "support_weight junk_penalty allow_new_names keep_history *tool_*",
     ),
     "Algorithm": (
         "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",

@@ -7,7 +7,7 @@ from typing import Any
 
 from trl_ext.scripts.run_files import read_lines
 from trl_ext.webui.monitor.run import Run, stored
-from trl_ext.webui.monitor.stages import stages_of
+from trl_ext.webui.monitor.stages import judged_stages
 
 Record = dict[str, Any]
 
@@ -92,9 +92,7 @@ def evaluated(run: Run, split: str, step: int) -> list[Record]:
 
 
 def _by_stage(run: Run, split: str) -> dict[str, list[Record]]:
-    """Up to the model that the verdict is about."""
-    stages = stages_of(run)
-    shown = stages[:-1] if run.kept_step and run.report.get("last") else stages
+    shown = judged_stages(run)
     outputs = {each.label: evaluated(run, split + "-untrained" * each.is_untrained, each.step) for each in shown}
     return {label: records for label, records in outputs.items() if records}
 

@@ -40,6 +40,11 @@ def stages_of(run: Run) -> list[Stage]:
     return [stage for stage in stages if stage.metrics]
 
 
+def judged_stages(run: Run) -> list[Stage]:
+    """Up to the model that the verdict is about, which is the last only where no step was kept."""
+    return stages_of(run)[: -1 if run.kept_step and run.report.get("last") else None]
+
+
 def _so_far(run: Run) -> list[Stage]:
     evaluations, first = _evaluations(run), "Supervised stage" if run.supervised.began else "Start"
     steps = (step for step in evaluations if step in (0, max(evaluations)))

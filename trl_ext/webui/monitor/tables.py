@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from trl_ext.webui.monitor.run import Run
-from trl_ext.webui.monitor.stages import Stage, stages_of
+from trl_ext.webui.monitor.stages import Stage, judged_stages, stages_of
 
 _HEADLINES = ("success_rate", "mean_return", "ndcg", "rouge1", "reward", "auc", "accuracy")
 _NAMES_OF_THE_RUN = ("output_dir", "run_name", "logging_dir", "resume_from_checkpoint", "overwrite_output_dir")
@@ -19,7 +19,7 @@ def overview(runs: Sequence[Run]) -> list[dict[str, Any]]:
 
 def headlines(run: Run) -> dict[str, Any]:
     """Each stage with the few metrics that say most."""
-    stages = stages_of(run)
+    stages = judged_stages(run)
     names = [name for name in (*_HEADLINES, "faithfulness", "invented") if any(name in each.metrics for each in stages)]
     return {"stages": stages, "headlines": names}
 

@@ -81,7 +81,7 @@ def test_a_field_that_cannot_act_is_hidden_and_left_out_aloud(recipe, field, hid
         ({"max_steps": "1.5"}, "max_steps", "whole number"),
         ({"num_generations": "5"}, "num_generations", "divisible"),
         ({"adv_estimator": "grpo", "num_generations": "1"}, "num_generations", "2 or more"),
-        ({"reward_weights": "1\n2"}, "reward_weights", "2 entries for 1"),
+        ({"reward_weights": "1\n2\n3"}, "reward_weights", "3 entries for"),
         ({"generation_kwargs": "{a: 1}"}, "generation_kwargs", "not valid JSON"),
         ({"torch_compile": "true"}, "torch_compile", "not supported"),
         ({"max_turns": "3"}, "max_turns", "has no episodes"),

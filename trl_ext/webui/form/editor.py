@@ -63,6 +63,8 @@ def review(draft: Draft, is_trusted: bool) -> dict[str, Any]:
         shown = {kind: field.show(value) for kind, value in plan.values(name).items()}
         if len(set(shown.values())) > 1:
             placeholders[name] = "by the model: " + " or ".join(text.split("\n")[0] for text in shown.values())
+        elif name in ("max_steps", "num_train_epochs") and plan.length_follows_data:
+            placeholders[name] = "by the data"
         elif name in draft.texts and not field.optional:
             placeholders[name] = shown.popitem()[1]  # what holds while the field is empty
         elif name == "num_train_epochs" and max(plan.values("max_steps").values()) > 0:

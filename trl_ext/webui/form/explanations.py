@@ -20,12 +20,13 @@ def batch_arithmetic(plan: Plan) -> list[tuple[str, str]]:
         return [*lines, ("Run", _length(config, f" × {step:,} = {_count(config.max_steps * step, unit)}"))]
     rollout, group, passes = config.generation_batch_size, config.num_generations, config.num_iterations
     steps = rollout * passes / step
+    length = _length(config, f" ÷ {steps:g} = {_count(config.max_steps / steps, 'rollout')}")
     return [
         ("Rollout", f"{micro_batch} × {_count(config.steps_per_generation, 'micro-batch')} = {_count(rollout, unit)}"),
         ("Groups", f"{rollout:,} ÷ {group:,} per {group_unit} = {_count(rollout // group, group_unit)} per rollout"),
         *lines,
         ("Updates", f"{rollout:,} × {_count(passes, 'pass')} ÷ {step:,} = {_count(steps, 'step')} per rollout"),
-        ("Run", _length(config, f" ÷ {steps:g} = {_count(config.max_steps / steps, 'rollout')}")),
+        ("Run", "as long as the number of rows calls for" if plan.length_follows_data else length),
     ]
 
 

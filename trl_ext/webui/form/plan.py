@@ -70,6 +70,11 @@ class Plan:
         agreed = {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
         return self.without_launch(agreed)
 
+    @property
+    def length_follows_data(self) -> bool:
+        """Whether the recipe leaves `max_steps` for the trainer to choose."""
+        return "max_steps" not in self.edited and self.chosen.get("max_steps", 0) < 0
+
     def without_launch(self, options: Options) -> Options:
         return {name: value for name, value in options.items() if self.recipe.fields[name].owner is not Launch}
 
@@ -113,7 +118,10 @@ class Plan:
 
     def _differences(self, chosen: Options) -> dict[str, str]:
         shown = ((self.recipe.fields[name], self.recipe.fields[name].show(value)) for name, value in chosen.items())
-        return {field.name: text for field, text in shown if text != field.show(field.default)}
+        # Even at its default, max_steps says that no number of epochs was given.
+        return {
+            field.name: text for field, text in shown if text != field.show(field.default) or field.name == "max_steps"
+        }
 
     def _all_values(self, chosen: Options) -> Options:
         return {name: chosen.get(name, field.default) for name, field in self.recipe.fields.items()}

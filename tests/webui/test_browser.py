@@ -151,7 +151,8 @@ def test_finished_runs_show_their_stages_their_unsupported_sentences_and_a_paire
     kept = recipes.report(folders[1])
     records = read_lines(folders[1] / "predictions" / f"eval-step-{kept['steps']}.jsonl", 1)
     with visit(browser, site, "#run=b") as page:
-        reads(seen(page, ".stages h2"), [re.compile(name) for name in ("Start", "Result")])
+        stages = ("Start", *["Supervised stage"] * bool(kept.get("supervised")), "Result")
+        reads(seen(page, ".stages h2"), [re.compile(name) for name in stages])
         expect(seen(page, ".stages")).to_be_in_viewport()
         shows(seen(page, ".stages .kept"), format_number(kept["after"]["rouge1"]))
         row, span = next((row, each["unsupported"][0]) for row, each in enumerate(records) if each["unsupported"])
@@ -247,6 +248,7 @@ def test_a_check_is_shown_only_for_the_settings_that_were_checked(page, site, tm
 
 
 def test_a_tried_text_earns_what_training_would_pay(page):
+    fill(page, reward_funcs="rouge1")
     fill(page, reward_manager="dapo", overlong_buffer_length="8", junk_penalty="0", missing_eos_penalty="0.125")
     open_tab(page, "Rewards")
     page.get_by_role("button", name="Score").click()

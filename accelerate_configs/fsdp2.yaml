@@ -8,4 +8,4 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
-  fsdp_cpu_ram_efficient_loading: false  # the reference is copied from the policy on every rank
+  fsdp_cpu_ram_efficient_loading: false  # not supported; weights in bfloat16 are read shard by shard

@@ -85,7 +85,8 @@ class Stopwatch(TrainerCallback):
 
 
 def train(given: argparse.Namespace, config: Any, lengths: Lengths, deadline: float) -> None:
-    options = work.grpo_options(argparse.Namespace(output_dir=str(given.result.parent / "run"), seed=0, bf16=True))
+    folder = str(given.result.parent / "run")
+    options = work.grpo_options(argparse.Namespace(job="grpo", output_dir=folder, seed=0, bf16=True))
     options |= {
         **{"max_completion_length": lengths.completion, "generation_kwargs": {"min_new_tokens": lengths.completion}},
         **{"max_steps": (1 + given.rounds) * work.STEPS, "model_init_kwargs": None, "activation_checkpointing": True},

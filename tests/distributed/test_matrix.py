@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 
 from tests import tiny
 from tests.distributed.jobs import cell_jobs, check_cell, launch, launch_then_resume, logged, result
@@ -73,6 +74,21 @@ def test_bfloat16_weights_learn_by_steps_too_small_for_them(tmp_path, config):
         for key in ("old_per_token_logps", "ref_per_token_logps", "values"):
             assert (first["batches"][1][key] != first["batches"][1][key].bfloat16()).any(), key
         assert logged(first, "kl")[0] == pytest.approx(0, abs=1e-3) and logged(first, "kl")[-1] != 0
+
+
+def test_fsdp_shards_bfloat16_weights_before_it_upcasts_them_and_samples_from_one_gather(tmp_path):
+    tiny.saved(tmp_path / "llama", tiny.model("llama").bfloat16())
+    job = {"kind": "llama", "bf16": True, "use_kl_in_reward": True, "sync_ref_model": True, "ref_model_sync_steps": 1}
+    job |= {"max_steps": 3, "learning_rate": 1e-3, "generation_kwargs": {"min_new_tokens": 4}}
+    jobs = {"late": job | {"run_name": "counts gathers", "save_strategy": "steps", "save_steps": 2}}
+    jobs["early"] = job | {"model_init_kwargs": {"dtype": "float32"}}
+    jobs["resumed"] = job | {"resume_from_checkpoint": str(tmp_path / "late" / "checkpoint-2")}
+    launch(tmp_path, "fsdp2", jobs)
+    late, early, resumed = (result(tmp_path, name) for name in jobs)
+    assert (late["loaded_as"], early["loaded_as"]) == ("torch.bfloat16", "torch.float32")
+    assert {weight.dtype for weight in late["weights"].values()} == {torch.float32} and logged(late, "kl")[-1] != 0
+    assert not tiny.changed(late["weights"], early["weights"]) and not tiny.changed(late["weights"], resumed["weights"])
+    assert set(late["gathers"]) == {1}
 
 
 @pytest.mark.parametrize("config", ["multi_gpu", "deepspeed_zero3", "fsdp2"])

@@ -125,6 +125,21 @@ def step_through(trainer, reward, rollouts):
         trainer.step(prompts, completions, reward(prompts, [each.ids for each in completions]))
 
 
+def count_gathers(trainer):
+    """FSDP's gathers of a block, in each rollout's sampling."""
+    counts, collect = [], trainer._collector.collect
+
+    def counted(*args, **kwargs):
+        with torch.profiler.profile() as profile:
+            rollout = collect(*args, **kwargs)
+        counts.append(sum("all_gather_copy_out (model.layers.0)" in event.name for event in profile.events()))
+        return rollout
+
+    if trainer.args.run_name == "counts gathers":
+        trainer._collector.collect = counted
+    return counts
+
+
 def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=False, own_loop=False, **options):
     given = {"eval_dataset": tiny.prompts(5)} | ({"peft_config": tiny.lora(kind)} if lora else {})
     given |= {"examiner": Examiner("summary")} if options.get("sft_coef") else {}
@@ -138,6 +153,7 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
         options |= {"max_completion_length": 20, "generation_kwargs": limits, "eval_generation_kwargs": limits}
     options = {"keep_model": "last"} | options
     trainer = tiny.trainer(folder / name, str(folder / kind), functions, None, [ReportRank()], given, **options)
+    loaded_as, gathers = trainer.model.dtype, count_gathers(trainer)
     if own_loop:
         step_through(trainer, functions[0], json.loads((folder / f"{own_loop}.prompts.{RANK}.json").read_text()))
     else:
@@ -149,6 +165,8 @@ def run(name, kind, folder, lora=False, rewards=None, uneven=False, episodes=Fal
     trainer.save_model()
     result = {
         "weights": {key: read_weight(value) for key, value in trainer.model.named_parameters()},
+        "loaded_as": str(loaded_as),
+        "gathers": gathers,
         "batches": trainer.batches,
         "logs": trainer.state.log_history,
         "evaluation": metrics,

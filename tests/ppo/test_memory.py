@@ -1,5 +1,7 @@
 """What a run at real sizes needs: small logits, bounded batches, master weights, one GPU, and advice."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import get_peft_model
@@ -9,12 +11,14 @@ from tests.conformance import architectures
 from tests.models.test_scoring import batch_of
 from trl_ext import PPOTrainer
 from trl_ext.callbacks import LearnCallback
+from trl_ext.errors import UsageError
 from trl_ext.functional.logits import pack_bits, unpack_bits
 from trl_ext.generation import generator
 from trl_ext.generation.self_check import check_shortcuts
 from trl_ext.models import head
 from trl_ext.models.fast.shortcuts import Shortcut, switched_off
 from trl_ext.models.scoring import score
+from trl_ext.training.fsdp import set_up_fsdp
 
 BATCH = batch_of(["a b c", "d", "a b"], ["cat sat. dog ran. a b </s>", "dog </s>", "yes no yes no"])
 
@@ -177,3 +181,9 @@ def test_running_out_of_memory_names_what_helps_and_the_run_resumes_with_it(tmp_
     smaller = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "per_device_sampling_batch_size": 2}
     resumed = tiny.trained(tmp_path, resume_from_checkpoint="auto", **smaller | saved)
     assert len(resumed.batches) == 2 and resumed.state.global_step == 2
+
+
+def test_fsdps_loading_on_the_first_rank_alone_is_refused():
+    state = SimpleNamespace(fsdp_plugin=SimpleNamespace(cpu_ram_efficient_loading=True))
+    with pytest.raises(UsageError, match="fsdp_cpu_ram_efficient_loading"):
+        set_up_fsdp(SimpleNamespace(is_fsdp2=True, state=state), True, True)

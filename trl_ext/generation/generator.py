@@ -28,7 +28,7 @@ from trl_ext.models.memory import SMALLER_MODEL, advising
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.precision import casting_once
 from trl_ext.models.ranks import on_any_rank
-from trl_ext.models.weights import gathered_for_many_passes
+from trl_ext.models.weights import gathered_for_many_passes, kept_gathered
 
 # The default bounds of a batch in sampling. Its cache grows with its tokens, and each step's logits with its rows.
 _MOST_TOKENS, _MOST_ROWS = 2**18, 512
@@ -51,6 +51,7 @@ class Generator:
         self._is_ready = self.is_checked = False
         backend = DistributedBackend(accelerator)
         self._gathers_once = backend.is_zero3 and getattr(args, "ds3_gather_for_generation", True)
+        self._is_fsdp = backend.is_fsdp
         # Even with whole weights, ZeRO-3 compares its ranks as a forward pass starts.
         self._steps_are_collective = backend.is_fsdp or backend.is_zero3
         if self.tokenizer.eos_token_id is None:
@@ -92,6 +93,7 @@ class Generator:
             with (
                 advising("writing completions", self._memory_advice),
                 gathered_for_many_passes(engine, own) if self._gathers_once else nullcontext(),
+                kept_gathered(self.policy, self.accelerator) if self._is_fsdp else nullcontext(),
                 torch.no_grad(),
                 self.accelerator.autocast(),
                 nullcontext() if self._steps_are_collective else casting_once(self.policy),

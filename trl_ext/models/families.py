@@ -44,6 +44,7 @@ def adapt(model: Policy, switches: SwitchedOff | None = None) -> None:
     vars(base).update(is_adapted=True, shortcuts_off=switched_off(model) if switches is None else switches)
     _attend_in_full(base)
     _save_all_that_is_trained(base)
+    _keep_four_bits_trainable(base)
     rotate_rows_apart(base)
     fuse_gelu(base)
     spare_t5s_casts(base)
@@ -54,6 +55,13 @@ def _save_all_that_is_trained(model: PreTrainedModel) -> None:
     """Marian leaves its position tables out of its files, though they are loaded as trainable."""
     trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
     set_unsaved_keys(model, unsaved_keys(model) - trained)
+
+
+def _keep_four_bits_trainable(model: PreTrainedModel) -> None:
+    """On a CPU with bf16, bitsandbytes would repack its weights as they first sample, for a kernel with no gradient."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _attend_in_full(model: PreTrainedModel) -> None:

@@ -27,13 +27,13 @@ class FrozenPolicy:
     says that the adapter still changes nothing, the model with its adapter switched off.
     """
 
-    def __init__(self, policy: Policy, name: str, *, is_base_model: bool = False, share_frozen: bool = False) -> None:
+    def __init__(self, policy: Policy, name: str, *, is_base_model: bool = False, **sharing: bool) -> None:
         self._policy, self._name = policy, name
         self._trained = [key for key, parameter in policy.named_parameters() if parameter.requires_grad]
         self.adapter: str | None = None
         self._own_keys: dict[str, str] = {}
         if not isinstance(policy, PeftModel):
-            self.model = copy_model(policy, share_frozen)
+            self.model = copy_model(policy, **sharing)
             adapt(self.model, switched_off(policy))  # ZeRO-3's copy is built anew
             self._own_keys = {key: key for key in self._trained}
         else:

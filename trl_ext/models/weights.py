@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -48,20 +48,36 @@ def gathered_for_many_passes(engine: nn.Module, parameters: Iterable[Tensor]) ->
             add_hooks(engine)
 
 
-def shard_by_layer(model: nn.Module, accelerator: Accelerator) -> nn.Module:
-    """Apply FSDP2 to each block of a frozen model, and then to the rest."""
-    blocks = {name for module in model.modules() for name in block_names(module)}
-    for module in reversed(list(model.modules())):
-        if type(module).__name__ in blocks:
-            prepare_fsdp(module, accelerator)
-    return prepare_fsdp(model, accelerator)
+@contextmanager
+def kept_gathered(model: PreTrainedModel, accelerator: Accelerator) -> Iterator[None]:
+    """Inside, FSDP2 gathers each block once for all passes, if the whole model takes a quarter of a card or less."""
+    size = model.num_parameters() * (4 if accelerator.mixed_precision == "no" else 2)
+    fits = accelerator.device.type == "cpu" or 4 * size <= torch.accelerator.get_memory_info(accelerator.device)[1]
+    reshards = accelerator.state.fsdp_plugin.reshard_after_forward
+    names = {f"FSDP{name}" for module in model.modules() for name in block_names(module)}
+    blocks = [each for each in model.modules() if type(each).__name__ in names and fits and reshards is True]
+    for block in blocks:
+        block.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.set_reshard_after_forward(True, recurse=False)
+            block.reshard()
 
 
-def embeddings_hidden(model: nn.Module) -> AbstractContextManager[object]:
+def shard_frozen(model: nn.Module, accelerator: Accelerator) -> nn.Module:
+    with embeddings_hidden(model):
+        return prepare_fsdp(model, accelerator)
+
+
+def embeddings_hidden(model: PreTrainedModel) -> AbstractContextManager[object]:
     """While accelerate applies FSDP2, so that it leaves the embeddings in the root group.
 
     It would shard an encoder-decoder's shared embeddings apart from their ties in both halves, which FSDP2 refuses.
     """
+    if not model.config.is_encoder_decoder:
+        return nullcontext()
     return patch.multiple(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None)
 
 
@@ -104,8 +120,11 @@ def fill_from_file(parameters: Mapping[str, Tensor], path: Path) -> None:
         write_weight(parameter, values[name])
 
 
-def copy_model(model: PreTrainedModel, share_frozen: bool = False) -> PreTrainedModel:
-    """A frozen copy of a model as it is in memory. With `share_frozen`, weights that never change are not doubled."""
+def copy_model(model: PreTrainedModel, share_frozen: bool = False, for_sharding: bool = False) -> PreTrainedModel:
+    """A frozen copy of a model as it is in memory. With `share_frozen`, weights that never change are not doubled.
+
+    A copy `for_sharding` shares all memory with the model, until FSDP gives it shards of its own.
+    """
     if is_partitioned(model):
         twin = built_from(type(model), copy.deepcopy(model.config), dtype=model.dtype)
         for name, parameter in twin.named_parameters():
@@ -115,7 +134,8 @@ def copy_model(model: PreTrainedModel, share_frozen: bool = False) -> PreTrained
         twin.generation_config = getattr(model, "generation_config", None)
     else:
         frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
-        twin = copy.deepcopy(model, frozen if share_frozen else {})
+        views = {id(each): nn.Parameter(each.data, False) for each in model.parameters() if for_sharding}
+        twin = copy.deepcopy(model, frozen if share_frozen else views)
         for module in twin.modules():
             # An earlier trainer's patched `forward` is a closure over the original, and would run its weights.
             if isinstance(module, PreTrainedModel) and not hasattr(module, "_hf_hook"):

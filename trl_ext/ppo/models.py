@@ -27,7 +27,7 @@ from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer
 from trl_ext.models.positions import rope_threshold
 from trl_ext.models.precision import hold_as_multiplied
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
-from trl_ext.models.weights import is_partitioned, read_weight, shard_by_layer
+from trl_ext.models.weights import is_partitioned, read_weight, shard_frozen
 from trl_ext.options.run import read_options
 from trl_ext.ppo.batches import by_prompt_length, split_turns, take_rows, trim
 from trl_ext.ppo.config import PPOConfig
@@ -80,9 +80,12 @@ class PPOModels:
             name,
             is_base_model=is_base_model and not self._args.sync_ref_model,
             share_frozen=not is_deepspeed and not is_fsdp,
+            for_sharding=is_fsdp,
         )
         if is_deepspeed or is_fsdp:
-            frozen.prepare(lambda model: (prepare_deepspeed if is_deepspeed else shard_by_layer)(model, accelerator))
+            frozen.prepare(lambda model: (prepare_deepspeed if is_deepspeed else shard_frozen)(model, accelerator))
+            if is_fsdp and frozen.is_separate and self._args.sync_ref_model:
+                frozen.model.float()
         elif accelerator.mixed_precision in _HALVES and not self._args.sync_ref_model:  # whose small steps need float32
             hold_as_multiplied(frozen.model, self.policy, _HALVES[accelerator.mixed_precision])
         return frozen

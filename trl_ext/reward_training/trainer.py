@@ -25,6 +25,7 @@ from trl_ext.errors import UsageError, as_usage_error, name_rows
 from trl_ext.evaluation.report import Report
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.models.classifiers import head_of, load_classifier, saved_head
+from trl_ext.models.fast.layers import faster_products
 from trl_ext.models.loading import Policy, base_model_name, naming_failure
 from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import overridden
@@ -124,7 +125,7 @@ class LabelTrainer(JudgedTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor, None]:
-        with torch.no_grad(), self.compute_loss_context_manager():
+        with torch.no_grad(), self.compute_loss_context_manager(), faster_products(self.model):
             return *self._batch_scores(model, inputs), None
 
     def _labels(self, rows: Dataset) -> Dataset:

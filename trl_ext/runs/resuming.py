@@ -68,13 +68,11 @@ def options_at_start(args: RunOptions) -> Options:
 
 
 def keeps_bf16(model: Any, new_adapter: Any, args: RunOptions) -> bool:
-    """Whether the model is the frozen base of an adapter under bf16, in a run that did not begin in float32."""
+    """Under bf16: for the base of an adapter, unless the run began in float32; and until FSDP has sharded a model."""
     has_adapter = new_adapter is not None or (isinstance(model, str) and base_model_name(model) != model)
-    return (
-        has_adapter
-        and args.mixed_precision == "bf16"
-        and options_at_start(args).get("held_in", "bfloat16") == "bfloat16"
-    )
+    if not has_adapter:
+        return args.asks_for_fsdp and bool(args.bf16)
+    return args.mixed_precision == "bf16" and options_at_start(args).get("held_in", "bfloat16") == "bfloat16"
 
 
 def resolve_defaults(args: Config, defaults: Options) -> Config:

@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, TrainerControl, TrainingArguments
@@ -33,7 +34,7 @@ from trl_ext.runs import checkpoints, locks, restoring, resuming
 from trl_ext.runs.interrupts import SaveOnSignal
 from trl_ext.runs.output_folder import OutputFolder
 from trl_ext.training.divergence import diverged, guard_steps
-from trl_ext.training.fsdp import set_up_fsdp
+from trl_ext.training.fsdp import set_up_fsdp, upcasting_shards
 from trl_ext.training.loops import ENDLESS, Loop, LoopIsOpen, check_open_ended
 from trl_ext.training.memory import memory_advice
 from trl_ext.training.tracking import start_wandb
@@ -69,7 +70,9 @@ class RunTrainer(_BaseTrainer):
         self._tag_names = ["trl", "trl_ext", self.method.lower()]
         super().__init__(model=model, args=args, **arguments)
         set_up_fsdp(self.accelerator, self.is_fsdp_enabled, args.asks_for_fsdp)
-        keep_master_weights(self.model, args)
+        self._upcasts_shards = self.is_fsdp_enabled and args.bf16 and not isinstance(self.model, PeftModel)
+        if not self._upcasts_shards:
+            keep_master_weights(self.model, args)
         if getattr(self.model, "dtype", None) == torch.bfloat16:  # for a resume, and for `predict`
             args.of_the_data |= {"dtype": "bfloat16", "bf16": args.mixed_precision == "bf16"}
         self._loaded_from: list[str | None] = [getattr(self.model, "name_or_path", None)]
@@ -424,8 +427,10 @@ class RunTrainer(_BaseTrainer):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         self._before_wrapping()
         match_partitioned_weights(self.model)
-        needs_one_group = self.is_fsdp_enabled and self.model.config.is_encoder_decoder
-        with embeddings_hidden(self.model) if needs_one_group else nullcontext():
+        with (
+            embeddings_hidden(self.model) if self.is_fsdp_enabled else nullcontext(),
+            upcasting_shards() if self._upcasts_shards else nullcontext(),
+        ):
             if resume_from_checkpoint is None:
                 prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
             else:
@@ -454,6 +459,7 @@ class RunTrainer(_BaseTrainer):
             "weights go on; the optimizer's moments start again.",
             folder,
         )
+        keep_master_weights(self.model, self.args)  # or the trained weights would be rounded as they load
         self._load_weights(folder)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
         if (folder / SCHEDULER_NAME).exists():

@@ -96,7 +96,7 @@ def _is_plain_and_large(module: nn.Module) -> bool:
 
 def _forward(off: SwitchedOff, layer: Any, input: Tensor) -> Tensor:
     rows, is_linear = input.shape[:-1].numel(), type(layer) is nn.Linear
-    if Shortcut.FASTER_PRODUCTS in off or not rows:
+    if Shortcut.FASTER_PRODUCTS in off or not rows or torch.is_autocast_enabled("cpu"):
         return type(layer).forward(layer, input)
     if _prefers_onednn():
         return onednn_linear(input, layer.weight if is_linear else layer.weight.T, layer.bias)

@@ -8,9 +8,11 @@ from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.rouge import RougeInstructor
 from trl_ext.rewards.sentences import split_sentences
+from trl_ext.rewards.summaries import CoverageInstructor, SupportInstructor
 
 __all__ = [
     "ClassifierInstructor",
+    "CoverageInstructor",
     "EntailmentInstructor",
     "Instructor",
     "JudgeInstructor",
@@ -19,6 +21,7 @@ __all__ = [
     "RemoteJudgeInstructor",
     "RewardModel",
     "RougeInstructor",
+    "SupportInstructor",
     "final_answer",
     "split_sentences",
 ]

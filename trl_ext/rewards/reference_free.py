@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from trl_ext.generation.readers import open_reader
 from trl_ext.generation.sampling import left_pad
 from trl_ext.models.classifiers import hub_options
 from trl_ext.models.loading import load_config, load_tokenizer
+from trl_ext.options.run import bf16_is_fast
 from trl_ext.rewards.checker import PASSAGE_TOKENS, Checker, novelty
 from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.junk import kept_shares
@@ -115,7 +116,7 @@ class EntailmentInstructor(ModelInstructor):
         model: A model id, a folder, or a loaded classifier: an NLI model, or a checker.
         document_column: The column that holds the document: a text, a list of texts, or a record. If None, the prompt.
         label: The output that means entailment, by name or index.
-        window_sentences: Windows have from 1 to this many sentences.
+        window_sentences: Windows have from 1 to this many sentences. At 0 it reads the passage alone, in half the time.
         max_windows: Of each size, read only this many windows: those that share the most words with the sentence. None
             reads all.
         tokenizer: If None, it is loaded from the model's id or folder.
@@ -140,20 +141,24 @@ class EntailmentInstructor(ModelInstructor):
         saved = read_mark(tokenizer).get("checker")
         self._checker = Checker(**saved) if saved else None
         if self._checker:
-            if (label, window_sentences, max_windows) != ("entailment", _WINDOW_SENTENCES, _MAX_WINDOWS):
+            if (label, max_windows) != ("entailment", _MAX_WINDOWS) or window_sentences not in (0, _WINDOW_SENTENCES):
                 raise UsageError(f"{name} reads as it was trained. Leave out label, window_sentences and max_windows.")
             label = self._checker.label  # an adapter does not save the labels' names
         self._classifier = Classifier(model, label, tokenizer, None, batch_size, **init_kwargs)
         room = self._checker.passage_tokens if self._checker else PASSAGE_TOKENS
         self._passage = passage_picker(tokenizer, min(room, self._classifier.max_length // 2))
         self.document_column = document_column
-        if window_sentences < 1 or (max_windows is not None and max_windows < 1):
-            raise UsageError(
-                "EntailmentInstructor must read something. Set window_sentences and max_windows to 1 or more."
-            )
+        if window_sentences < 0 or (max_windows is not None and max_windows < 1):
+            raise UsageError("Set window_sentences to 0 or more, and max_windows to 1 or more.")
         self._window_sentences, self._max_windows = window_sentences, max_windows
         self._longest_piece = max(self._classifier.max_length // (window_sentences + 2), 1)  # leaves the claim room
         self._windows = lru_cache(maxsize=64)(self._split_document)
+
+    @classmethod
+    def quick(cls, model: str | None = None, **init_kwargs: Any) -> Self:
+        """For training: it reads the passage alone, in bfloat16 where the hardware has that."""
+        dtype = "bfloat16" if bf16_is_fast(on_cpu=not torch.accelerator.is_available()) else "float32"
+        return cls(model or NLI_MODEL, window_sentences=0, **{"dtype": dtype} | init_kwargs)
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         pairs = list(zip(map(document_text, documents), sentences, strict=True))

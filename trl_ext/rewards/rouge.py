@@ -28,7 +28,7 @@ def _stemmer() -> Callable[[str], str]:
 
 
 @lru_cache(maxsize=2**10)
-def _stems(text: str) -> list[str]:
+def stems(text: str) -> list[str]:
     """On ASCII text, the tokens of rouge-score's own tokenizer, which drops every other character."""
     stem = _stemmer()
     return [stem(word) if len(word) > 3 and word.isascii() else word for word in split_words(text)]
@@ -50,22 +50,22 @@ def rouge_f1(text: str, references: Sequence[str], variant: str) -> float:
 
 def _prefix_f1s(pieces: list[str], references: Sequence[str], variant: str) -> list[float]:
     """`rouge_f1` of the text up to the end of each piece, without matching the earlier pieces again."""
-    words, text = list(map(_stems, pieces)), "".join(pieces)
-    if list(chain(*words)) != _stems(text):  # a separator has cut a word in two
+    words, text = list(map(stems, pieces)), "".join(pieces)
+    if list(chain(*words)) != stems(text):  # a separator has cut a word in two
         return [rouge_f1(prefix, references, variant) for prefix in prefixes_of(pieces)]
     if variant == "rougeLsum":
         lines = _stems_by_line(text)
         lengths = [*accumulate(map(len, words[:-1])), sum(map(len, lines))]
         scores = [rouge_lsum(lines, lengths, _stems_by_line(reference)) for reference in references]
     elif variant == "rougeL":
-        scores = [rouge_l(words, _stems(reference)) for reference in references]
+        scores = [rouge_l(words, stems(reference)) for reference in references]
     else:
-        scores = [rouge_n(words, _stems(reference), int(variant[-1])) for reference in references]
+        scores = [rouge_n(words, stems(reference), int(variant[-1])) for reference in references]
     return [max(by_reference) for by_reference in zip(*scores, strict=True)]
 
 
 def _stems_by_line(text: str) -> list[Words]:
-    return [_stems(line) for sentence in split_sentences(text) for line in sentence.split("\n")]
+    return [stems(line) for sentence in split_sentences(text) for line in sentence.split("\n")]
 
 
 class RougeInstructor(PrefixInstructor):

@@ -1,4 +1,4 @@
-"""Train a summarizer with PPO, paying each sentence for what it adds.
+"""Train a summarizer: on the references, and then with PPO, which pays each sentence for content and support.
 
 accelerate launch recipes/summarize_ppo.py
 accelerate launch recipes/summarize_ppo.py --config recipes/configs/summarize_scitldr.yaml --train_file train.jsonl
@@ -10,10 +10,10 @@ from trl_ext.scripts.data_options import SummaryData
 from trl_ext.scripts.estimator_defaults import job_defaults
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options, parse_options, run_script
-from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template, train_and_report
+from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, SUMMARY_REWARDS, summary_template, train_and_report
 
 OPTIONS = (SummaryData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
-DEFAULTS = {**RUN_DEFAULTS, **SUMMARY_DEFAULTS, **TO_SUMMARIZE}
+DEFAULTS = {**RUN_DEFAULTS, **SUMMARY_DEFAULTS, **SUMMARY_REWARDS, **TO_SUMMARIZE}
 
 
 def adapt_defaults(options: Options) -> Options:
@@ -30,16 +30,16 @@ def main() -> None:
     )
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
-    splits = data.load(has_chat_template=bool(tokenizer.chat_template))
+    splits = data.load(has_chat_template=bool(tokenizer.chat_template), needs_references=False)
     trainer = PPOTrainer(
         model=model.model_name_or_path,
-        reward_funcs=rewards.load(data.summary_column, args.trust_remote_code),
+        reward_funcs=rewards.load(data.references_in(splits.train), args.trust_remote_code),
         args=args,
         train_dataset=splits.train,
         eval_dataset=splits.eval,
         processing_class=tokenizer,
         peft_config=model.peft_config(args.trust_remote_code),
-        examiner=metrics.examiner(data.summary_column, args.trust_remote_code),
+        examiner=metrics.examiner(data.references_in(splits.eval), args.trust_remote_code),
     )
     train_and_report(trainer, splits.test, (data, model, rewards, metrics))
 

@@ -20,7 +20,7 @@ from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import ProbeData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import parse_options
-from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, summary_template
+from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS, SUMMARY_REWARDS, summary_template
 from trl_ext.training.evaluator import load_evaluator
 
 _ROWS = "The probed rows"
@@ -35,7 +35,7 @@ class CheckOptions:
 
 
 OPTIONS = (CheckOptions, ProbeData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
-DEFAULTS = {"model_name_or_path": RUN_DEFAULTS["model_name_or_path"], **SUMMARY_DEFAULTS}
+DEFAULTS = {"model_name_or_path": RUN_DEFAULTS["model_name_or_path"], **SUMMARY_DEFAULTS, **SUMMARY_REWARDS}
 TRAINING_ONLY = (trained.TRAINING_ONLY | {spec.name for spec in fields(MetricOptions)}) - {
     *(spec.name for spec in fields(RewardOptions)),
     *("reward_weights", "reward_manager", "reward_workers", "reward_timeout", "reward_on_error"),
@@ -50,7 +50,7 @@ def main() -> None:
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     table, reference_column = data.load(has_chat_template=bool(tokenizer.chat_template))
-    functions = rewards.load(reference_column or data.summary_column, args.trust_remote_code)
+    functions = rewards.load(reference_column, args.trust_remote_code)
     reward_set = build_rewards(functions, None, args, has_environment=False)
     if args.truncation == "drop":  # each row needs its output
         args.truncation = "right"

@@ -73,12 +73,15 @@ class Evaluation:
 
     def _as_trained(self, options: Options) -> Options:
         name, revision = options["model_name_or_path"], options.get("model_revision")
-        self._replies, run = replies_of(name), report_of(name, revision).get("config", {})
+        self._replies, report = replies_of(name), report_of(name, revision)
+        run = report.get("config", {})
         self.columns = {own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options}
         self._is_of_earlier_release = bool(run) and not len(trained_documents(name))
         self._is_paid = bool(_OF_REWARDS & options.keys())
         is_of_prompts = self._is_paid or options.get("metrics") or "prompt_column" in run
-        self._needs_references = "summary_column" in options.keys() | run.keys() or not is_of_prompts
+        had_none = bool(report.get("after")) and "rouge1" not in report["after"]
+        of_the_run = not had_none and ("summary_column" in run or not is_of_prompts)
+        self._needs_references = "summary_column" in options or of_the_run
         return trained.as_ranked(self._replies) if self._replies else trained.as_trained(options)
 
     def share_rows_with(self, other: "Evaluation") -> None:

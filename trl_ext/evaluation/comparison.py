@@ -19,6 +19,7 @@ JUNK = {
     "invented": "outputs with invented names or numbers",
 }
 _LEAST_JUNK_CHANGE, _SURGE = 0.05, 0.2
+_UNUSABLE = ("loops", "filler", "empty")
 _OF_QUALITY = ("rouge1", "rougeL", "faithfulness")
 _FOR_JUNK = {
     "cut_off": "Raise max_completion_length, or set missing_eos_penalty.",
@@ -79,12 +80,22 @@ class Comparison:
             sign = min(sign, 0)
         if not (risen or losses):
             sign = min(sign, self.gains[main].sign)
+        left = self._junk_left()
+        if any(left.get(name, 0) >= _SURGE for name in _UNUSABLE):  # better than its start, perhaps, but not usable
+            sign = min(sign, 0)
         reasons = [*map(self._in_words, (main, *losses)), *risen.values(), *fallen.values()]
+        if left:
+            reasons.append(f"Junk remains: {'; '.join(f'{JUNK[name]}, {share:.0%}' for name, share in left.items())}.")
         advice = [
             *(_FOR_JUNK.get(name, _FOR_OTHER_JUNK) for name in risen),
             _FOR_A_CONFLICT if sign > 0 else _FOR_A_FALL,
         ]
         return judge([sign, -1 if risen or losses else 0], reasons, advice, _FOR_NO_CHANGE)
+
+    def _junk_left(self) -> dict[str, float]:
+        """In summaries, the kinds of junk that are still common."""
+        metrics = self.after.metrics if "copied" in self.after.metrics else {}
+        return {name: metrics[name] for name in JUNK if metrics.get(name, 0) >= _LEAST_JUNK_CHANGE}
 
     def _has_surged(self, risen: Collection[str], fallen: Collection[str]) -> bool:
         """Unless it took the place of other junk. Being cut off counts neither way: reasoning grows with skill."""

@@ -13,6 +13,7 @@ from trl_ext.evaluation.comparison import JUNK
 from trl_ext.evaluation.statistics import Examination, corpus_bleu, distinct_ngrams, mean_of
 from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards.combined import distinct_names
+from trl_ext.rewards.copying import copied_share
 from trl_ext.rewards.inventions import invented_terms
 from trl_ext.rewards.junk import beyond_references, filler_marks, looping_words
 from trl_ext.rewards.managers import ManagedReward, Manager, grade_together
@@ -24,7 +25,7 @@ from trl_ext.rewards.texts import RewardFunction, get_sources
 _ROUGE_VARIANTS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _LEAD_CHARACTERS = 20_000  # splitting all of a long document would cost memory for nothing
 _NGRAM_ORDERS = (1, 2, 3)
-_ALWAYS = ("length", "sentences", *JUNK, *(f"distinct_{n}" for n in _NGRAM_ORDERS))
+_ALWAYS = ("length", "sentences", *JUNK, "copied", "words", *(f"distinct_{n}" for n in _NGRAM_ORDERS))
 
 
 def _is_summary(reference: str, sources: Sequence[str]) -> bool:
@@ -38,7 +39,8 @@ class Examiner:
 
     It always reports length in tokens, the number of sentences, distinct n-grams, and the shares of outputs that loop,
     hold filler, are empty or are cut off. Where there is a document to stay true to, `invented` is the share with names
-    or numbers that it lacks. What the document or a reference holds is never counted.
+    or numbers that it lacks, `copied` is the share of words in runs of four from it, and `words` the length.
+    What the document or a reference holds is never counted.
 
     ROUGE follows Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries", and BLEU is sacreBLEU:
     Post (2018), "A Call for Clarity in Reporting BLEU Scores".
@@ -111,6 +113,8 @@ class Examiner:
         scores["empty"] = float(not text.strip())
         if self._has_documents or any(_is_summary(reference, sources) for reference in references):
             scores["invented"] = float(bool(beyond_references(invented_terms, text, sources, references)))
+            scores["copied"] = copied_share(text, sources[0])
+            scores["words"] = len(split_words(text))
         return {"row": row, "prediction": text, "references": references, "scores": scores}
 
     def summarize(self, records: Sequence[dict[str, Any]], step: int, data: str | None = None) -> Examination:
@@ -122,6 +126,14 @@ class Examiner:
             measured["bleu"] = corpus_bleu(texts, [record["references"] for record in records])
         measured |= {f"distinct_{n}": distinct_ngrams(texts, n) for n in _NGRAM_ORDERS}
         return Examination(step, data, {name: measured[name] for name in self._built_in if name in measured} | measured)
+
+    def of_references(self, dataset: Dataset) -> dict[str, float]:
+        """How long the references are, and how much they copy. Empty if they are no summaries."""
+        cells = dataset[self.reference_column] if self.reference_column else ()
+        rows = zip(map(as_references, cells), map(prompt_text, dataset[self.document_column or "prompt"]), strict=False)
+        scores = [self._record(0, own[0], own, document)["scores"] for own, document in rows if own]
+        means = {name: mean_of([each.get(name) for each in scores]).value for name in ("sentences", "copied", "words")}
+        return {name: mean for name, mean in means.items() if mean is not None and means["copied"] is not None}
 
     def lead_baseline(self, dataset: Dataset, sentences: int | None = None) -> dict[str, float]:
         """The scores of each document's first sentences; by default as many as the median reference has."""

@@ -169,16 +169,34 @@ def _sentence_rloo(inputs: AdvantageInputs) -> Tensor:
 
     So a sentence gets no credit for those before it, and stopping after k sentences is compared with going on.
     """
+    to_go = reward_to_go(inputs.rewards, inputs.mask, inputs.discounts)
+    return to_go - _of_others_at_sentence(to_go, inputs)
+
+
+def values_in_group(inputs: AdvantageInputs) -> Tensor:
+    """The critic's values, plus what it missed on the group's other completions from the same sentence onward.
+
+    Rewards differ most between prompts, for reasons that a critic cannot read, such as the reference. The others'
+    errors show that part, and they do not depend on this row's tokens, so they add no bias.
+    """
+    assert inputs.values is not None
+    if inputs.group_size == 1:
+        return inputs.values
+    errors = reward_to_go(inputs.rewards, inputs.mask, inputs.discounts) - inputs.values
+    others = group_sum(inputs.scored.long(), inputs.group_size) > 1
+    return inputs.values + _of_others_at_sentence(errors, inputs) * others[:, None]
+
+
+def _of_others_at_sentence(x: Tensor, inputs: AdvantageInputs) -> Tensor:
+    """For a token of a row's k-th sentence, the others' mean `x` where their k-th begins; 0 for one that has none."""
     valid = inputs.mask.bool()
     ends = torch.zeros_like(valid) if inputs.sentence_ends is None else inputs.sentence_ends.bool() & valid
     sentence = ends.cumsum(1) - ends.long()
-    to_go = reward_to_go(inputs.rewards, valid, inputs.discounts)
     seen = valid.cumsum(1)
     seen_at_last_end = pad(masked(seen, ends).cummax(1).values[:, :-1], (1, 0))
     opens = valid & (seen == seen_at_last_end + 1)
-    from_sentence = torch.zeros_like(to_go).scatter_add(1, sentence, masked(to_go, opens))
-    baseline = mean_of_others(from_sentence, inputs.scored[:, None], inputs.group_size)
-    return to_go - baseline.gather(1, sentence)
+    at_opening = torch.zeros_like(x).scatter_add(1, sentence, masked(x, opens))
+    return mean_of_others(at_opening, inputs.scored[:, None], inputs.group_size).gather(1, sentence)
 
 
 @register_estimator("token_mean", needs_group=True)

@@ -98,6 +98,12 @@ class FrozenPolicy:
             target = read_weight(self._policy.get_parameter(key))
             write_weight(own, target if share == 1 else read_weight(own).lerp(target.to(own.dtype), share))
 
+    def follow_frozen_weights(self) -> None:
+        """For a policy whose frozen weights have been replaced. Those that it shares need nothing."""
+        for key, own in self.model.named_parameters() if self.is_separate else ():
+            if key not in self._own_keys and own is not (weight := self._policy.get_parameter(key)):
+                write_weight(own, read_weight(weight))
+
     def _parameters(self) -> dict[str, Tensor]:
         """By the names that they have in the policy."""
         for module in self.model.modules():

@@ -4,11 +4,12 @@ Those of Trainer stand in `training/run.py`, and those of `GRPOTrainer` in `ppo/
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -62,3 +63,13 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear` by oneDNN in place of MKL, without gradients."""
     output: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return output
+
+
+@contextmanager
+def accelerator_state_kept() -> Iterator[None]:
+    """Around a second trainer. accelerate keeps one state for a process, which each new config replaces."""
+    with ExitStack() as restoring:
+        for state in (PartialState, AcceleratorState, GradientState):
+            restoring.enter_context(patch.dict(state._shared_state))
+        restoring.enter_context(unpartitioned_loading())
+        yield

@@ -16,6 +16,14 @@ from trl_ext.models.weights import is_partitioned
 logger = logging.getLogger(__name__)
 
 
+def bf16_is_fast(on_cpu: bool) -> bool:
+    """Whether the hardware multiplies bf16 natively. Emulated, it can be 200 times slower than fp32."""
+    if not on_cpu:
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
 def keep_master_weights(model: Policy, args: TrainingArguments) -> None:
     """Make the trained weights float32: in half precision, most of Adam's steps would round away.
 

@@ -19,6 +19,7 @@ from transformers.trainer_utils import HubStrategy
 from trl_ext.data.stored import read_json, write_json
 from trl_ext.errors import UsageError, as_usage_error, did_you_mean
 from trl_ext.models.internals import BaseConfig, read_as_json
+from trl_ext.models.precision import bf16_is_fast
 from trl_ext.options.defaults import Options, merge
 from trl_ext.options.fields import Limits, check_options, declared_types, option, overridden
 from trl_ext.options.secrets import without_secrets
@@ -66,14 +67,6 @@ def check_hub_options(args: TrainingArguments) -> None:
                 f"With {variable} set, push_to_hub would upload all of output_dir, which holds your data. Unset one.",
                 option="push_to_hub",
             )
-
-
-def bf16_is_fast(on_cpu: bool) -> bool:
-    """Whether the hardware multiplies bf16 natively. Emulated, it can be 200 times slower than fp32."""
-    if not on_cpu:
-        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 @dataclass

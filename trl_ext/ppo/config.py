@@ -55,6 +55,12 @@ class PPOConfig(TextOptions, GRPOConfig):
         low=0,
         high=1,
     )
+    sft_steps: int | None = option(
+        0,
+        "Steps of supervised training on the references before PPO; 0 is none. Unset, one pass, if the model needs it.",
+        low=0,
+    )
+    sft_learning_rate: float | None = option(None, "That stage's learning rate. By default, it suits the model.", low=0)
     sft_coef: float = option(0.0, "The weight of a supervised loss on each prompt's reference text.", low=0)
     dynamic_sampling_rounds: int = option(
         0, "Sample up to this many further rollouts, to replace the groups whose rewards are all equal.", low=0

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from trl_ext.functional.advantages import gae
-from trl_ext.functional.estimators import AdvantageInputs, estimate_advantages
+from trl_ext.functional.estimators import AdvantageInputs, estimate_advantages, values_in_group
 from trl_ext.functional.kl import kl_estimate
 from trl_ext.functional.masked import explained_variance, masked, masked_mean, on_last_token
 from trl_ext.models.ranks import gather_rows, own_rows
@@ -98,6 +98,8 @@ class CreditAssigner:
             greedy_rewards=None if greedy_rewards is None else greedy_rewards[:, 0],
             sentence_ends=rollout.sentence_ends,
         )
+        if rollout.values is not None:
+            inputs = replace(inputs, values=values_in_group(inputs))
         credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
         if rollout.values is not None:
             _, credit["returns"] = gae(rewards, rollout.values, mask, inputs.discounts, args.lam_of_returns)

@@ -21,7 +21,9 @@ _OF_THE_ENGINE = (
     *("vllm_max_model_length", "vllm_tensor_parallel_size"),
 )
 _OF_THE_CORRECTION = ("vllm_importance_sampling_mode", "vllm_importance_sampling_clip_", "vllm_importance_sampling_cap")
-_MAY_BECOME = {"use_kl_in_reward": True} | {name: TO_SUMMARIZE[name] for name in ("top_k", "steps_per_generation")}
+_MAY_BECOME = {"use_kl_in_reward": True} | {
+    name: TO_SUMMARIZE[name] for name in ("top_k", "steps_per_generation", "sft_steps")
+}
 _REUSE = "a rollout that lasts several optimizer steps (raise num_iterations or steps_per_generation)"
 
 
@@ -50,6 +52,7 @@ _OF_SWITCHES = [
     Rule('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
     Rule('reward_manager="dapo"', lambda c: c.reward_manager == "dapo", ("overlong_",)),
     Rule("top_k, with use_vllm off", lambda c: c.top_k and not c.use_vllm, ("keep_sampling_mask",)),
+    Rule("sft_steps above 0", lambda c: c.sft_steps != 0, ("sft_learning_rate",)),
     Rule("nlpo_top_p", lambda c: c.nlpo_top_p, ("nlpo_",)),
     Rule("sync_ref_model", lambda c: c.sync_ref_model and c.uses_reference, ("ref_model_",)),
     Rule("shuffle_dataset", lambda c: c.shuffle_dataset, ("data_seed",)),

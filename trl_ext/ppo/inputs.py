@@ -21,14 +21,13 @@ from trl_ext.models.loading import Policy
 from trl_ext.options.defaults import intervals
 from trl_ext.options.rules import idle_warnings, refuse_if_set, warn_if_set, warn_of_idle
 from trl_ext.ppo.config import PPOConfig
-from trl_ext.ppo.defaults import ON_PROMPTS, Job, ppo_defaults
+from trl_ext.ppo.defaults import ON_PROMPTS, Job, ppo_defaults, steps_for
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
 from trl_ext.rewards.rouge import RougeInstructor
 from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction
-from trl_ext.runs.output_folder import comes_from_a_run
 from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq.replies.reward import RankerReward, as_reward, weighted_rewards
 from trl_ext.training.summarizing import document_defaults, holds_documents
@@ -269,15 +268,10 @@ def resolve_options(
     if rows is not None and setting.samples_plainly:
         pays_rouge = any(isinstance(each, RougeInstructor) for each in _listed(reward_funcs))
         has_references = isinstance(rows, Dataset) and examiner.reference_column in rows.column_names
-        is_encoder_decoder, has_start = policy.config.is_encoder_decoder, comes_from_a_run(setting.loaded_from)
-        job = Job(
-            summarizes=pays_rouge or holds_documents(rows),
-            is_encoder_decoder=is_encoder_decoder,
-            trains_adapter=setting.has_adapter or isinstance(policy, PeftModel),
-            needs_imitation=pays_rouge and has_references and not has_start,
-        )
+        is_encoder_decoder = policy.config.is_encoder_decoder
+        job = Job(policy.config, setting.has_adapter, summarizes=pays_rouge or holds_documents(rows))
         defaults |= ppo_defaults(job, given) | (document_defaults(is_encoder_decoder) if holds_documents(rows) else {})
-        if not has_references:
+        if not (has_references or holds_documents(rows)):
             defaults["max_completion_length"] = ON_PROMPTS["max_completion_length"]
         prompts = args.per_device_train_batch_size * args.world_size * defaults["steps_per_generation"]
         prompts //= given.get("num_generations") or defaults.get("num_generations") or args.group_size
@@ -286,3 +280,12 @@ def resolve_options(
     args = resolve_defaults(args, defaults)
     warn_of_idle(args, idle_warnings(args).keys() - warned_of - args.chosen.keys())
     return args
+
+
+def fit_steps(args: PPOConfig, rows: Any) -> None:
+    """Set a summarizer's `max_steps`, which its defaults leave to the data."""
+    if args.max_steps < 0 and "max_steps" in args.chosen:
+        per_rollout = args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps
+        prompts = args.generation_batch_size // args.group_size
+        is_known = isinstance(rows, Dataset)
+        args.choose(max_steps=steps_for(len(rows), prompts, per_rollout) if is_known else ON_PROMPTS["max_steps"])

@@ -78,7 +78,7 @@ class PPOModels:
         frozen = FrozenPolicy(
             self.policy,
             name,
-            is_base_model=is_base_model and not self._args.sync_ref_model,
+            is_base_model=is_base_model and not (self._args.sync_ref_model or self._args.sft_steps),
             share_frozen=not is_deepspeed and not is_fsdp,
             for_sharding=is_fsdp,
         )

@@ -19,20 +19,23 @@ from trl_ext.ppo.experience import Experience
 from trl_ext.rewards.rouge import as_references
 
 
-def check_references(rows: Dataset | IterableDataset | None, examiner: Examiner, has_environment: bool) -> None:
+def check_references(
+    rows: Dataset | IterableDataset | None, examiner: Examiner, has_environment: bool, option: str
+) -> None:
     column = examiner.reference_column
     if has_environment or not isinstance(rows, Dataset):
         raise UsageError(
-            "sft_coef needs a train_dataset that is no stream, and no environment or tools. Set it to 0.",
-            option="sft_coef",
+            f"{option} needs a train_dataset that is no stream, and no environment or tools. Set it to 0.",
+            option=option,
         )
     if not column:
         raise UsageError(
-            "sft_coef learns from reference texts. Pass examiner=Examiner(reference_column), or set it to 0.",
-            option="sft_coef",
+            f"{option} learns from reference texts. Pass examiner=Examiner(reference_column), or set it to 0.",
+            option=option,
         )
-    require_column(rows, column, "train_dataset", "sft_coef learns from it.")
-    require_texts(rows, column, "train_dataset", as_references)
+    require_column(rows, column, "train_dataset", f"{option} learns from it.")
+    if option == "sft_coef":  # a supervised stage leaves out the rows that have none
+        require_texts(rows, column, "train_dataset", as_references)
 
 
 def with_references(

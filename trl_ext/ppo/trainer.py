@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import TrainOutput
@@ -16,6 +16,8 @@ from transformers.trainer_utils import TrainOutput
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
+from trl_ext.evaluation.report import Report
+from trl_ext.evaluation.stages import with_supervised_stage
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.episodes import Row
@@ -28,6 +30,7 @@ from trl_ext.models.loading import Policy
 from trl_ext.models.positions import max_tokens
 from trl_ext.models.ranks import RunningMeans
 from trl_ext.models.scoring import written_tokens
+from trl_ext.options.run import read_options
 from trl_ext.ppo import own_loop
 from trl_ext.ppo.batches import Buffer
 from trl_ext.ppo.bridge import GRPOBridge
@@ -45,6 +48,7 @@ from trl_ext.ppo.inputs import (
     check_trainable,
     default_examiner,
     longest_prompt,
+    fit_steps,
     resolve_options,
 )
 from trl_ext.ppo.logs import RolloutLog, Throughput
@@ -56,13 +60,17 @@ from trl_ext.ppo.references import check_references, reference_batch, with_refer
 from trl_ext.ppo.resampling import Draw, replace_flat_groups
 from trl_ext.ppo.sizing import fit_to_gpu
 from trl_ext.ppo.stalls import StallWatch
+from trl_ext.ppo.supervised import SupervisedStage, copy_for_training, plan_stage
 from trl_ext.ppo.vllm_engine import VLLMEngine
 from trl_ext.ppo.vllm_options import engines_length, within_vllms_context
 from trl_ext.rewards.combined import Gradebook
+from trl_ext.runs.checkpoints import supervised_stage
+from trl_ext.runs.restoring import load_weights
 from trl_ext.runs.resuming import keeps_bf16
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.reward_faults import SaveOnRewardFault
 from trl_ext.training.summarizing import as_prompts, fit_to_references
+from trl_ext.training.tracking import log_table
 
 
 class PPOTrainer(GRPOBridge):
@@ -124,11 +132,18 @@ class PPOTrainer(GRPOBridge):
         policy, tokenizer = load_model_and_tokenizer(loaded_from or model, processing_class, *loading)
         examiner = examiner or default_examiner(reward_funcs, train_dataset, eval_dataset)
         samples_plainly = not (environments.exist or rollout_func)
-        setting = Setting(loaded_from, peft_config is not None, eval_dataset is not None, samples_plainly)
+        has_adapter = peft_config is not None or isinstance(policy, PeftModel)
+        setting = Setting(loaded_from, has_adapter, eval_dataset is not None, samples_plainly)
         args = resolve_options(args, policy, reward_funcs, train_dataset, examiner, setting)
         if samples_plainly:
             train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
             fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)
+        self._supervised = None
+        if plan_stage(args, policy, train_dataset, examiner, setting):
+            start = loaded_from or copy_for_training(policy)
+            self._supervised = SupervisedStage(
+                start, train_dataset, examiner, tokenizer, peft_config, quantization_config
+            )
         check_policy(policy, args, peft_config, environments.exist)
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=has_environment)
         encoder = within_vllms_context(encoder, args)
@@ -144,12 +159,13 @@ class PPOTrainer(GRPOBridge):
         rows = check_train_dataset(train_dataset, encoder, args, environments)
         self._rewards.check_rows(train_dataset)
         if args.sft_coef:
-            check_references(train_dataset, examiner, environments.exist)
+            check_references(train_dataset, examiner, environments.exist, "sft_coef")
         fixed_rows = rows if samples_plainly and train_dataset is not None else None
         longest = cache(partial(longest_prompt, fixed_rows, encoder, args, bool(rollout_func)))
         fit_to_gpu(
             args, policy, setting.has_adapter, len(fixed_rows) if isinstance(fixed_rows, Dataset) else 0, longest
         )
+        fit_steps(args, train_dataset)
         super().__init__(
             policy,
             args,
@@ -212,6 +228,42 @@ class PPOTrainer(GRPOBridge):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._rewards.close()
+
+    # The supervised stage
+
+    @property
+    def stage_callbacks(self) -> list[TrainerCallback]:
+        """Add to this list the callbacks that should see the supervised stage."""
+        return self._supervised.callbacks if self._supervised else []
+
+    def _before_training(self, checkpoint: Path | None, resumes: bool) -> None:
+        if not self._supervised:
+            return
+        if checkpoint:
+            self._supervised.folder = supervised_stage(checkpoint.parent)
+        elif not self.state.global_step:  # else it is a new run, from weights that have had the stage
+            load_weights(self.model, self._supervised.train(self.args, resumes))
+            for copy in self._models.frozen_copies:
+                copy.follow_frozen_weights()
+                copy.follow()
+
+    def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
+        report = super()._compare(rows, split, tries)
+        if not (self._supervised and self._supervised.folder):
+            return report
+        start, kept = None, self._judged_last
+        with self.keeper.visiting_start(self._supervised.folder) as is_there:
+            if is_there:
+                start = self._examined(rows, f"{split}-untrained")
+        report = with_supervised_stage(report, start, kept, tries)
+        if not kept.step:
+            report.figures["kept"] = "the model of the supervised stage"
+        return report
+
+    def publish(self, report: Report) -> Report:
+        if self._supervised and self.is_world_process_zero():
+            log_table(self.args, "supervised_loss", self._supervised.losses)
+        return super().publish(report)
 
     # A loop of the user's own
 
@@ -414,15 +466,20 @@ class PPOTrainer(GRPOBridge):
             copy.save(folder, self.args.should_save)
 
     def _check_resumable(self, checkpoint: Path) -> None:
+        if (began_with := read_options(checkpoint).get("sft_steps") or 0) != self.args.sft_steps:
+            raise UsageError(f"{checkpoint} lies after a supervised stage of {began_with} steps. Leave out sft_steps.")
         self._models.check_resumable(checkpoint)
         super()._check_resumable(checkpoint)
 
     def _load_run_state(self, folder: Path, same_world_size: bool) -> None:
         self._progress.load(folder, self.state.global_step, self._rewards.names)
         for copy in self._models.frozen_copies:
+            if self._supervised:
+                copy.follow_frozen_weights()
             copy.load(folder)
 
     def _load_weights(self, folder: Path) -> None:
         super()._load_weights(folder)
-        if self._models.critic:
+        is_of_stage = self._supervised and folder.parent == self._supervised.folder
+        if self._models.critic and not is_of_stage:
             self._models.critic.load(folder)

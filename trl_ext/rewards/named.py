@@ -13,24 +13,39 @@ from trl_ext.rewards.reference_free import NLI_MODEL, ClassifierInstructor, Enta
 from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.rouge import JUNK_PENALTY, RougeInstructor
+from trl_ext.rewards.summaries import SUPPORT_WEIGHT, CoverageInstructor, SupportInstructor
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.rewards.user_code import from_file, from_module
 
 FORMS = (
-    "rouge1, rouge2, rougeL, rougeLsum, entailment[:MODEL], judge:MODEL, classifier:MODEL[:LABEL], "
+    "rouge1, rouge2, rougeL, rougeLsum, coverage, content (rouge1 if there are references, else coverage), "
+    "support[:MODEL], entailment[:MODEL], judge:MODEL, classifier:MODEL[:LABEL], "
     "process:MODEL[:LABEL], prefix:MODEL[:LABEL], remote:MODEL, ranker:FOLDER, final_answer, "
     "a reward model as MODEL[:LABEL], file.py:name, or package.module.name"
 )
-_BUILT_IN = ("rouge1", "rouge2", "rougeL", "rougeLsum", "entailment", "judge", "classifier")
+_BUILT_IN = (
+    "rouge1",
+    "rouge2",
+    "rougeL",
+    "rougeLsum",
+    "coverage",
+    "content",
+    "support",
+    "entailment",
+    "judge",
+    "classifier",
+)
 _DOTTED = re.compile(r"((?!\d)\w+(?:\.(?!\d)\w+)*)\.((?!\d)\w+)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardLoader:
-    reference_column: str
+    reference_column: str | None
+    """None where the training rows have no references."""
     rubric: str | None = None
     max_length: int | None = None
-    dtype: str = "float32"
+    dtype: str | None = None
+    support_weight: float = SUPPORT_WEIGHT
     junk_penalty: float = JUNK_PENALTY
     allow_new_names: bool = False
     trust_remote_code: bool = False
@@ -39,7 +54,7 @@ class RewardLoader:
 
     @property
     def _loading(self) -> dict[str, Any]:
-        return {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
+        return {"trust_remote_code": self.trust_remote_code} | ({"dtype": self.dtype} if self.dtype else {})
 
     def load(self, name: str) -> RewardFunction:
         kind, _, rest = name.partition(":")
@@ -51,11 +66,13 @@ class RewardLoader:
             if not rest:
                 raise UsageError('The reward "remote" needs the name of a model on the server. Write remote:MODEL.')
             return RemoteJudgeInstructor(rest, self.rubric, **self.remote)
-        if is_rouge(name):
-            guards: dict[str, Any] = {"junk_penalty": self.junk_penalty, "allow_new_names": self.allow_new_names}
-            instructor = RougeInstructor(self.reference_column, "rouge1" if name == "rouge" else name, **guards)
-            instructor.__name__ = instructor.variant
-            return instructor
+        if is_rouge(name) or name in ("content", "coverage"):
+            return self._for_content(name)
+        if kind == "support":
+            checker = EntailmentInstructor.quick(rest, **self._loading)
+            support = SupportInstructor(checker, self.reference_column, weight=self.support_weight)
+            support.__name__ = "support"
+            return support
         if kind == "entailment":
             return EntailmentInstructor(rest or NLI_MODEL, **self._loading)
         if kind in ("judge", "classifier", "process", "prefix") and not rest:
@@ -70,6 +87,21 @@ class RewardLoader:
         if kind == "classifier":
             return ClassifierInstructor(*_model_and_label(rest), max_length=self.max_length, **self._loading)
         return self._reward_model(name)
+
+    def _for_content(self, name: str) -> RewardFunction:
+        guards: dict[str, Any] = {"junk_penalty": self.junk_penalty, "allow_new_names": self.allow_new_names}
+        if name == "coverage" or (name == "content" and not self.reference_column):
+            coverage = CoverageInstructor(**guards)
+            coverage.__name__ = "coverage"
+            return coverage
+        if not self.reference_column:
+            raise UsageError(
+                f"{name} needs references, and the data has none. Pass --summary_column, or use the reward coverage.",
+                option="reward_funcs",
+            )
+        rouge = RougeInstructor(self.reference_column, name if name[5:] and is_rouge(name) else "rouge1", **guards)
+        rouge.__name__ = rouge.variant
+        return rouge
 
     def _reward_model(self, name: str) -> RewardModel:
         model, label = _model_and_label(name)

@@ -16,7 +16,7 @@ from trl_ext.generation.readers import open_reader
 from trl_ext.generation.sampling import left_pad
 from trl_ext.models.classifiers import hub_options
 from trl_ext.models.loading import load_config, load_tokenizer
-from trl_ext.options.run import bf16_is_fast
+from trl_ext.models.precision import bf16_is_fast
 from trl_ext.rewards.checker import PASSAGE_TOKENS, Checker, novelty
 from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.junk import kept_shares

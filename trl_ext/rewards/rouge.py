@@ -68,7 +68,25 @@ def _stems_by_line(text: str) -> list[Words]:
     return [stems(line) for sentence in split_sentences(text) for line in sentence.split("\n")]
 
 
-class RougeInstructor(PrefixInstructor):
+class ContentInstructor(PrefixInstructor):
+    """A score by words sees no punctuation, and hardly minds a loop or an invented name. So it charges for them."""
+
+    def __init__(self, junk_penalty: float, allow_new_names: bool, document_column: str | None) -> None:
+        if not junk_penalty >= 0:
+            raise UsageError(f"junk_penalty={junk_penalty} would pay for junk. Set it to 0 or more.")
+        self.__name__ = type(self).__name__
+        self.junk_penalty, self.allow_new_names, self.document_column = junk_penalty, allow_new_names, document_column
+
+    def _less_junk(self, gains: list[float], pieces: list[str], documents: list[str], references: list[str]) -> Any:
+        text = "".join(pieces)
+        junk = junk_spans(text, documents, references) if self.junk_penalty else []
+        if self.junk_penalty and not self.allow_new_names:
+            junk = sorted({*junk, *beyond_references(invented_terms, text, documents, references)})
+        charges = (self.junk_penalty * min(len(spans), _MOST_CHARGED) for spans in by_piece(junk, pieces))
+        return [gain - charge for gain, charge in zip(gains, charges, strict=True)]
+
+
+class RougeInstructor(ContentInstructor):
     """Rewards each sentence with the change that it makes to the stemmed ROUGE F1 of the text so far, less its junk.
 
     ROUGE is from Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries". It sees no punctuation, and
@@ -96,11 +114,8 @@ class RougeInstructor(PrefixInstructor):
     ) -> None:
         if not re.fullmatch(r"rouge([1-9]|L|Lsum)", variant):
             raise UsageError(f'"{variant}" is not a ROUGE variant. Choose rouge1 to rouge9, rougeL or rougeLsum.')
-        if not junk_penalty >= 0:
-            raise UsageError(f"junk_penalty={junk_penalty} would pay for junk. Set it to 0 or more.")
-        self.__name__ = type(self).__name__
-        self.reference_column, self.variant, self.document_column = reference_column, variant, document_column
-        self.junk_penalty, self.allow_new_names = junk_penalty, allow_new_names
+        super().__init__(junk_penalty, allow_new_names, document_column)
+        self.reference_column, self.variant = reference_column, variant
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
         cells = get_column(columns, self.reference_column, self, "reference_column")
@@ -110,11 +125,6 @@ class RougeInstructor(PrefixInstructor):
     def _score(self, pieces: list[str], references: list[str], documents: list[str]) -> list[float] | None:
         if not references:
             return None
-        text = "".join(pieces)
-        junk = junk_spans(text, documents, references) if self.junk_penalty else []
-        if self.junk_penalty and not self.allow_new_names:
-            junk = sorted({*junk, *beyond_references(invented_terms, text, documents, references)})
         totals = _prefix_f1s(pieces, references, self.variant)
         gains = gains_of(pieces, totals, list(map(self.split, references))) or []
-        charges = (self.junk_penalty * min(len(spans), _MOST_CHARGED) for spans in by_piece(junk, pieces))
-        return [gain - charge for gain, charge in zip(gains, charges, strict=True)]
+        return self._less_junk(gains, pieces, documents, references)

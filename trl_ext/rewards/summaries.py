@@ -13,7 +13,7 @@ from trl_ext.errors import UsageError
 from trl_ext.rewards.copying import copied_share
 from trl_ext.rewards.instructor import Instructor, gains_of, prefixes_of
 from trl_ext.rewards.reference_free import EntailmentInstructor, ModelInstructor
-from trl_ext.rewards.rouge import as_references, stems
+from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references, stems
 from trl_ext.rewards.sentences import split_words
 from trl_ext.rewards.texts import get_documents
 
@@ -53,6 +53,7 @@ class SupportInstructor(Instructor):
         if not weight > 0:
             raise UsageError(f"weight={weight} would not pay for support. Set it above 0.")
         self.checker = checker if isinstance(checker, ModelInstructor) else EntailmentInstructor.quick(checker)
+        self.__name__ = type(self).__name__
         self.reference_column, self.weight = reference_column, weight
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
@@ -79,7 +80,7 @@ def _originality(copied: float, allowed: float) -> float:
     return 1.0 if copied <= allowed else ((1 - copied) / (1 - allowed)) ** 2
 
 
-class CoverageInstructor(Instructor):
+class CoverageInstructor(ContentInstructor):
     """Rewards each sentence with how much more of the document the text covers. It needs no reference, and no model.
 
     The score is the ROUGE-1 F1 to be expected against words drawn from the document at random, as many as a summary
@@ -87,18 +88,23 @@ class CoverageInstructor(Instructor):
     Each word is weighed by its length, since short words say little in any language.
 
     Args:
+        junk_penalty: As for `RougeInstructor`.
+        allow_new_names: If false, a name or number that the document lacks is invented.
         document_column: The column that holds the document. If None, the prompt.
     """
 
-    def __init__(self, document_column: str | None = None) -> None:
-        self.document_column = document_column
+    def __init__(
+        self, *, junk_penalty: float = JUNK_PENALTY, allow_new_names: bool = False, document_column: str | None = None
+    ) -> None:
+        super().__init__(junk_penalty, allow_new_names, document_column)
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
         documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
-        return [
-            gains_of(pieces, [_coverage(prefix, document) for prefix in prefixes_of(pieces)])
-            for pieces, document in zip(sentences, documents, strict=True)
-        ]
+        return list(map(self._score, sentences, documents))
+
+    def _score(self, pieces: list[str], document: str) -> Any:
+        gains = gains_of(pieces, [_coverage(prefix, document) for prefix in prefixes_of(pieces)]) or []
+        return self._less_junk(gains, pieces, [document], [])
 
 
 def _coverage(text: str, document: str) -> float:

@@ -23,6 +23,7 @@ from trl_ext.options.run import CONFIG_FILE, read_options, read_stored
 logger = logging.getLogger(__name__)
 
 MANIFEST_FILE = "checkpoint.json"
+SUPERVISED_FOLDER = "supervised"
 _MANIFEST_VERSION = 1
 _END_BYTES = 4096
 _SEALED: dict[str, Any] = {"files": dict, "world_size": int, "sharding": str | None, "wandb_id": str | None}
@@ -155,12 +156,19 @@ def resolve_resume(request: str | Path | bool | None, output_dir: Path) -> Path 
             option="resume_from_checkpoint",
         )
     if keyword == "auto" or (run == output_dir and (run / CONFIG_FILE).exists()):  # a finished one is refused later
-        logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
+        if not supervised_stage(run):  # which goes on from checkpoints of its own
+            logger.warning("%s has no whole checkpoint yet, so the run starts from the beginning.", run)
         return None
     raise UsageError(
         f"resume_from_checkpoint: {run} holds no whole checkpoint. Check the path, or leave the option out.",
         option="resume_from_checkpoint",
     )
+
+
+def supervised_stage(run: Path) -> Path | None:
+    """The folder of a run's own supervised stage, if it has begun one."""
+    is_there = (run / SUPERVISED_FOLDER).is_dir() and (run / CONFIG_FILE).exists()
+    return run / SUPERVISED_FOLDER if is_there and read_options(run).get("sft_steps") else None
 
 
 def is_named(request: str | Path | bool | None, checkpoint: Path | None) -> bool:
@@ -175,7 +183,8 @@ def began_with(request: str | Path | bool | None, output_dir: Path) -> dict[str,
     whole = (each for each in reversed(list_checkpoints(run) or [run]) if not find_flaw(each))
     if keyword in ("none", "false") or not (checkpoint := next(whole, None)):
         return {}
-    options = read_options(checkpoint) | {"held_in": read_stored(checkpoint).get("data", {}).get("dtype")}
+    options = {"sft_steps": 0} | read_options(checkpoint)  # 0.2.0 had no supervised stage
+    options |= {"held_in": read_stored(checkpoint).get("data", {}).get("dtype")}
     if rollout := options.get("generation_batch_size"):  # it is stored in the place of this
         batch = options["per_device_train_batch_size"] * read_manifest(checkpoint)["world_size"]
         options["steps_per_generation"] = rollout // batch

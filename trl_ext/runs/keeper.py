@@ -207,10 +207,10 @@ class Keeper(TrainerCallback):
         return self.where(self._trainer.weights_step)
 
     @contextmanager
-    def visiting_start(self) -> Iterator[bool]:
-        """Inside, the model has the start's weights, if this gives True."""
+    def visiting_start(self, run: Path | None = None) -> Iterator[bool]:
+        """Inside, the model has the weights that this run or the one in `run` began with, if this gives True."""
         trainer, step = self._trainer, self._trainer.weights_step
-        if not ((start := self.where(0)) and (home := self.stored())):
+        if not ((start := _weights_in(run or trainer.folder.path, 0)) and (home := self.stored())):
             yield False
             return
         try:

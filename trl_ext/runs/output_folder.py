@@ -21,7 +21,7 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.report import REPORT_FILE, read_report, store_report
 from trl_ext.models.files import find_file
 from trl_ext.options.run import CONFIG_FILE, RunOptions, read_stored
-from trl_ext.runs.checkpoints import delete, flush, is_unfinished, list_checkpoints, step_of
+from trl_ext.runs.checkpoints import delete, flush, is_unfinished, list_checkpoints, step_of, supervised_stage
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +66,7 @@ class OutputFolder:
         self._is_claimed = True
         self._resumed_at = step = step_of(checkpoint) if checkpoint and self._holds(checkpoint) else None
         if step is None and self._args.overwrite_output_dir:
+            delete([stage] if (stage := supervised_stage(self.path)) else [])
             clear_run(self.path, keep)
         later = [path for each, path in list_models(self.path).items() if step is None or each > step]
         later += [
@@ -232,8 +233,9 @@ def refuse_used_folder(run: Path) -> None:
 
 def refuse_deleting_inputs(run: Path, inputs: Iterable[str | None]) -> None:
     doomed = [folder.resolve() for folder in (run, *list_models(run).values(), *list_checkpoints(run))]
+    stage = supervised_stage(run)
     for name in filter(None, inputs):
-        if Path(name).resolve() in doomed:
+        if Path(name).resolve() in doomed or (stage and Path(name).resolve().is_relative_to(stage.resolve())):
             raise UsageError(
                 f"overwrite_output_dir would delete {name}, which this run starts from. Pass another output_dir.",
                 option="output_dir",

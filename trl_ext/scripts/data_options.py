@@ -1,9 +1,11 @@
 """Where a recipe's rows come from, and how they become prompts."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -20,11 +22,13 @@ from trl_ext.options.fields import check_options, option
 from trl_ext.options.rules import Rule, Rules, refuse_idle
 from trl_ext.rewards.answers import as_ground_truth
 from trl_ext.rewards.rouge import as_references
+from trl_ext.rewards.sentences import split_words
 
 logger = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 500
+_ROWS_LOOKED_AT = 20
 _SPLIT_SEED = 0  # not the run's seed: runs with different seeds are then judged on the same rows
 
 _Source = Callable[[], tuple[Dataset, str]]  # reads a table, and says what a message calls it
@@ -157,18 +161,47 @@ class SummaryData(DataOptions):
     """Documents and their summaries. By default a built-in sample is used."""
 
     document_column: str = option("document", "The column of the texts to summarize.")
-    summary_column: str = option("summary", "The column of the reference summaries: a text or a list of texts.")
+    summary_column: str = option(
+        "summary", "The column of the reference summaries: a text or a list of texts. `none` if there are none."
+    )
 
-    def load(self, has_chat_template: bool) -> Splits:
+    def load(self, has_chat_template: bool, needs_references: bool = True) -> Splits:
         """The data sets `.train`, `.eval` and `.test`, which may be None. Each row has gained a "prompt"."""
         columns = (self.document_column, self.summary_column)
-        return self._load(columns, workshop_notes, partial(self._prepare, has_chat_template))
+        splits = self._load(columns, workshop_notes, partial(self._prepare, has_chat_template, needs_references))
+        has_them = [bool(self.references_in(rows)) for rows in (splits.train, splits.eval, splits.test) if rows]
+        if any(earlier and not later for earlier, later in pairwise(has_them)):
+            raise UsageError(
+                f'Some held-out rows lack the column "{self.summary_column}", which the other rows have. Add it there.',
+                option="summary_column",
+            )
+        if not has_them[0]:
+            logger.info("The training rows have no references, so the model learns from their documents alone.")
+        return splits
 
-    def _prepare(self, has_chat_template: bool, table: Dataset, source: str) -> Dataset:
+    def references_in(self, rows: Dataset) -> str | None:
+        """The references' column, if these rows have it."""
+        return self.summary_column if self.summary_column in rows.column_names else None
+
+    def _prepare(self, has_chat_template: bool, needs_references: bool, table: Dataset, source: str) -> Dataset:
         require_column(table, self.document_column, source, option="document_column")
-        require_column(table, self.summary_column, source, option="summary_column")
-        require_texts(table, self.summary_column, source, as_references)
+        if self.summary_column == "prompt":
+            raise UsageError(
+                'The column "prompt" is kept for what the model reads. Rename it.', option="summary_column"
+            )
+        if needs_references or self.references_in(table) or self._may_hold_references(table):
+            way_out = "" if needs_references else "Pass --summary_column, or --summary_column none to do without."
+            require_column(table, self.summary_column, source, way_out, option="summary_column")
+            require_texts(table, self.summary_column, source, as_references)
         return self._with_prompts(table, self.document_column, source, has_chat_template)
+
+    def _may_hold_references(self, table: Dataset) -> bool:
+        """Under another name, which must not pass for having none. An id or a label is one word."""
+        if self.summary_column != SummaryData.summary_column:
+            return self.summary_column.lower() != "none"
+        first = table.remove_columns(self.document_column)[:_ROWS_LOOKED_AT]
+        texts = (text for cells in first.values() for cell in cells for text in as_references(cell))
+        return any(len(split_words(text)) > 1 and not re.fullmatch(r"[!-~]+", text) for text in texts)
 
 
 @dataclass
@@ -177,6 +210,9 @@ class EvaluationData(SummaryData):
 
     def _check_training_data(self) -> None:
         """None is needed."""
+
+    def _may_hold_references(self, table: Dataset) -> bool:
+        return False
 
     def load_held_out(
         self,
@@ -189,10 +225,7 @@ class EvaluationData(SummaryData):
 
         def prepare(table: Dataset, source: str) -> Dataset:
             vars(self).update({name: column for name, column in of_the_run.items() if column in table.column_names})
-            if needs_references or self.summary_column in table.column_names:
-                return self._prepare(has_chat_template, table, source)
-            require_column(table, self.document_column, source, option="document_column")
-            return self._with_prompts(table, self.document_column, source, has_chat_template)
+            return self._prepare(has_chat_template, needs_references, table, source)
 
         sources = self._sources((self.document_column, self.summary_column, *of_the_run.values()), workshop_notes)
         if sources.keys() - {"train"} and ("eval" in sources or not self.train_file):

@@ -1,17 +1,14 @@
 """PPO's defaults, for the job that a recipe's flags describe."""
 
 from trl_ext.options.defaults import Options
-from trl_ext.ppo.defaults import TO_SUMMARIZE, Job, imitation_defaults, masking_defaults, ppo_defaults
-from trl_ext.runs.output_folder import comes_from_a_run
-from trl_ext.scripts.model_options import is_encoder_decoder, trains_adapter
+from trl_ext.ppo.defaults import TO_SUMMARIZE, Job, masking_defaults, ppo_defaults
+from trl_ext.scripts.model_options import model_config, trains_adapter
 from trl_ext.scripts.parsing import pays_rouge
 
 
 def job_defaults(options: Options, of_documents: bool) -> Options:
     """What `PPOTrainer` would choose in Python."""
-    if not (of_documents or pays_rouge(options)):
-        return ppo_defaults(Job(), options)
-    job = Job(True, is_encoder_decoder(options), trains_adapter(options), _needs_imitation(options))
+    job = Job(model_config(options), trains_adapter(options), summarizes=of_documents or pays_rouge(options))
     return ppo_defaults(job, options)
 
 
@@ -21,9 +18,5 @@ def estimator_defaults(options: Options) -> Options:
 
 
 def supervision_defaults(options: Options) -> Options:
-    """Of a summarizer's defaults, whether it also imitates the references."""
-    return imitation_defaults(_needs_imitation(options))
-
-
-def _needs_imitation(options: Options) -> bool:
-    return pays_rouge(options) and not comes_from_a_run(options["model_name_or_path"], options.get("model_revision"))
+    """Of a summarizer's defaults, its supervised stage, which a ROUGE reward has the references for."""
+    return {"sft_steps": TO_SUMMARIZE["sft_steps"] if pays_rouge(options) else 0}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from peft import PeftConfig
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from trl_ext.errors import UsageError, about_option, warn_once
@@ -16,6 +16,7 @@ from trl_ext.options.rules import Rule, Rules, refuse_idle, refuse_if_set, warn_
 from trl_ext.rewards.named import FORMS, RewardLoader, is_rouge
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
+from trl_ext.rewards.summaries import SUPPORT_WEIGHT
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.scripts.judge_options import REMOTE_OPTIONS, RemoteJudgeOptions
 from trl_ext.slateq.model.ranker import holds_ranker
@@ -77,11 +78,14 @@ class ModelOptions(ModelConfig):
 
 
 @about_option("model_name_or_path")
-def is_encoder_decoder(options: dict[str, Any]) -> bool:
+def model_config(options: dict[str, Any]) -> PreTrainedConfig:
     """Of the model that a recipe's options name."""
     revision, is_trusted = options.get("model_revision"), bool(options.get("trust_remote_code"))
-    config = load_config(options["model_name_or_path"], revision=revision, trust_remote_code=is_trusted)
-    return bool(config.is_encoder_decoder)
+    return load_config(options["model_name_or_path"], revision=revision, trust_remote_code=is_trusted)
+
+
+def is_encoder_decoder(options: dict[str, Any]) -> bool:
+    return bool(model_config(options).is_encoder_decoder)
 
 
 def trains_adapter(options: dict[str, Any]) -> bool:
@@ -93,7 +97,7 @@ class _LoaderWithRankers(RewardLoader):
     def load(self, name: str) -> RewardFunction:
         kind, _, folder = name.partition(":")
         if kind == "ranker" or (("/" in name or Path(name).is_dir()) and holds_ranker(name)):
-            if self.max_length or self.dtype != "float32":
+            if self.max_length or self.dtype not in (None, "float32"):
                 warn_once("--reward_max_length and --reward_dtype do not reach a ranker.")
             return RankerReward(folder if kind == "ranker" else name)
         return super().load(name)
@@ -103,11 +107,16 @@ def _has_kind(options: "RewardOptions", *kinds: str) -> bool:
     return any(name.partition(":")[0] in kinds for name in options.reward_funcs)
 
 
+def _pays_for_content(options: "RewardOptions") -> bool:
+    return any(map(is_rouge, options.reward_funcs)) or _has_kind(options, "content", "coverage")
+
+
 @dataclass
 class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
 
     reward_funcs: list[str] = field(default_factory=lambda: ["rouge1"], metadata={"help": f"One or more of: {FORMS}."})
+    support_weight: float = option(SUPPORT_WEIGHT, "The most that the reward support pays for a text.", above=0)
     judge_rubric: str | None = option(
         None, "For judge:MODEL, a yes/no question about each sentence. For remote:MODEL, what makes a high score."
     )
@@ -120,12 +129,17 @@ class RewardOptions(RemoteJudgeOptions):
     allow_new_names: bool = option(
         False, "Do not charge for, or report, names and numbers that neither the prompt nor the reference has."
     )
-    reward_dtype: str = option("float32", "The weights of reward models.", choices=("float32", "bfloat16", "float16"))
+    reward_dtype: str | None = option(
+        None,
+        "The weights of reward models. By default float32; for support, bfloat16 where the hardware has it.",
+        choices=("float32", "bfloat16", "float16"),
+    )
 
     IDLE_ERRORS: ClassVar[Rules] = [
         Rule("a judge:MODEL or remote:MODEL reward", lambda c: _has_kind(c, "judge", "remote"), ("judge_rubric",)),
         Rule("a remote:MODEL reward", lambda c: _has_kind(c, "remote"), REMOTE_OPTIONS),
-        Rule("a ROUGE reward", lambda c: any(map(is_rouge, c.reward_funcs)), ("junk_penalty", "allow_new_names")),
+        Rule("a ROUGE or coverage reward", _pays_for_content, ("junk_penalty", "allow_new_names")),
+        Rule("a support reward", lambda c: _has_kind(c, "support"), ("support_weight",)),
     ]
 
     def __post_init__(self) -> None:
@@ -145,12 +159,13 @@ class RewardOptions(RemoteJudgeOptions):
     def _has_other_rewards(self) -> bool:
         return False
 
-    def loader(self, reference_column: str, trust_remote_code: bool = False) -> RewardLoader:
+    def loader(self, reference_column: str | None, trust_remote_code: bool = False) -> RewardLoader:
         return _LoaderWithRankers(
             reference_column=reference_column,
             rubric=self.judge_rubric,
             max_length=self.reward_max_length,
             dtype=self.reward_dtype,
+            support_weight=self.support_weight,
             junk_penalty=self.junk_penalty,
             allow_new_names=self.allow_new_names,
             remote=self.remote_arguments(),
@@ -158,7 +173,7 @@ class RewardOptions(RemoteJudgeOptions):
         )
 
     @about_option("reward_funcs")
-    def load(self, reference_column: str, trust_remote_code: bool = False) -> list[RewardFunction]:
+    def load(self, reference_column: str | None, trust_remote_code: bool = False) -> list[RewardFunction]:
         """The functions that `reward_funcs` names."""
         return [self.loader(reference_column, trust_remote_code).load(name) for name in self.reward_funcs]
 

@@ -177,7 +177,7 @@ def _require_extras(options: Options) -> None:
 
 
 def pays_rouge(options: Options) -> bool:
-    return any(map(is_rouge, options.get("reward_funcs", ["rouge1"])))
+    return any(is_rouge(name) or name == "content" for name in options.get("reward_funcs", ["rouge1"]))
 
 
 def _settings_to_keep(stored: Options, options: Options, names: Collection[str]) -> Options:
@@ -185,6 +185,8 @@ def _settings_to_keep(stored: Options, options: Options, names: Collection[str])
     began = {name: stored[name] for name in names if name in stored and name in options}
     if dtype := (stored.get("model_init_kwargs") or {}).get("dtype"):
         began["dtype"] = dtype
+    if stored and "sft_learning_rate" not in stored and "content" in options.get("reward_funcs", ()):  # of 0.2.0
+        began["reward_funcs"] = ["rouge1"]
     if stored and "sft_coef" not in stored:  # of 0.1.0, whose checkpoints do not record these
         began |= {"sft_coef": 0.0, "waste_cost": 4.0, "train_split": "val"}
         if pays_rouge(options):

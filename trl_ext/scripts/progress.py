@@ -109,6 +109,7 @@ def show_progress(trainer: Trainer, metrics: Sequence[str]) -> None:
         raise TrainerIsBuilt(trainer)
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(_Progress(metrics))
-    trainer.add_callback(_MetricsFile())
-    if folder := os.environ.get(CONTROL_VARIABLE):
-        trainer.add_callback(_Supervised(Path(folder)))
+    for add in (trainer.add_callback, getattr(trainer, "stage_callbacks", []).append):
+        add(_MetricsFile())
+        if folder := os.environ.get(CONTROL_VARIABLE):
+            add(_Supervised(Path(folder)))

@@ -21,6 +21,7 @@ RUN_DEFAULTS: Options = {
     "report_to": "wandb",
 }
 SUMMARY_DEFAULTS: Options = OF_DOCUMENTS | {"max_completion_length": 64}
+SUMMARY_REWARDS: Options = {"reward_funcs": ["content", "support"]}
 
 
 def summary_template(options: Options) -> Options:

@@ -10,8 +10,9 @@ from trl_ext.errors import UsageError
 from trl_ext.generation.decoding import STOPS
 from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.files import find_file
+from trl_ext.models.precision import bf16_is_fast
 from trl_ext.options.fields import changed_options
-from trl_ext.options.run import CONFIG_FILE, bf16_is_fast, read_options, read_stored
+from trl_ext.options.run import CONFIG_FILE, read_options, read_stored
 from trl_ext.options.text import OF_PROMPTS
 from trl_ext.ppo import PPOConfig
 from trl_ext.runs.output_folder import comes_from_a_run, report_of

@@ -16,11 +16,11 @@ from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.generator import Generator, target_ids
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
-from trl_ext.models.loading import Policy
+from trl_ext.models.loading import Policy, disable_dropout
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions
 from trl_ext.options.defaults import intervals
-from trl_ext.options.fields import option
+from trl_ext.options.fields import option, overridden
 from trl_ext.options.text import TextOptions
 from trl_ext.rewards.rouge import as_references
 from trl_ext.runs.resuming import keeps_bf16, resolve_defaults
@@ -41,6 +41,7 @@ class WarmStartConfig(TextOptions):
     max_completion_length: int | None = option(
         None, "The most tokens of an output; by default, from the references. A longer target is cut, unstopped.", low=1
     )
+    disable_dropout: bool = option(False, "Turn dropout off. On a CPU, a step then takes a third less time.")
     model_init_kwargs: dict[str, Any] | str | None = option(None, "For `from_pretrained`, such as `dtype`.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "For the tokenizer's chat template.")
     trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")
@@ -74,7 +75,6 @@ class WarmStartTrainer(TextTrainer):
         train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
         examiner.check(train_dataset, "train_dataset")
         fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)
-        tokenizer.padding_side = "right"  # left padding would shift the positions
         self._prompt_encoder = build_prompt_encoder(args, policy, tokenizer)
         train_dataset = self._prompt_encoder.check(with_row_numbers(train_dataset), "train_dataset")
         args.note_prompts(train_dataset)
@@ -83,6 +83,8 @@ class WarmStartTrainer(TextTrainer):
         if peft_config:
             with as_usage_error():
                 policy = get_peft_model(policy, peft_config)
+        if args.disable_dropout:
+            disable_dropout(policy)
         self._pad = DataCollatorForSeq2Seq(tokenizer, label_pad_token_id=_NOT_LEARNED)
         args.remove_unused_columns = False
         super().__init__(
@@ -106,7 +108,8 @@ class WarmStartTrainer(TextTrainer):
                 features.append({"input_ids": prompt, "labels": target})
             else:
                 features.append({"input_ids": prompt + target, "labels": [_NOT_LEARNED] * len(prompt) + target})
-        batch = dict(self._pad(features))
+        with overridden(self.processing_class, padding_side="right"):  # left padding would shift the positions
+            batch = dict(self._pad(features))
         if self.model.config.is_encoder_decoder:  # it learns to go on from the start that it will be given
             labels = batch["labels"]
             start = labels.new_tensor(decoder_start(self.model)).repeat(len(labels), 1)

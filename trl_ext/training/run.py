@@ -104,6 +104,7 @@ class RunTrainer(_BaseTrainer):
             self._is_named, self._taken_step, self._reports = checkpoints.is_named(request, checkpoint), None, {}
             if not checkpoint:
                 self._claim_output_dir(None)
+            self._before_training(checkpoint, str(request).lower() not in ("none", "false"))
             run_id = checkpoints.read_manifest(checkpoint)["wandb_id"] if checkpoint else None
             self._wandb_id = start_wandb(self.args, run_id)
             with self._signals.listening(), self._signals.busy(), memory_advice(self.args):
@@ -111,6 +112,9 @@ class RunTrainer(_BaseTrainer):
 
     def _begin_run(self, checkpoint: Path | None) -> None:
         """Called on every rank once the run is accepted, before anything changes."""
+
+    def _before_training(self, checkpoint: Path | None, resumes: bool) -> None:
+        """Called on every rank. Without a checkpoint, the folder is this run's by now."""
 
     def _end_run(self) -> None:
         """Called on every rank after the last step, before the trackers hear of the end."""

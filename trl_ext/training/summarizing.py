@@ -15,6 +15,7 @@ from trl_ext.rewards.rouge import as_references
 logger = logging.getLogger(__name__)
 
 OF_DOCUMENTS: Options = {"max_prompt_length": 512, "truncation": "right"}
+_WITHOUT_REFERENCES = 96
 _MOST_ROWS = 2000
 _SHARE_THAT_FITS = 0.9
 # A model that has not yet learned to stop needs some room, and the longest references would cost every rollout time.
@@ -39,6 +40,8 @@ def as_prompts(rows: Any, name: str, tokenizer: PreTrainedTokenizerBase) -> Any:
 def fit_to_references(args: Any, rows: Any, column: str | None, tokenizer: PreTrainedTokenizerBase) -> None:
     """Set `max_completion_length` where it is None, and say how many references it cuts."""
     if not (isinstance(rows, Dataset) and len(rows) and column in rows.column_names):
+        if args.max_completion_length is None and "max_completion_length" in args.chosen:
+            args.choose(max_completion_length=_WITHOUT_REFERENCES)
         return
     rows = rows.select(range(0, len(rows), math.ceil(len(rows) / _MOST_ROWS)), keep_in_memory=True)
     texts = [next(iter(as_references(cell)), "") for cell in rows[column]]

@@ -88,14 +88,17 @@ class TextTrainer(JudgedTrainer):
     def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
         keeper, step = self.keeper, self.weights_step
         scores = keeper.scores if split == self.criterion[0] else {}
-        kept = scores.get(step) or self._examined(rows, split)
+        self._judged_last = kept = scores.get(step) or self._examined(rows, split)
         if not keeper.start(split, kept):
             with keeper.visiting_start() as is_there:
                 if is_there:
                     self._examined(rows, split)
         last = scores.get(self.state.global_step) if step < self.state.global_step else None
-        lead = self.examiner.lead_baseline(rows) if self.examiner.reference_column else {}
-        report = _report(keeper.start(split, kept), kept, last, tries, lead, self._title(split))
+        beside = {}
+        if self.examiner.reference_column:
+            beside = {"lead": self.examiner.lead_baseline(rows), "references": self.examiner.of_references(rows)}
+        beside = {name: metrics for name, metrics in beside.items() if metrics}
+        report = _report(keeper.start(split, kept), kept, last, tries, beside, self._title(split))
         if last and (folder := keeper.where(last.step)):
             report.figures["last"]["folder"] = folder.name
         return report
@@ -114,11 +117,11 @@ def _report(
     kept: Examination,
     last: Examination | None,
     tries: int,
-    lead: Mapping[str, float],
+    beside: Mapping[str, Mapping[str, float]],
     title: str,
 ) -> Report:
     """The start, the kept model and the last, side by side. Where the start is kept, the last is what is judged."""
-    figures: dict[str, Any] = {"after": kept.metrics} | ({"lead": lead} if lead else {})
+    figures: dict[str, Any] = {"after": kept.metrics, **beside}
     columns: dict[str, Mapping[str, Any]] = {}
     verdict, judged = Verdict(0, ["The start was kept."], []), None
     if start:
@@ -143,7 +146,7 @@ def _report(
             verdict = Verdict(min(said.sign, 0), [*said.reasons, "No step beat the start, which is kept."], said.advice)
         elif said.sign < 0:
             verdict = verdict._replace(reasons=[*verdict.reasons, f"The last step is worse: {' '.join(said.reasons)}"])
-    table = side_by_side(title, columns | ({"lead": lead} if lead else {}), list(kept.metrics))
+    table = side_by_side(title, {**columns, **beside}, list(kept.metrics))
     if not judged or title == "Test":
         return Report.of(verdict, figures, [table])
     report = Report.of(verdict, figures, [table, *judged.examples(("step 0", f"step {judged.after.step}"))])

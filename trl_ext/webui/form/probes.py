@@ -64,7 +64,7 @@ def score_text(plan: Plan, document: str, reference: str, text: str) -> dict[str
     column = _value(plan, "summary_column") or _value(plan, "reference_column")
     if not reference.strip() and any(map(is_rouge, options.reward_funcs)):
         raise UsageError("ROUGE compares the text with a reference. Type one.")
-    loader = options.loader(column, args.trust_remote_code)
+    loader = options.loader(column if reference.strip() else None, args.trust_remote_code)
     import_file.cache_clear()  # a user's own reward is read again, since it may have been edited
     functions = [loader.load(name) if ".py" in name else _kept(loader, name) for name in options.reward_funcs]
 

@@ -1,6 +1,7 @@
 """Supervised training on reference texts, with the prompts that PPO will later use."""
 
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from trl_ext.evaluation.examiner import Examiner
 from trl_ext.generation.collector import Collector
 from trl_ext.generation.generator import Generator, target_ids
 from trl_ext.generation.inputs import build_prompt_encoder, load_model_and_tokenizer
+from trl_ext.models.head import selecting_states
 from trl_ext.models.loading import Policy, disable_dropout
 from trl_ext.models.positions import decoder_start
 from trl_ext.models.scoring import causal_mask_and_positions
@@ -121,4 +123,9 @@ class WarmStartTrainer(TextTrainer):
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         self._learn_on_batch(inputs)
-        return self._require_finite(super().compute_loss(model, inputs, *args, **kwargs))
+        with ExitStack() as hooks:
+            if self.model.config.is_encoder_decoder:  # padding is often most of the targets, and needs no logits
+                is_learned = inputs["labels"] != _NOT_LEARNED
+                hooks.enter_context(selecting_states(self.model, is_learned, []))
+                inputs = inputs | {"labels": inputs["labels"][is_learned][None]}
+            return self._require_finite(super().compute_loss(model, inputs, *args, **kwargs))

@@ -74,6 +74,11 @@ class Report:
         return dict(self.figures.get("before", {}))
 
     @property
+    def supervised(self) -> dict[str, float]:
+        """The metrics after the supervised stage. Empty if the run had none."""
+        return dict(self.figures.get("supervised") or {})
+
+    @property
     def after(self) -> dict[str, float]:
         """The metrics of the model that was kept."""
         return dict(self.figures["after"])

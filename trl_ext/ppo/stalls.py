@@ -1,6 +1,7 @@
 """Warning of a run whose policy cannot move: by its options, or by what its rollouts turn out to be."""
 
 import logging
+import math
 from typing import Any
 
 from accelerate import Accelerator
@@ -14,11 +15,14 @@ from trl_ext.ppo.experience import Experience
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 3
+_FEWEST_STEPS = 40  # a shorter run says little about either
+_LEAST_KL, _LEAST_DRIFT, _LEAST_EXPLAINED = 0.01, 1e-5, 0.02
 
 
 class StallWatch(TrainerCallback):
     def __init__(self, args: PPOConfig, accelerator: Accelerator) -> None:
         self._args, self._accelerator, self._idle_rollouts = args, accelerator, 0
+        self._has_judged = False
 
     def on_train_begin(self, args: PPOConfig, state: TrainerState, *_: Any, **kwargs: Any) -> None:
         rates = [group.get("initial_lr") for group in kwargs["optimizer"].param_groups if not group.get("is_critic")]
@@ -31,6 +35,25 @@ class StallWatch(TrainerCallback):
         }
         for cause in filter(causes.get, causes):
             logger.warning("The policy cannot learn from its rewards, since %s.", cause)
+
+    def on_log(self, args: PPOConfig, state: TrainerState, *_: Any, **__: Any) -> None:
+        """Once, halfway through the run, from its second quarter."""
+        if self._has_judged or state.global_step < max(state.max_steps / 2, _FEWEST_STEPS):
+            return
+        self._has_judged = True
+        logs = [log for log in state.log_history if log["step"] > state.global_step / 2]
+        kl, drift, explained = (_mean(logs, name) for name in ("kl", "approx_kl", "explained_variance"))
+        if abs(kl) < _LEAST_KL or (math.isnan(kl) and 0 < drift < _LEAST_DRIFT):
+            logger.warning(
+                "The policy has hardly moved in %d steps: its %s is %.1g. Try ten times the learning_rate of %g.",
+                *(state.global_step, *(("approx_kl", drift) if math.isnan(kl) else ("kl", kl)), args.learning_rate),
+            )
+        if explained < _LEAST_EXPLAINED:
+            logger.warning(
+                "The critic explains nothing after %d steps: explained_variance is %.2f. %s",
+                *(state.global_step, explained),
+                "Lower critic_learning_rate." if args.group_size > 1 else "Set num_generations to 4 or more.",
+            )
 
     def see(self, experience: Experience) -> None:
         assert experience.advantages is not None and experience.trained_mask is not None
@@ -47,3 +70,8 @@ class StallWatch(TrainerCallback):
                 "them. Raise temperature or num_generations, or look at the rewards with `trl-ext check`.",
                 _PATIENCE,
             )
+
+
+def _mean(logs: list[dict[str, Any]], name: str) -> float:
+    values = [log[name] for log in logs if log.get(name) is not None]
+    return sum(values) / len(values) if values else math.nan

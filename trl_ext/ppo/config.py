@@ -13,7 +13,8 @@ from trl_ext.generation.tools import ToolLimits
 from trl_ext.options.fields import option
 from trl_ext.options.rules import Reasons, Rules, refuse_unsupported
 from trl_ext.options.text import TextOptions
-from trl_ext.ppo.idle_options import ERRORS, UNDISCOUNTED, WARNINGS, warn_of_idle_options
+from trl_ext.ppo.defaults import UNDISCOUNTED
+from trl_ext.ppo.idle_options import ERRORS, WARNINGS, warn_of_idle_options
 from trl_ext.ppo.option_checks import UNSUPPORTED, check_combinations, check_values
 from trl_ext.rewards.managers import MANAGERS
 from trl_ext.rewards.steps import UNITS, Steps
@@ -74,6 +75,9 @@ class PPOConfig(TextOptions, GRPOConfig):
         low=1,
     )
     sentence_credit: bool = option(True, "Pay each sentence on its last token. If false, pay their total at the end.")
+    word_credit: float = option(
+        0.0, "Lean the advantages toward the words that ROUGE or coverage pays for, by this share of their size.", low=0
+    )
     step_unit: str = option("sentence", "What instructors, generate and step count as one sentence.", choices=UNITS)
     step_separator: str | None = option(None, "In place of step_unit: the text that ends each step of a completion.")
     max_policy_drift: float | None = option(

@@ -17,6 +17,7 @@ from trl_ext.functional.masked import explained_variance, masked, masked_mean, o
 from trl_ext.models.ranks import gather_rows, own_rows
 from trl_ext.ppo.config import PPOConfig
 from trl_ext.ppo.experience import Experience, ScoredRollout
+from trl_ext.ppo.word_credit import lean_toward_words
 
 _MAX_KL_ERROR = 0.2
 
@@ -101,6 +102,8 @@ class CreditAssigner:
         if rollout.values is not None:
             inputs = replace(inputs, values=values_in_group(inputs))
         credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
+        if rollout.word_scores is not None:
+            credit["advantages"] = lean_toward_words(credit["advantages"], rollout.word_scores, mask, args.word_credit)
         if rollout.values is not None:
             _, credit["returns"] = gae(rewards, rollout.values, mask, inputs.discounts, args.lam_of_returns)
             metrics["value_mean"] = masked_mean(rollout.values, mask).item()

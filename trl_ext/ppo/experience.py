@@ -20,7 +20,7 @@ _IN_A_BATCH = {
     "trained_mask": "tool_mask",
     "trained_tokens": "num_items_in_batch",
 }
-_FOR_CREDIT_ALONE = ("mask", "scores", "sentence_ends", "cut_off", "greedy_scores", "greedy_cut_off")
+_FOR_CREDIT_ALONE = ("mask", "scores", "word_scores", "sentence_ends", "cut_off", "greedy_scores", "greedy_cut_off")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class ScoredRollout:
     mask: Tensor
     """The policy's own tokens, in the rows that have a reward."""
     scores: Tensor
+    word_scores: Tensor | None = None
     sentence_ends: Tensor
     logps: Tensor | None = None
     ref_logps: Tensor | None = None

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING
 
 from trl_ext.functional.kl import is_unbiased_as_loss, is_unbiased_in_reward
 from trl_ext.options.rules import Rule, idle_warnings, warn_of_idle
-from trl_ext.ppo.defaults import TO_SUMMARIZE
+from trl_ext.ppo.defaults import OF_TOTALS, TO_SUMMARIZE, UNDISCOUNTED
 
 if TYPE_CHECKING:
     from trl_ext.ppo.config import PPOConfig
 
-_OF_TOTALS = ("grpo", "rloo", "reinforce_plus_plus_baseline")  # one advantage for a whole completion
-UNDISCOUNTED = (*_OF_TOTALS, "remax")
 _UNCLIPPED = ("cispo", "sapo", "vespo")
 _OF_THE_SERVER = ("vllm_server_", "vllm_group_port")
 _OF_THE_ENGINE = (
@@ -46,7 +44,7 @@ _OF_SWITCHES = [
         ("lam", "critic_lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
     ),
     Rule("an estimator that discounts", lambda c: c.adv_estimator not in UNDISCOUNTED, ("gamma", "sentence_gamma")),
-    Rule("an estimator that credits each token", lambda c: c.adv_estimator not in _OF_TOTALS, ("sentence_credit",)),
+    Rule("an estimator that credits each token", lambda c: c.adv_estimator not in OF_TOTALS, ("sentence_credit",)),
     Rule("sentence_credit", lambda c: c.sentence_credit, ("sentence_gamma",)),
     Rule('adv_estimator="grpo"', lambda c: c.adv_estimator == "grpo", ("scale_rewards",)),
     Rule('reward_manager="prime"', lambda c: c.reward_manager == "prime", ("reward_workers", "reward_timeout")),
@@ -80,7 +78,7 @@ def _ratio_moves(config: "PPOConfig") -> bool:
 
 def _level_matters(config: "PPOConfig") -> bool:
     """Even at 1, a sequence's ratio spreads the gradient evenly over tokens that the loss weighs differently."""
-    weights_differ = config.adv_estimator not in _OF_TOTALS or config.top_entropy_quantile < 1 or config.use_vllm
+    weights_differ = config.adv_estimator not in OF_TOTALS or config.top_entropy_quantile < 1 or config.use_vllm
     return _ratio_moves(config) or (weights_differ and config.loss_type != "cispo")
 
 

@@ -63,6 +63,7 @@ from trl_ext.ppo.stalls import StallWatch
 from trl_ext.ppo.supervised import SupervisedStage, copy_for_training, plan_stage
 from trl_ext.ppo.vllm_engine import VLLMEngine
 from trl_ext.ppo.vllm_options import engines_length, within_vllms_context
+from trl_ext.ppo.word_credit import word_scores
 from trl_ext.rewards.combined import Gradebook
 from trl_ext.runs.checkpoints import supervised_stage
 from trl_ext.runs.restoring import load_weights
@@ -362,6 +363,9 @@ class PPOTrainer(GRPOBridge):
         experience = Experience.of(rollout, grades, args, self.processing_class.pad_token_id)
         if args.sft_coef:
             experience = with_references(experience, rollout, self._local.generator, self.examiner, args)
+        if args.word_credit:
+            by_word = word_scores(self._rewards, rollout, experience.mask.shape[1])
+            experience = replace(experience, word_scores=by_word.to(args.device))
         if args.estimator.needs_greedy:
             experience = self._with_greedy_baseline(experience, rollout)
         experience, metrics = self._credit.assign(self._models.score(experience))

@@ -1,6 +1,7 @@
 """ROUGE in any script, and the instructor that pays it."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import accumulate, chain
@@ -12,8 +13,8 @@ from trl_ext.errors import UsageError
 from trl_ext.rewards.growing_rouge import Words, rouge_l, rouge_lsum, rouge_n
 from trl_ext.rewards.instructor import PrefixInstructor, gains_of, prefixes_of
 from trl_ext.rewards.inventions import invented_terms
-from trl_ext.rewards.junk import beyond_references, by_piece, junk_spans
-from trl_ext.rewards.sentences import split_sentences, split_words
+from trl_ext.rewards.junk import Span, beyond_references, by_piece, junk_spans
+from trl_ext.rewards.sentences import find_words, split_sentences, split_words
 from trl_ext.rewards.texts import get_column, get_sources
 
 JUNK_PENALTY = 0.03
@@ -77,13 +78,30 @@ class ContentInstructor(PrefixInstructor):
         self.__name__ = type(self).__name__
         self.junk_penalty, self.allow_new_names, self.document_column = junk_penalty, allow_new_names, document_column
 
-    def _less_junk(self, gains: list[float], pieces: list[str], documents: list[str], references: list[str]) -> Any:
-        text = "".join(pieces)
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+        """For each word of each text, its part in the score; for none, where the reward does not apply."""
+        raise NotImplementedError
+
+    def _junk(self, text: str, documents: list[str], references: list[str]) -> list[Span]:
         junk = junk_spans(text, documents, references) if self.junk_penalty else []
         if self.junk_penalty and not self.allow_new_names:
             junk = sorted({*junk, *beyond_references(invented_terms, text, documents, references)})
+        return junk
+
+    def _less_junk(self, gains: list[float], pieces: list[str], junk: list[Span]) -> list[float]:
         charges = (self.junk_penalty * min(len(spans), _MOST_CHARGED) for spans in by_piece(junk, pieces))
         return [gain - charge for gain, charge in zip(gains, charges, strict=True)]
+
+    def _by_word(self, text: str, chance: Callable[[str, int], float], wanted: float, junk: list[Span]) -> list[float]:
+        """`chance` is that of a match for a stem that was said so often before, among `wanted` words to match."""
+        words, said, scores = find_words(text), Counter[str](), []
+        is_junk = {place for span in junk for place in range(*span)}
+        for word in words:
+            stem = "".join(stems(word[0]))
+            match = -1.0 if word.start() in is_junk else chance(stem, said[stem])
+            scores.append(2 * match / (len(words) + wanted))
+            said[stem] += 1
+        return scores
 
 
 class RougeInstructor(ContentInstructor):
@@ -127,4 +145,16 @@ class RougeInstructor(ContentInstructor):
             return None
         totals = _prefix_f1s(pieces, references, self.variant)
         gains = gains_of(pieces, totals, list(map(self.split, references))) or []
-        return self._less_junk(gains, pieces, documents, references)
+        return self._less_junk(gains, pieces, self._junk("".join(pieces), documents, references))
+
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+        cells = get_column(columns, self.reference_column, self, "reference_column")
+        documents = get_sources(prompts, columns, self.document_column, self.reference_column, self)
+        return list(map(self._score_words, texts, map(as_references, cells), documents))
+
+    def _score_words(self, text: str, references: list[str], documents: list[str]) -> list[float]:
+        if not references:
+            return []
+        held = Counter(stems(max(references, key=lambda each: rouge_f1(text, [each], "rouge1"))))
+        junk = self._junk(text, documents, references)
+        return self._by_word(text, lambda stem, earlier: float(earlier < held[stem]), held.total(), junk)

@@ -1,12 +1,11 @@
 """What a summary earns beside ROUGE: for being supported by its document and, without references, for covering it."""
 
 from collections import Counter
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-from scipy.stats import poisson
+from scipy.special import pdtrc
 
 from trl_ext.data.prompts import Prompt, prompt_text
 from trl_ext.errors import UsageError
@@ -17,10 +16,11 @@ from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references
 from trl_ext.rewards.sentences import split_words
 from trl_ext.rewards.texts import get_documents
 
-SUPPORT_WEIGHT = 0.3
+SUPPORT_WEIGHT = 0.6
 # Where no reference shows them: a summary's length as a share of its document's, and how much of it may be copied.
 _USUAL_LENGTH, _FEWEST_WORDS, _MOST_WORDS = 0.2, 10, 60
-_USUAL_COPYING = 0.4
+_USUAL_COPYING = 0.2
+_SPARE_COPYING = 0.25  # one text's share varies by about this much
 
 
 def usual_length(document: str) -> float:
@@ -65,7 +65,7 @@ class SupportInstructor(Instructor):
 
     def _gains(self, pieces: list[str], shares: list[float], document: str, references: list[str]) -> Any:
         length = min((len(split_words(each)) for each in references), default=usual_length(document))
-        copying = max((copied_share(each, document) for each in references), default=_USUAL_COPYING)
+        copying = max((copied_share(each, document) for each in references), default=_USUAL_COPYING) + _SPARE_COPYING
         words = [len(split_words(piece)) for piece in pieces]
         supported = accumulate(share * len(pieces) * count for share, count in zip(shares, words, strict=True))
         totals = [
@@ -104,21 +104,28 @@ class CoverageInstructor(ContentInstructor):
 
     def _score(self, pieces: list[str], document: str) -> Any:
         gains = gains_of(pieces, [_coverage(prefix, document) for prefix in prefixes_of(pieces)]) or []
-        return self._less_junk(gains, pieces, [document], [])
+        return self._less_junk(gains, pieces, self._junk("".join(pieces), [document], []))
+
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+        documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
+        return [
+            self._by_word(text, partial(_chance, document), usual_length(document), self._junk(text, [document], []))
+            for text, document in zip(texts, documents, strict=True)
+        ]
 
 
 def _coverage(text: str, document: str) -> float:
-    rates, words = _rates(document), stems(text)
-    if not words:
-        return 0.0
-    said: Counter[str] = Counter()
-    earlier = []
+    said, matched, words = Counter[str](), 0.0, stems(text)
     for word in words:
-        earlier.append(said[word])
+        matched += len(word) * _chance(document, word, said[word])
         said[word] += 1
-    is_drawn_again = poisson.sf(earlier, [rates.get(word, 0.0) for word in words])
-    sizes = np.array(list(map(len, words)))
-    return float(2 * sizes @ is_drawn_again / (sizes.sum() + sum(len(word) * rate for word, rate in rates.items())))
+    drawn = sum(len(word) * rate for word, rate in _rates(document).items())
+    return 2 * matched / (sum(map(len, words)) + drawn) if words else 0.0
+
+
+def _chance(document: str, word: str, earlier: int) -> float:
+    """That the draw has the word more than `earlier` times."""
+    return float(pdtrc(earlier, _rates(document).get(word, 0.0)))
 
 
 @lru_cache(maxsize=64)

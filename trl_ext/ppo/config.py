@@ -76,7 +76,7 @@ class PPOConfig(TextOptions, GRPOConfig):
     )
     sentence_credit: bool = option(True, "Pay each sentence on its last token. If false, pay their total at the end.")
     word_credit: float = option(
-        0.0, "Lean the advantages toward the words that ROUGE or coverage pays for, by this share of their size.", low=0
+        0.0, "Lean the advantages toward the words that earned the score, by this share of their size.", low=0
     )
     step_unit: str = option("sentence", "What instructors, generate and step count as one sentence.", choices=UNITS)
     step_separator: str | None = option(None, "In place of step_unit: the text that ends each step of a completion.")

@@ -104,10 +104,10 @@ class CreditAssigner:
         credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
         if rollout.word_scores is not None:
             credit["advantages"] = lean_toward_words(credit["advantages"], rollout.word_scores, mask, args.word_credit)
-        if rollout.values is not None:
+        if rollout.values is not None and inputs.values is not None:
             _, credit["returns"] = gae(rewards, rollout.values, mask, inputs.discounts, args.lam_of_returns)
             metrics["value_mean"] = masked_mean(rollout.values, mask).item()
-            metrics["explained_variance"] = explained_variance(rollout.values, credit["returns"], mask).item()
+            metrics["explained_variance"] = explained_variance(inputs.values, credit["returns"], mask).item()
         return credit, metrics
 
     def shape(self, scores: Tensor, mask: Tensor, cut_off: Tensor) -> Tensor:

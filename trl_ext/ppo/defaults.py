@@ -15,7 +15,7 @@ ON_PROMPTS: Options = {
     "max_completion_length": 64,
 }
 TO_SUMMARIZE: Options = ON_PROMPTS | {
-    "adv_estimator": "sentence_rloo",
+    "adv_estimator": "gae",
     "num_generations": 4,
     "sft_steps": None,  # these three follow the data
     "max_steps": -1,
@@ -28,7 +28,8 @@ _OF_KL_IN_REWARD = ("kl_coef", "kl_penalty", "kl_ctrl", "target_kl", "kl_horizon
 OF_TOTALS = ("grpo", "rloo", "reinforce_plus_plus_baseline")  # one advantage for a whole completion
 UNDISCOUNTED = (*OF_TOTALS, "remax")
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5")  # their weights are far larger than other models', and so are their rates
-_FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 10, 500
+_FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 20, 500
+_SMALL_WIDTH = 768
 
 
 class Job(NamedTuple):
@@ -44,10 +45,13 @@ def ppo_defaults(job: Job, given: Options) -> Options:
     has_kl_loss = given.get("use_kl_loss") or given.get("beta")
     wants_kl = not job.summarizes or any(name in given for name in _OF_KL_IN_REWARD)
     uses_kl = given.get("use_kl_in_reward", wants_kl and not has_kl_loss)
-    defaults = (_to_summarize(job, given) if job.summarizes else ON_PROMPTS) | critic_defaults(job, given)
+    defaults = (_to_summarize(job, given) if job.summarizes else ON_PROMPTS) | critic_defaults(given)
     accumulated = given.get("gradient_accumulation_steps") or 1
     if defaults["steps_per_generation"] % accumulated:
         defaults["steps_per_generation"] = accumulated
+    is_rollout_set = given.get("generation_batch_size") or given.get("steps_per_generation")
+    if "lam" in defaults and not (job.summarizes or is_rollout_set or defaults["steps_per_generation"] % 4):
+        defaults["num_generations"] = 4
     if uses_kl and not job.summarizes:
         defaults["kl_coef"] = 0.03
     return defaults | {"use_kl_in_reward": uses_kl, "learning_rate": _ppo_rate(job)}
@@ -58,7 +62,7 @@ def _to_summarize(job: Job, given: Options) -> Options:
     if not (given.get("per_device_train_batch_size") or given.get("generation_batch_size")):
         defaults |= {"per_device_train_batch_size": 16, "steps_per_generation": 2}
     if given.get("sentence_credit", True):
-        defaults["word_credit"] = 0.5
+        defaults["word_credit"] = 0.4
         if (TO_SUMMARIZE | given)["adv_estimator"] not in UNDISCOUNTED:
             defaults["sentence_gamma"] = 0.5
     if job.model.is_encoder_decoder:  # a causal model would be kept from repeating its prompt too
@@ -67,23 +71,27 @@ def _to_summarize(job: Job, given: Options) -> Options:
     return defaults
 
 
-def critic_defaults(job: Job, given: Options) -> Options:
-    estimator = given.get("adv_estimator", TO_SUMMARIZE["adv_estimator"] if job.summarizes else "gae")
-    if estimator != "gae" or given.get("critic_model_name_or_path"):
+def critic_defaults(given: Options) -> Options:
+    if given.get("adv_estimator", "gae") != "gae" or given.get("critic_model_name_or_path"):
         return {}
+    # A lower lam relies on a head that knows little, and at a higher rate one step moves it more than rewards vary.
     return {"lam": 1.0, "critic_learning_rate": 3e-5}
 
 
 def _ppo_rate(job: Job) -> float:
-    if job.trains_adapter:
-        return 3e-4
-    if job.summarizes:
-        return 5e-4 if job.model.model_type in _T5_FAMILY else 1e-5
-    return 3e-5
+    if job.summarizes and job.model.model_type in _T5_FAMILY:
+        return _for_width(7e-4, job.model)
+    return _for_width(3e-4 if job.trains_adapter else 3e-5, job.model)
 
 
 def supervised_rate(model: PreTrainedConfig, trains_adapter: bool) -> float:
-    return 1e-3 if model.model_type in _T5_FAMILY else 5e-4 if trains_adapter else 5e-5
+    return _for_width(1e-3 if model.model_type in _T5_FAMILY else 5e-4 if trains_adapter else 1e-4, model)
+
+
+def _for_width(rate: float, model: PreTrainedConfig) -> float:
+    """One step of Adam changes a layer's output in proportion to its width."""
+    width = getattr(model.get_text_config(decoder=True), "hidden_size", None) or _SMALL_WIDTH
+    return float(f"{rate * min(_SMALL_WIDTH / width, 1):.2g}")
 
 
 def masking_defaults(options: Options) -> Options:
@@ -91,6 +99,6 @@ def masking_defaults(options: Options) -> Options:
 
 
 def steps_for(rows: int, prompts_per_rollout: int, steps_per_rollout: float) -> int:
-    """Of a summarizer's PPO."""
+    """A summarizer's PPO writes about as many completions as there are rows, so both stages take about as long."""
     rollouts = min(max(rows // 4 // prompts_per_rollout, _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
     return math.ceil(rollouts * steps_per_rollout)

@@ -25,7 +25,7 @@ from trl_ext.ppo.defaults import ON_PROMPTS, Job, ppo_defaults, steps_for
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
-from trl_ext.rewards.rouge import ContentInstructor, RougeInstructor
+from trl_ext.rewards.rouge import RougeInstructor
 from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.runs.resuming import resolve_defaults
@@ -131,8 +131,8 @@ def build_rewards(
         raise UsageError("A ranker scores one reply, and not an episode. Call it from your environment's step method.")
     if functions and not has_environment and not any(isinstance(function, Instructor) for function in functions):
         warn_if_set(args, ["sentence_credit", "sentence_gamma"], "without an instructor or an environment")
-    if not any(isinstance(function, ContentInstructor) for function in functions) and "word_credit" not in args.chosen:
-        warn_if_set(args, ["word_credit"], "without a ROUGE or coverage reward")
+    if not any(hasattr(function, "score_words") for function in functions) and "word_credit" not in args.chosen:
+        warn_if_set(args, ["word_credit"], "without a reward that scores words, such as ROUGE")
     _warn_of_idle_steps(functions, args.step_splitter)
     built_in: list[RewardFunction] = []
     if args.reward_manager == "dapo":
@@ -283,6 +283,8 @@ def resolve_options(
         prompts //= given.get("num_generations") or defaults.get("num_generations") or args.group_size
         if isinstance(rows, Dataset) and len(rows) < prompts:  # too few for a rollout of that size
             del defaults["steps_per_generation"]
+            if not job.summarizes:
+                defaults.pop("num_generations", None)
     args = resolve_defaults(args, defaults)
     warn_of_idle(args, idle_warnings(args).keys() - warned_of - args.chosen.keys())
     return args

@@ -1,4 +1,4 @@
-"""Leaning a completion's advantages toward the words that earned its score for content.
+"""Leaning a completion's advantages toward the words that earned its score.
 
 A sentence's score says little about each of its twenty words, and ROUGE knows which of them matched.
 """
@@ -16,7 +16,6 @@ from trl_ext.generation.episodes import Episode
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.texts import sentence_end_tokens
 from trl_ext.rewards.combined import RewardSet
-from trl_ext.rewards.rouge import ContentInstructor
 from trl_ext.rewards.sentences import find_words
 
 _LED_UP_TO = 0.5  # a token also answers for this share of the next one's score
@@ -26,7 +25,7 @@ def word_scores(rewards: RewardSet, rollout: Rollout, width: int) -> Tensor:
     """`(batch, width)`: on each token of a word, how much better that word did than its completion's mean."""
     scores, inputs = torch.zeros(len(rollout.episodes), width), rollout.reward_inputs()
     for reward, weight in zip(rewards.rewards, rewards.weights, strict=True):
-        if isinstance(reward.function, ContentInstructor):
+        if hasattr(reward.function, "score_words"):
             by_row = reward.function.score_words(inputs.prompts, inputs.answers, **inputs.columns)
             for row, episode, own in zip(scores, rollout.episodes, by_row, strict=True):
                 for tokens, score in zip(_tokens_of_words(episode) if own else (), own, strict=True):

@@ -78,10 +78,6 @@ class ContentInstructor(PrefixInstructor):
         self.__name__ = type(self).__name__
         self.junk_penalty, self.allow_new_names, self.document_column = junk_penalty, allow_new_names, document_column
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
-        """For each word of each text, its part in the score; for none, where the reward does not apply."""
-        raise NotImplementedError
-
     def _junk(self, text: str, documents: list[str], references: list[str]) -> list[Span]:
         junk = junk_spans(text, documents, references) if self.junk_penalty else []
         if self.junk_penalty and not self.allow_new_names:

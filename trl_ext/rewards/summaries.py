@@ -1,8 +1,9 @@
 """What a summary earns beside ROUGE: for being supported by its document and, without references, for covering it."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from scipy.special import pdtrc
@@ -13,14 +14,16 @@ from trl_ext.rewards.copying import copied_share
 from trl_ext.rewards.instructor import Instructor, gains_of, prefixes_of
 from trl_ext.rewards.reference_free import EntailmentInstructor, ModelInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references, stems
-from trl_ext.rewards.sentences import split_words
+from trl_ext.rewards.sentences import find_words, split_words
 from trl_ext.rewards.texts import get_documents
 
-SUPPORT_WEIGHT = 0.6
+SUPPORT_WEIGHT = 1.0
 # Where no reference shows them: a summary's length as a share of its document's, and how much of it may be copied.
 _USUAL_LENGTH, _FEWEST_WORDS, _MOST_WORDS = 0.2, 10, 60
-_USUAL_COPYING = 0.2
-_SPARE_COPYING = 0.25  # one text's share varies by about this much
+_USUAL_COPYING, _USUAL_VARIETY = 0.4, 0.85
+# So a copy earns about what a fair paraphrase does. At 0, a policy learns to misspell a word in each copied run.
+_KEPT_BY_A_COPY = 0.3
+_SPREAD = 0.2  # of the copied share, between good summaries of one document
 
 
 def usual_length(document: str) -> float:
@@ -31,9 +34,9 @@ def usual_length(document: str) -> float:
 class SupportInstructor(Instructor):
     """Rewards each sentence for being supported by the document, unless it is copied from there.
 
-    A text earns `weight` times the mean support of its words. Two easy ways to be supported do not pay. A text that is
+    A text earns `weight` times the mean support of its words. Three easy ways to be supported do not pay. A text that is
     shorter than the reference is scored as if the words it lacks were unsupported. One that copies more than the
-    reference keeps a part of its score that falls to 0 for a plain copy. Each sentence gets the change that it makes.
+    reference keeps a part of its score, down to 30% for a plain copy. So does one that repeats more of its words. Each sentence gets the change that it makes.
 
     Args:
         checker: What judges a sentence against its document. By default an `EntailmentInstructor` that reads one
@@ -56,28 +59,54 @@ class SupportInstructor(Instructor):
         self.__name__ = type(self).__name__
         self.reference_column, self.weight = reference_column, weight
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+    def _read(self, prompts: list[Prompt], columns: dict[str, Any]) -> tuple[Iterator[str], Iterator[list[str]]]:
         documents = map(prompt_text, get_documents(prompts, columns, self.checker.document_column, self))
-        references = map(as_references, columns.get(self.reference_column or "", [None] * len(prompts)))
+        return documents, map(as_references, columns.get(self.reference_column or "", [None] * len(prompts)))
+
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+        """A word is in its place if the document or a reference has it after the same word; but only once."""
+        scores = []
+        for text, document, references in zip(texts, *self._read(prompts, columns), strict=True):
+            has_room = copied_share(text, document) < _allowed_copying(document, references) + _SPREAD
+            known = {pair for source in (document, *references) for pair in pairwise(stems(source))}
+            words = ["", *("".join(stems(word[0])) for word in find_words(text))]
+            pairs = list(pairwise(words))
+            places = [-1 if pair in pairs[:at] else has_room and pair in known for at, pair in enumerate(pairs)]
+            scores.append([self.weight * place / len(pairs) for place in places])
+        return scores
+
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+        documents, references = self._read(prompts, columns)
         others = {name: cells for name, cells in columns.items() if name != self.reference_column}
         shares = self.checker.score_sentences(prompts, sentences, **others)
         return [self._gains(*row) for row in zip(sentences, shares, documents, references, strict=True)]
 
     def _gains(self, pieces: list[str], shares: list[float], document: str, references: list[str]) -> Any:
         length = min((len(split_words(each)) for each in references), default=usual_length(document))
-        copying = max((copied_share(each, document) for each in references), default=_USUAL_COPYING) + _SPARE_COPYING
+        copying = _allowed_copying(document, references)
         words = [len(split_words(piece)) for piece in pieces]
         supported = accumulate(share * len(pieces) * count for share, count in zip(shares, words, strict=True))
-        totals = [
-            self.weight * good / max(said, length, 1) * _originality(copied_share(prefix, document), copying)
-            for prefix, good, said in zip(prefixes_of(pieces), supported, accumulate(words), strict=True)
-        ]
+        variety = min(map(_variety, references), default=_USUAL_VARIETY)
+        totals = []
+        for prefix, good, said in zip(prefixes_of(pieces), supported, accumulate(words), strict=True):
+            kept = _originality(copied_share(prefix, document), copying) * min(_variety(prefix) / variety, 1) ** 2
+            totals.append(self.weight * kept * good / max(said, length, 1))
         return gains_of(pieces, totals)
 
 
+def _allowed_copying(document: str, references: list[str]) -> float:
+    return max((copied_share(each, document) for each in references), default=_USUAL_COPYING)
+
+
+def _variety(text: str) -> float:
+    """The share of its longer words that it has not used before."""
+    words = [word for word in stems(text) if len(word) > 3]
+    return len(set(words)) / len(words) if words else 1.0
+
+
 def _originality(copied: float, allowed: float) -> float:
-    """Squared, since support rises faster with copying than a straight line would take back."""
-    return 1.0 if copied <= allowed else ((1 - copied) / (1 - allowed)) ** 2
+    excess = 0.0 if copied <= allowed else (copied - allowed) / (1 - allowed)
+    return 1 - (1 - _KEPT_BY_A_COPY) * excess
 
 
 class CoverageInstructor(ContentInstructor):

@@ -1,7 +1,7 @@
 """PPO's defaults, for the job that a recipe's flags describe."""
 
 from trl_ext.options.defaults import Options
-from trl_ext.ppo.defaults import TO_SUMMARIZE, Job, masking_defaults, ppo_defaults
+from trl_ext.ppo.defaults import TO_SUMMARIZE, Job, critic_defaults, masking_defaults, ppo_defaults
 from trl_ext.scripts.model_options import model_config, trains_adapter
 from trl_ext.scripts.parsing import pays_rouge
 
@@ -14,7 +14,7 @@ def job_defaults(options: Options, of_documents: bool) -> Options:
 
 def estimator_defaults(options: Options) -> Options:
     """Of a summarizer's defaults, how advantages are estimated."""
-    return {"adv_estimator": TO_SUMMARIZE["adv_estimator"]} | masking_defaults(options)
+    return {"adv_estimator": TO_SUMMARIZE["adv_estimator"]} | masking_defaults(options) | critic_defaults(options)
 
 
 def supervision_defaults(options: Options) -> Options:

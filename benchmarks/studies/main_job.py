@@ -1,6 +1,6 @@
 """A summarizer's defaults against supervised training for the same CPU time, on rows with a document and a summary.
 
-python benchmarks/studies/main_job.py FOLDER ARM --train_file train.jsonl --eval_file validation.jsonl [OPTION=VALUE ...]
+python benchmarks/studies/main_job.py FOLDER ARM --train_file train.jsonl --eval_file eval.jsonl [OPTION=VALUE ...]
 
 ARM is `start` (the supervised stage, which the arms of PPO share), `supervised` (give it max_steps and learning_rate),
 `ppo` (from that start), or `ppo_alone` (from the untrained model). A value is JSON. Each run adds a line to FOLDER's

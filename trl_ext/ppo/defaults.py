@@ -17,6 +17,7 @@ ON_PROMPTS: Options = {
 TO_SUMMARIZE: Options = ON_PROMPTS | {
     "adv_estimator": "gae",
     "num_generations": 4,
+    "per_device_train_batch_size": 16,
     "sft_steps": None,  # these three follow the data
     "max_steps": -1,
     "max_completion_length": None,
@@ -49,8 +50,8 @@ def ppo_defaults(job: Job, given: Options) -> Options:
     accumulated = given.get("gradient_accumulation_steps") or 1
     if defaults["steps_per_generation"] % accumulated:
         defaults["steps_per_generation"] = accumulated
-    is_rollout_set = given.get("generation_batch_size") or given.get("steps_per_generation")
-    if "lam" in defaults and not (job.summarizes or is_rollout_set or defaults["steps_per_generation"] % 4):
+    rollout = given.get("generation_batch_size") or given.get("steps_per_generation", 4)
+    if "lam" in defaults and not (rollout % 4 or defaults["steps_per_generation"] % 4):  # whole groups fit
         defaults["num_generations"] = 4
     if uses_kl and not job.summarizes:
         defaults["kl_coef"] = 0.03
@@ -59,8 +60,8 @@ def ppo_defaults(job: Job, given: Options) -> Options:
 
 def _to_summarize(job: Job, given: Options) -> Options:
     defaults = TO_SUMMARIZE | masking_defaults(TO_SUMMARIZE | given)
-    if not (given.get("per_device_train_batch_size") or given.get("generation_batch_size")):
-        defaults |= {"per_device_train_batch_size": 16, "steps_per_generation": 2}
+    size = (TO_SUMMARIZE | given)["per_device_train_batch_size"]
+    defaults["steps_per_generation"] = 2 if size >= 16 and size % 2 == 0 else 4
     if given.get("sentence_credit", True):
         defaults["word_credit"] = 0.4
         if (TO_SUMMARIZE | given)["adv_estimator"] not in UNDISCOUNTED:

@@ -47,8 +47,8 @@ from trl_ext.ppo.inputs import (
     check_train_dataset,
     check_trainable,
     default_examiner,
-    longest_prompt,
     fit_steps,
+    longest_prompt,
     resolve_options,
 )
 from trl_ext.ppo.logs import RolloutLog, Throughput

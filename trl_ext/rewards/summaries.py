@@ -34,9 +34,10 @@ def usual_length(document: str) -> float:
 class SupportInstructor(Instructor):
     """Rewards each sentence for being supported by the document, unless it is copied from there.
 
-    A text earns `weight` times the mean support of its words. Three easy ways to be supported do not pay. A text that is
-    shorter than the reference is scored as if the words it lacks were unsupported. One that copies more than the
-    reference keeps a part of its score, down to 30% for a plain copy. So does one that repeats more of its words. Each sentence gets the change that it makes.
+    A text earns `weight` times the mean support of its words, and each sentence gets the change that it makes to that.
+    Three easy ways to be supported do not pay. A text that is shorter than the reference is scored as if the words it
+    lacks were unsupported. One that copies more than the reference keeps a part of its score, down to 30% for a plain
+    copy. One that repeats more of its words keeps a part too.
 
     Args:
         checker: What judges a sentence against its document. By default an `EntailmentInstructor` that reads one

@@ -31,6 +31,7 @@ def main() -> None:
     model.apply_to(args)
     tokenizer = model.tokenizer(args.trust_remote_code)
     splits = data.load(has_chat_template=bool(tokenizer.chat_template), needs_references=False)
+    references = data.references_in(splits.eval)
     trainer = PPOTrainer(
         model=model.model_name_or_path,
         reward_funcs=rewards.load(data.references_in(splits.train), args.trust_remote_code),
@@ -39,7 +40,7 @@ def main() -> None:
         eval_dataset=splits.eval,
         processing_class=tokenizer,
         peft_config=model.peft_config(args.trust_remote_code),
-        examiner=metrics.examiner(data.references_in(splits.eval), args.trust_remote_code),
+        examiner=metrics.examiner(references, args.trust_remote_code, None if references else "prompt"),
     )
     train_and_report(trainer, splits.test, (data, model, rewards, metrics))
 

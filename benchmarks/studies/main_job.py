@@ -39,14 +39,16 @@ def judge() -> EntailmentInstructor:
     return EntailmentInstructor(JUDGE, dtype="bfloat16")
 
 
-def unsupported(document: str, text: str) -> list[bool]:
+def unsupported(documents: list[str], texts: list[str]) -> list[list[bool]]:
     """For each sentence, whether the judge gives entailment less than a half on every passage that it reads."""
     reader, classifier = judge(), judge()._classifier
-    sentences = (sentence.strip() for sentence in reader.split(text) if sentence.strip())
-    pairs = (
-        [classifier.encode(each, sentence) for each in reader._premises(document, sentence)] for sentence in sentences
-    )
-    return [max(classifier.probabilities(encodings)) < 0.5 for encodings in pairs]
+    rows = [
+        [[(each, sentence.strip()) for each in reader._premises(document, sentence)] for sentence in reader.split(text)]
+        for document, text in zip(documents, texts, strict=True)
+    ]
+    pairs = [pair for row in rows for sentence in row for pair in sentence]
+    found = dict(zip(pairs, classifier.probabilities([classifier.encode(*pair) for pair in pairs]), strict=True))
+    return [[max(map(found.__getitem__, sentence)) < 0.5 for sentence in row] for row in rows]
 
 
 def train(arm: str, folder: Path, rows: Dataset, options: dict[str, Any], args: argparse.Namespace) -> Any:
@@ -76,8 +78,7 @@ def measure(model: str, folder: Path, settings: dict[str, Any], rows: Dataset, i
     found = evaluator.examine(evaluator.checked(rows, "eval"), "eval", TrainerState(), owns_folder=True)
     figures = {name: found.metrics[name] for name in SHOWN}
     if is_judged:
-        texts = (record["prediction"] for record in found.records)
-        verdicts = list(map(unsupported, rows["document"], texts))
+        verdicts = unsupported(list(rows["document"]), [record["prediction"] for record in found.records])
         (folder / "unsupported.json").write_text(json.dumps(verdicts))
         figures["unsupported"] = mean(each for row in verdicts for each in row)
     return figures

@@ -240,6 +240,11 @@ CREDIT = {
         lambda run: returns(0, 1, 0, -2, 0)(run) and close(run.of(LONG, "advantages"), run.base.of(LONG, "advantages")),
     ),
     "sft_coef": CoveredBy("ppo/test_remedies.py", "test_the_supervised_loss_is_the_references_cross_entropy"),
+    **dict.fromkeys(
+        ("sft_steps", "sft_learning_rate"),
+        CoveredBy("ppo/test_supervised.py", "test_it_equals_the_two_trainers_one_after_the_other"),
+    ),
+    "word_credit": CoveredBy("ppo/test_word_credit.py", "test_advantages_lean_toward_the_words_that_match"),
     "dynamic_sampling_rounds": CoveredBy("ppo/test_remedies.py", "test_flat_groups_give_way_to_others"),
 }
 

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests import tiny
 from trl_ext.errors import warn_once
@@ -27,3 +28,21 @@ def test_a_run_warns_just_when_its_policy_stays_as_it_was(tmp_path, caplog, opti
     has_moved = bool(tiny.changed(tiny.weights(tiny.model("llama")), tiny.weights(run.model, True)))
     said = "\n".join(record.getMessage() for record in caplog.records if record.name.startswith("trl_ext"))
     assert (warning in said and not has_moved) if warning else (has_moved and not said)
+
+
+def noise(completion_ids, **_):
+    return torch.rand(len(completion_ids)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "warning", "is_given"),
+    [
+        ({"learning_rate": 1e-6}, "Try ten times the learning_rate of 1e-06", True),
+        ({"learning_rate": 1e-2}, "hardly moved", False),
+        ({"rewards": noise}, "The critic explains nothing", True),
+        ({"critic_learning_rate": 1e-2}, "The critic explains nothing", False),
+    ],
+)
+def test_a_long_run_names_the_option_behind_a_policy_or_critic_that_lags(tmp_path, caplog, options, warning, is_given):
+    tiny.trained(tmp_path, "llama", max_steps=40, use_kl_in_reward=True, lam=1.0, **options)
+    assert (warning in caplog.text) == is_given

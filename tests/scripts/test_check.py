@@ -33,7 +33,7 @@ def test_rouge_passes(flags, capsys):
 
 def test_plain_rouge_is_flagged_for_filler(flags, capsys):
     with pytest.raises(SystemExit, match="1"):
-        call(CHECK, *flags, "--junk_penalty", 0, "--strict")
+        call(CHECK, *flags, "--reward_funcs", "rouge1", "--junk_penalty", 0, "--strict")
     output = capsys.readouterr().out
     assert output.count("warning:") == 1 and 'warning: rouge1 gives "filler"' in output
 

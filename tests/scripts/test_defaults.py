@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import pytest
 from datasets import Dataset
 from safetensors.torch import load_file
+from transformers import LlamaConfig
 
 from tests import tiny
-from tests.scripts.recipes import call, inputs, report
+from tests.scripts.recipes import QUICK, call, inputs, report
 from trl_ext import PPOConfig, PPOTrainer
+from trl_ext.errors import UsageError
+from trl_ext.ppo.defaults import Job, ppo_defaults
 from trl_ext.rewards import RougeInstructor
 from trl_ext.scripts.estimator_defaults import estimator_defaults, supervision_defaults
 from trl_ext.training.summarizing import fit_to_references
@@ -20,18 +23,39 @@ from trl_ext.training.summarizing import fit_to_references
     [({"top_k": 50}, True), ({"top_k": 50, "use_vllm": True}, False), ({"lam": 0, "num_generations": 1}, False)],
 )
 def test_no_option_switches_the_estimator(options, keeps_mask):
-    assert estimator_defaults(options) == {"adv_estimator": "sentence_rloo", "keep_sampling_mask": keeps_mask}
+    assert estimator_defaults(options).items() >= {"adv_estimator": "gae", "keep_sampling_mask": keeps_mask}.items()
 
 
-@pytest.mark.parametrize(
-    ("is_trained", "rewards", "weight"),
-    [(False, None, 0.1), (False, ["entailment", "rougeL"], 0.1), (False, ["entailment"], 0), (True, ["rouge1"], 0)],
-)
-def test_references_are_imitated_under_rouge_unless_the_model_comes_from_a_run(tmp_path, is_trained, rewards, weight):
-    (tmp_path / ("training_config.json" if is_trained else "config.json")).write_text("{}")
-    assert supervision_defaults(
-        {"model_name_or_path": str(tmp_path), **({"reward_funcs": rewards} if rewards else {})}
-    ) == {"sft_coef": weight}
+@pytest.mark.parametrize(("rewards", "steps"), [(["entailment", "rougeL"], None), (["entailment"], 0)])
+def test_a_copied_recipe_leaves_its_supervised_stage_to_the_data_under_rouge(rewards, steps):
+    assert supervision_defaults({"reward_funcs": rewards}) == {"sft_steps": steps}
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(40, 40), (1600, 100), (40_000, 1000)])
+def test_a_summarizers_ppo_writes_a_completion_for_each_row_within_bounds(tmp_path, rows, steps):
+    config, data = PPOConfig(str(tmp_path), bf16=False), tiny.prompts(rows)
+    PPOTrainer(tiny.model(), RougeInstructor(), config, data, processing_class=tiny.tokenizer())
+    assert (config.max_steps, config.generation_batch_size, config.sft_steps) == (steps, 32, min(rows // 8, 2000))
+
+
+def test_a_wider_model_gets_a_lower_rate_and_an_adapter_ten_times_it():
+    jobs = [Job(LlamaConfig(hidden_size=width), adapter) for width in (576, 4096) for adapter in (False, True)]
+    assert [ppo_defaults(job, {})["learning_rate"] for job in jobs] == [3e-5, 3e-4, 5.6e-6, 5.6e-5]
+
+
+def test_documents_alone_train_for_coverage_and_references_under_another_name_are_not_missed(tmp_path):
+    flags = [*inputs(tmp_path)[:2], *QUICK, "--reward_funcs", "content", "--train_file", tmp_path / "own.jsonl"]
+    rows = tiny.prompts(40).rename_columns({"prompt": "document", "summary": "abstract"}).add_column("id", range(40))
+    rows.to_json(tmp_path / "own.jsonl")
+    with pytest.raises(UsageError, match=r'no column "summary" .*--summary_column none'):
+        call("recipes/summarize_ppo.py", *flags, "--output_dir", tmp_path / "refused")
+    call("recipes/summarize_ppo.py", *flags, "--summary_column", "none", "--output_dir", tmp_path / "told")
+    rows.remove_columns("abstract").to_json(tmp_path / "own.jsonl")
+    call("recipes/summarize_ppo.py", *flags, "--output_dir", tmp_path / "bare")
+    told, bare = report(tmp_path / "told"), report(tmp_path / "bare")
+    assert bare["config"]["sft_steps"] == 0 and "rouge1" not in bare["after"] and "copied" in bare["after"]
+    assert "rewards/coverage/mean" in (tmp_path / "bare" / "metrics.jsonl").read_text()
+    assert told["after"]["length"] == bare["after"]["length"]
 
 
 @pytest.mark.parametrize(
@@ -61,11 +85,11 @@ def test_a_run_stores_the_defaults_that_it_took_and_a_resumed_one_keeps_its_own(
         call("recipes/summarize_ppo.py", *flags, "--eval_strategy", "no", "--output_dir", tmp_path / folder, *more)
         return [report(tmp_path / folder)["config"][name] for name in names]
 
-    assert chosen("new") == ["sentence_rloo", True, 48, 0.5, 0.1]
-    old = ["--adv_estimator", "gae", "--keep_sampling_mask", "false", "--max_completion_length", 5, "--temperature", 1]
-    own = chosen("old", *old, "--sft_coef", 0)
+    assert chosen("new") == ["gae", True, 48, 0.7, 0]
+    old = ["--adv_estimator", "rloo", "--keep_sampling_mask", "false", "--max_completion_length", 5, "--temperature", 1]
+    own = chosen("old", *old, "--sft_coef", 0.1)
     resumed = chosen("rest", "--resume_from_checkpoint", tmp_path / "old" / "checkpoint-1")
-    assert resumed == own == ["gae", False, 5, 1, 0]
+    assert resumed == own == ["rloo", False, 5, 1, 0.1]
 
 
 def python_trainer(folder, rewards, rows, kind="t5", **options):
@@ -113,12 +137,12 @@ def test_an_option_that_is_set_stands_even_at_the_plain_default(tmp_path):
     class Mine(PPOConfig):
         temperature: float = 1.0
 
-    config = Mine(str(tmp_path), use_kl_in_reward=False, num_train_epochs=3, save_steps=500, lam=0.9, bf16=False)
+    config = Mine(str(tmp_path), use_kl_in_reward=False, num_train_epochs=3, save_steps=500, kl_coef=0.5, bf16=False)
     config.learning_rate = 0.5
-    with pytest.warns(UserWarning, match="lam: no effect without an estimator with a critic") as said:
+    with pytest.warns(UserWarning, match="kl_coef: no effect without use_kl_in_reward") as said:
         PPOTrainer(tiny.model(), RougeInstructor(), config, tiny.prompts(), processing_class=tiny.tokenizer())
     assert (config.temperature, config.use_kl_in_reward, config.learning_rate) == (1, False, 0.5)
-    assert (config.max_steps, config.save_total_limit, config.adv_estimator) == (-1, None, "sentence_rloo")
+    assert (config.max_steps, config.save_total_limit, config.adv_estimator) == (-1, None, "gae")
     assert sum("no effect" in str(each.message) for each in said) == 1
 
 
@@ -131,9 +155,9 @@ def test_no_warning_names_an_option_that_the_chosen_ones_make_work_or_that_was_n
 
 def test_in_python_too_a_resumed_run_keeps_what_it_began_with(tmp_path):
     inputs(tmp_path)
-    python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), adv_estimator="gae", max_steps=1).train()
+    python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), adv_estimator="rloo", max_steps=1).train()
     resumed = python_trainer(tmp_path, RougeInstructor(), tiny.prompts(40), max_steps=2)
-    assert (resumed.train(True).global_step, resumed.args.adv_estimator) == (2, "gae")
+    assert (resumed.train(True).global_step, resumed.args.adv_estimator) == (2, "rloo")
 
 
 def test_an_assigned_option_is_set_and_a_config_serves_two_trainers(tmp_path):
@@ -144,7 +168,7 @@ def test_an_assigned_option_is_set_and_a_config_serves_two_trainers(tmp_path):
         for kind, reward in (("t5", RougeInstructor()), ("gpt2", tiny.cat_share))
     )
     assert first.args is config and (config.temperature, config.save_total_limit) == (1, None)
-    assert [(each.args.adv_estimator, each.args.freeze_encoder) for each in (first, second)] == [
-        ("sentence_rloo", True),
-        ("gae", False),
+    assert [(each.args.top_k, each.args.freeze_encoder) for each in (first, second)] == [
+        (50, True),
+        (0, False),
     ]

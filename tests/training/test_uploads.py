@@ -121,8 +121,9 @@ def test_a_recipe_pushes_its_model_and_report_and_writes_no_token_anywhere(tmp_p
     # Seen from another folder, "private/gpt2" looks like a Hub id. A run of the last release also stored the token.
     monkeypatch.chdir(run)
     for name in ("report.json", "training_config.json"):
-        text = (run / name).read_text()
-        (run / name).write_text(text.replace('"model_init_kwargs": {', f'"model_init_kwargs": {{"token": "{TOKEN}",'))
+        stored = json.loads((run / name).read_text())
+        (stored.get("config") or stored["options"])["model_init_kwargs"]["token"] = TOKEN
+        (run / name).write_text(json.dumps(stored))
     assert len(holding(run, TOKEN)) == 2 and TOKEN not in str(read_options(run))  # which a resume logs
     call("trl_ext/commands/export.py", "--model_name_or_path", run, "--output_dir", tmp_path / "exported")
     assert files(tmp_path / "exported") == MODEL | REPORT

@@ -17,12 +17,12 @@ ON_PROMPTS: Options = {
 TO_SUMMARIZE: Options = ON_PROMPTS | {
     "adv_estimator": "gae",
     "num_generations": 4,
-    "per_device_train_batch_size": 16,
     "sft_steps": None,  # these three follow the data
     "max_steps": -1,
     "max_completion_length": None,
     "temperature": 0.7,
     "top_k": 50,
+    "sft_coef": 0.0,  # listed, so that a resumed run keeps its own
     "missing_eos_penalty": 0.05,
 }
 _OF_KL_IN_REWARD = ("kl_coef", "kl_penalty", "kl_ctrl", "target_kl", "kl_horizon", "sync_ref_model")
@@ -60,8 +60,8 @@ def ppo_defaults(job: Job, given: Options) -> Options:
 
 def _to_summarize(job: Job, given: Options) -> Options:
     defaults = TO_SUMMARIZE | masking_defaults(TO_SUMMARIZE | given)
-    size = (TO_SUMMARIZE | given)["per_device_train_batch_size"]
-    defaults["steps_per_generation"] = 2 if size >= 16 and size % 2 == 0 else 4
+    if not (given.get("per_device_train_batch_size") or given.get("generation_batch_size")):
+        defaults |= {"per_device_train_batch_size": 16, "steps_per_generation": 2}
     if given.get("sentence_credit", True):
         defaults["word_credit"] = 0.4
         if (TO_SUMMARIZE | given)["adv_estimator"] not in UNDISCOUNTED:

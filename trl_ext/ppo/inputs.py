@@ -258,7 +258,7 @@ def default_examiner(reward_funcs: Any, *tables: Any) -> Examiner:
     for name in (*columns, "summary"):
         if sets and all(name in (getattr(rows, "column_names", None) or ()) for rows in sets):
             return Examiner(name)
-    return Examiner()
+    return Examiner(document_column="prompt" if sets and all(map(holds_documents, sets)) else None)
 
 
 def resolve_options(

@@ -96,7 +96,7 @@ class RewardLoader:
             return coverage
         if not self.reference_column:
             raise UsageError(
-                f"{name} needs references, and the data has none. Pass --summary_column, or use the reward coverage.",
+                f"{name} needs references, and the data has none. Name their column, or use the reward coverage.",
                 option="reward_funcs",
             )
         rouge = RougeInstructor(self.reference_column, name if name[5:] and is_rouge(name) else "rouge1", **guards)

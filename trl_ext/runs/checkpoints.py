@@ -183,7 +183,7 @@ def began_with(request: str | Path | bool | None, output_dir: Path) -> dict[str,
     whole = (each for each in reversed(list_checkpoints(run) or [run]) if not find_flaw(each))
     if keyword in ("none", "false") or not (checkpoint := next(whole, None)):
         return {}
-    options = {"sft_steps": 0} | read_options(checkpoint)  # 0.2.0 had no supervised stage
+    options = {"sft_steps": 0, "word_credit": 0.0} | read_options(checkpoint)  # 0.2.0 had neither
     options |= {"held_in": read_stored(checkpoint).get("data", {}).get("dtype")}
     if rollout := options.get("generation_batch_size"):  # it is stored in the place of this
         batch = options["per_device_train_batch_size"] * read_manifest(checkpoint)["world_size"]

@@ -190,7 +190,9 @@ class ExaminerOptions:
     def __post_init__(self) -> None:
         check_options(self)
 
-    def examiner(self, reference_column: str | None, trust_remote_code: bool = False) -> Examiner:
+    def examiner(
+        self, reference_column: str | None, trust_remote_code: bool = False, document_column: str | None = None
+    ) -> Examiner:
         """The `Examiner` with these metrics."""
         loader = _LoaderWithRankers(
             reference_column=reference_column or "summary", junk_penalty=0, trust_remote_code=trust_remote_code
@@ -205,7 +207,9 @@ class ExaminerOptions:
             )
         with about_option("metrics"):
             metrics = [loader.load(name) for name in self.metrics]
-        return Examiner(reference_column, faithfulness_model=faithfulness, metrics=metrics)
+        return Examiner(
+            reference_column, document_column=document_column, faithfulness_model=faithfulness, metrics=metrics
+        )
 
 
 @dataclass

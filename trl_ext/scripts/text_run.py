@@ -14,7 +14,6 @@ from trl_ext.training.summarizing import OF_DOCUMENTS, document_defaults
 
 RUN_DEFAULTS: Options = {
     "model_name_or_path": "google-t5/t5-small",
-    "per_device_train_batch_size": 8,
     "per_device_eval_batch_size": 32,
     **EVALUATING,
     **SAVING,

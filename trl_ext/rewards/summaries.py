@@ -17,13 +17,13 @@ from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references
 from trl_ext.rewards.sentences import find_words, split_words
 from trl_ext.rewards.texts import get_documents
 
-SUPPORT_WEIGHT = 1.0
+SUPPORT_WEIGHT = 0.8
 # Where no reference shows them: a summary's length as a share of its document's, and how much of it may be copied.
 _USUAL_LENGTH, _FEWEST_WORDS, _MOST_WORDS = 0.2, 10, 60
 _USUAL_COPYING, _USUAL_VARIETY = 0.4, 0.85
 # So a copy earns about what a fair paraphrase does. At 0, a policy learns to misspell a word in each copied run.
 _KEPT_BY_A_COPY = 0.3
-_SPREAD = 0.2  # of the copied share, between good summaries of one document
+_SPREAD = 0.1  # of the copied share, between good summaries of one document
 
 
 def usual_length(document: str) -> float:

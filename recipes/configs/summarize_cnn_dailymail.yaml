@@ -15,7 +15,10 @@ temperature: 1.0
 top_k: 50
 keep_sampling_mask: false
 missing_eos_penalty: null
-sft_coef: 0.0
+reward_funcs: [rouge1]
+sft_steps: 0
+word_credit: 0.0
+sentence_gamma: 1.0
 
 # 100 rollouts of about 5,120 tokens, 5 epochs each, in minibatches of one completion (theirs: 64 tokens).
 num_generations: 1

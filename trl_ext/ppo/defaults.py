@@ -40,6 +40,8 @@ class Job(NamedTuple):
     trains_adapter: bool = False
     summarizes: bool = False
     """The rows are documents, or a reward is ROUGE."""
+    pays_each_sentence: bool = False
+    """Every reward is ROUGE, coverage or support. A reward for the whole text must not be discounted."""
 
 
 def ppo_defaults(job: Job, given: Options) -> Options:
@@ -62,7 +64,7 @@ def _to_summarize(job: Job, given: Options) -> Options:
     defaults = TO_SUMMARIZE | masking_defaults(TO_SUMMARIZE | given)
     if not (given.get("per_device_train_batch_size") or given.get("generation_batch_size")):
         defaults |= {"per_device_train_batch_size": 16, "steps_per_generation": 2}
-    if given.get("sentence_credit", True):
+    if job.pays_each_sentence and given.get("sentence_credit", True):
         defaults["word_credit"] = 0.4
         if (TO_SUMMARIZE | given)["adv_estimator"] not in UNDISCOUNTED:
             defaults["sentence_gamma"] = 0.5

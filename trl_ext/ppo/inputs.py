@@ -25,8 +25,9 @@ from trl_ext.ppo.defaults import ON_PROMPTS, Job, ppo_defaults, steps_for
 from trl_ext.rewards.combined import RewardSet, environment
 from trl_ext.rewards.instructor import Instructor, split_texts
 from trl_ext.rewards.managers import Manager, overlong_penalty
-from trl_ext.rewards.rouge import RougeInstructor
+from trl_ext.rewards.rouge import ContentInstructor, RougeInstructor
 from trl_ext.rewards.steps import Steps
+from trl_ext.rewards.summaries import SupportInstructor
 from trl_ext.rewards.texts import RewardFunction
 from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq.replies.reward import RankerReward, as_reward, weighted_rewards
@@ -271,7 +272,8 @@ def resolve_options(
         pays_rouge = any(isinstance(each, RougeInstructor) for each in _listed(reward_funcs))
         has_references = isinstance(rows, Dataset) and examiner.reference_column in rows.column_names
         is_encoder_decoder = policy.config.is_encoder_decoder
-        job = Job(policy.config, setting.has_adapter, summarizes=pays_rouge or holds_documents(rows))
+        by_sentence = all(isinstance(each, ContentInstructor | SupportInstructor) for each in _listed(reward_funcs))
+        job = Job(policy.config, setting.has_adapter, pays_rouge or holds_documents(rows), by_sentence)
         defaults |= ppo_defaults(job, given) | (document_defaults(is_encoder_decoder) if holds_documents(rows) else {})
         if not (has_references or holds_documents(rows)):
             defaults["max_completion_length"] = ON_PROMPTS["max_completion_length"]

@@ -3,7 +3,8 @@
 python benchmarks/studies/main_job.py FOLDER ARM --train_file train.jsonl --eval_file eval.jsonl [OPTION=VALUE ...]
 
 ARM is `start` (the supervised stage, which the arms of PPO share), `supervised` (give it max_steps and learning_rate),
-`ppo` (from that start), or `ppo_alone` (from the untrained model). A value is JSON. Each run adds a line to FOLDER's
+`ppo` (from that start), `ppo_alone` (from the untrained model), or `untrained` (measured as that one is).
+A value is JSON. Each run adds a line to FOLDER's
 results.jsonl, and leaves its model and outputs there. Use one thread, so that CPU seconds compare.
 """
 
@@ -103,7 +104,9 @@ def main(argv: list[str] | None = None) -> None:
         trainer, result["cpu_seconds"] = train(args.arm, folder, rows, options, args)
         result["steps"] = trainer.state.global_step
         (folder / "log.json").write_text(json.dumps(trainer.state.log_history))
-    stored = read_options(args.folder / "ppo_alone" if args.arm == "untrained" else folder)
+    stored = read_options(
+        args.folder / folder.name.replace("untrained", "ppo_alone") if args.arm == "untrained" else folder
+    )
     settings = {name: stored[name] for name in (*OF_PROMPTS, "max_completion_length", "eval_generation_kwargs")}
     decodings = (
         [None, {"no_repeat_ngram_size": 3}] if args.arm == "supervised" else [settings["eval_generation_kwargs"]]

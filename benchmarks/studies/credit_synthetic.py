@@ -28,8 +28,6 @@ ARMS: dict[str, dict[str, Any]] = {
     "paid at the end": {"sentence_credit": False},
     "sentence_gamma 1": {},
     "sentence_gamma 0": {"sentence_gamma": 0.0},
-    "GAE paid at the end": {"adv_estimator": "gae", "sentence_credit": False},
-    "GAE by sentence": {"adv_estimator": "gae"},
 }
 
 

@@ -48,7 +48,7 @@ _PPO: Layout = {
         "support_weight junk_penalty allow_new_names keep_history *tool_*",
     ),
     "Algorithm": (
-        "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",
+        "adv_estimator gamma sentence_gamma word_credit lam scale_rewards loss_type entropy_coef",
         "importance_* sapo_* vespo_* *entropy* off_policy_* *advantage* *gamma* *lam",
     ),
     "Trainer": (_TRAINER, ""),

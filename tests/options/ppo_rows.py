@@ -244,6 +244,7 @@ CREDIT = {
         ("sft_steps", "sft_learning_rate"),
         CoveredBy("ppo/test_supervised.py", "test_it_equals_the_two_trainers_one_after_the_other"),
     ),
+    "critic_uses_group": CoveredBy("ppo/test_word_credit.py", "test_in_a_run_the_group_removes_what_a_prompt_explains"),
     "word_credit": CoveredBy("ppo/test_word_credit.py", "test_advantages_lean_toward_the_words_that_match"),
     "dynamic_sampling_rounds": CoveredBy("ppo/test_remedies.py", "test_flat_groups_give_way_to_others"),
 }

@@ -30,6 +30,10 @@ def test_a_run_warns_just_when_its_policy_stays_as_it_was(tmp_path, caplog, opti
     assert (warning in said and not has_moved) if warning else (has_moved and not said)
 
 
+def by_prompt(prompts, **_):
+    return [len(prompt) + prompt.count("a") for prompt in prompts]
+
+
 def noise(completion_ids, **_):
     return torch.rand(len(completion_ids)).tolist()
 
@@ -40,7 +44,7 @@ def noise(completion_ids, **_):
         ({"learning_rate": 1e-6}, "Try ten times the learning_rate of 1e-06", True),
         ({"learning_rate": 1e-2}, "hardly moved", False),
         ({"rewards": noise}, "The critic explains nothing", True),
-        ({"critic_learning_rate": 1e-2}, "The critic explains nothing", False),
+        ({"rewards": by_prompt, "num_generations": 4, "critic_uses_group": True}, "The critic explains nothing", False),
     ],
 )
 def test_a_long_run_names_the_option_behind_a_policy_or_critic_that_lags(tmp_path, caplog, options, warning, is_given):

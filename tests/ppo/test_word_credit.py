@@ -63,3 +63,14 @@ def test_with_a_critic_that_knows_nothing_gae_is_sentence_rloo(seed):
     torch.testing.assert_close(
         estimate_advantages("gae", AdvantageInputs(**shared, values=values)), wanted, atol=1e-4, rtol=0
     )
+
+
+def test_in_a_run_the_group_removes_what_a_prompt_explains(tmp_path):
+    def by_prompt(prompts, **_):
+        return [float(len(prompt) + prompt.count("a")) for prompt in prompts]
+
+    def explained(name, uses_group):
+        options = {"num_generations": 2, "lam": 1.0, "max_steps": 1, "critic_uses_group": uses_group}
+        return tiny.logged(tiny.trained(tmp_path / name, "llama", by_prompt, **options), "explained_variance")[0]
+
+    assert (explained("alone", False), explained("group", True)) == pytest.approx((0, 1), abs=1e-4)

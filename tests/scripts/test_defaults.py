@@ -137,9 +137,10 @@ def test_an_option_that_is_set_stands_even_at_the_plain_default(tmp_path):
     class Mine(PPOConfig):
         temperature: float = 1.0
 
-    config = Mine(str(tmp_path), use_kl_in_reward=False, num_train_epochs=3, save_steps=500, kl_coef=0.5, bf16=False)
+    config = Mine(str(tmp_path), use_kl_in_reward=False, num_train_epochs=3, save_steps=500, bf16=False)
+    config.word_credit, config.sft_steps, config.sft_learning_rate = 0.0, 0, 0.5
     config.learning_rate = 0.5
-    with pytest.warns(UserWarning, match="kl_coef: no effect without use_kl_in_reward") as said:
+    with pytest.warns(UserWarning, match="sft_learning_rate: no effect") as said:
         PPOTrainer(tiny.model(), RougeInstructor(), config, tiny.prompts(), processing_class=tiny.tokenizer())
     assert (config.temperature, config.use_kl_in_reward, config.learning_rate) == (1, False, 0.5)
     assert (config.max_steps, config.save_total_limit, config.adv_estimator) == (-1, None, "gae")

@@ -23,7 +23,7 @@ LOOPS = "def reward(completions, **_):\n    return [text.count('cat') for text i
 def flags_for(folder, code, *more):
     (folder / "reward.py").write_text(code)
     rewards = ["--reward_funcs", f"{folder}/reward.py:reward"]
-    return [*inputs(folder, "gpt2", rows=80), *QUICK, *rewards, "--output_dir", folder / "run", *more]
+    return [*inputs(folder, "gpt2", rows=80), *QUICK, *rewards, "--sft_steps", 0, "--output_dir", folder / "run", *more]
 
 
 def scripted(folder, scores, *more):

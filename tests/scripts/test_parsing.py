@@ -9,7 +9,7 @@ from tests import processes
 from trl_ext import PPOConfig
 from trl_ext.commands import evaluate, predict
 from trl_ext.scripts.data_options import SummaryData
-from trl_ext.scripts.model_options import ModelOptions
+from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import parse_options
 
 
@@ -69,7 +69,7 @@ def test_any_text_and_any_spelling_of_a_number_survive(tmp_path_factory, text, n
 def test_a_shipped_config_is_found_by_name():
     classes = [SummaryData, ModelOptions, PPOConfig]
     *_, config = parse_options(classes, {"eval_strategy": "steps"}, ["--config", "summarize_scitldr"])
-    assert config.num_generations > 1
+    assert config.max_prompt_length == 256
     with pytest.raises(ValueError, match='Did you mean "summarize_scitldr"'):
         parse_options(classes, {}, ["--config", "summarize_scitdlr"])
 
@@ -153,13 +153,12 @@ def test_the_default_folder_is_a_new_one_unless_resuming(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("name", "rollouts"), [("summarize_scitldr", 100), ("summarize_cnn_dailymail", 100)])
-def test_shipped_configs_parse_without_a_warning(name, rollouts):
-    path = processes.ROOT / "recipes" / "configs" / f"{name}.yaml"
+def test_the_config_of_rl4lms_parses_without_a_warning_and_has_their_hundred_rollouts():
+    path = processes.ROOT / "recipes" / "configs" / "summarize_cnn_dailymail.yaml"
     *_, config = parse_options(
-        [SummaryData, ModelOptions, PPOConfig], {"eval_strategy": "steps"}, ["--config", str(path)]
+        [SummaryData, ModelOptions, RewardOptions, PPOConfig], {"eval_strategy": "steps"}, ["--config", str(path)]
     )
-    assert config.max_steps == rollouts * config.steps_per_generation * config.num_iterations
+    assert config.max_steps == 100 * config.steps_per_generation * config.num_iterations
 
 
 def test_report_to_takes_several_trackers_or_none(tmp_path):

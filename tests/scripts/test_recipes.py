@@ -17,6 +17,7 @@ EXAMPLE = processes.ROOT / "examples" / "custom_instructor.py"
 def test_summarize_learns_and_leaves_a_model_a_report_and_a_picture(tmp_path, capsys):
     output, given = tmp_path / "run", inputs(tmp_path, rows=80)
     learning = ["--max_steps", 32, "--learning_rate", "1e-2", "--freeze_encoder", "false", "--eval_steps", 16]
+    learning += ["--sft_steps", 0, "--reward_funcs", "rouge1", "--keep_model", "last"]
     learning += ["--temperature", 1]  # a random model finds its first good word only by chance
     call(PPO, *given, *QUICK, *learning, "--test_file", given[-1], "--max_eval_samples", 6, "--output_dir", output)
     result = report(output)

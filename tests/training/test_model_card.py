@@ -92,7 +92,7 @@ def test_a_runs_cards_print_its_predictions(tmp_path, monkeypatch, capsys, hub, 
         *("recipes/summarize_ppo.py", *QUICK, *PUSH_FLAGS, "--model_name_or_path", base, "--output_dir", "run"),
         *("--train_file", "rows.jsonl", "--eval_file", "rows.jsonl", "--prompt_template", "{document} b"),
         *("--max_prompt_length", 7, "--max_steps", 1, "--steps_per_generation", 1, "--learning_rate", 0.05),
-        *("--keep_model", "last", "--save_strategy", "no", "--sft_coef", 0, *flags),
+        *("--keep_model", "last", "--save_strategy", "no", "--sft_steps", 0, "--reward_funcs", "rouge1", *flags),
     )
     call("trl_ext/commands/export.py", "--model_name_or_path", "run", "--output_dir", "exported")
     shutil.copytree(hub.commits[-1], "me/model")

@@ -111,6 +111,9 @@ class PPOConfig(TextOptions, GRPOConfig):
     critic_learning_rate: float | None = option(
         None, "By default learning_rate, but at least 1e-4 for a value head and 1e-5 for a model.", low=0
     )
+    critic_uses_group: bool = option(
+        False, "Add to each value the critic's mean error on the prompt's other completions. It lowers the variance."
+    )
     critic_warmup: int = option(0, "Optimizer steps at the start in which only the critic learns.", low=0)
     vf_coef: float = option(0.1, "The weight of the value loss.", low=0)
     cliprange_value: float | None = option(0.5, "How far a value may move from the rollout's before clipping.", above=0)

@@ -99,7 +99,7 @@ class CreditAssigner:
             greedy_rewards=None if greedy_rewards is None else greedy_rewards[:, 0],
             sentence_ends=rollout.sentence_ends,
         )
-        if rollout.values is not None:
+        if rollout.values is not None and args.critic_uses_group:
             inputs = replace(inputs, values=values_in_group(inputs))
         credit = {"token_rewards": rewards, "advantages": estimate_advantages(args.adv_estimator, inputs)}
         if rollout.word_scores is not None:

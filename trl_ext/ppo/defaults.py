@@ -78,7 +78,7 @@ def critic_defaults(given: Options) -> Options:
     if given.get("adv_estimator", "gae") != "gae" or given.get("critic_model_name_or_path"):
         return {}
     # A lower lam relies on a head that knows little, and at a higher rate one step moves it more than rewards vary.
-    return {"lam": 1.0, "critic_learning_rate": 3e-5}
+    return {"critic_uses_group": True, "lam": 1.0, "critic_learning_rate": 3e-5}
 
 
 def _ppo_rate(job: Job) -> float:

@@ -41,7 +41,7 @@ _OF_SWITCHES = [
     Rule(
         "an estimator with a critic",
         lambda c: c.estimator.needs_critic,
-        ("lam", "critic_lam", "vf_coef", "cliprange_value", "critic_learning_rate"),
+        ("lam", "critic_lam", "vf_coef", "cliprange_value", "critic_learning_rate", "critic_uses_group"),
     ),
     Rule("an estimator that discounts", lambda c: c.adv_estimator not in UNDISCOUNTED, ("gamma", "sentence_gamma")),
     Rule("an estimator that credits each token", lambda c: c.adv_estimator not in OF_TOTALS, ("sentence_credit",)),

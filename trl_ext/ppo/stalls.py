@@ -52,7 +52,9 @@ class StallWatch(TrainerCallback):
             logger.warning(
                 "The critic explains nothing after %d steps: explained_variance is %.2f. %s",
                 *(state.global_step, explained),
-                "Lower critic_learning_rate." if args.group_size > 1 else "Set num_generations to 4 or more.",
+                "Lower critic_learning_rate."
+                if args.critic_uses_group and args.group_size > 1
+                else "Set critic_uses_group, with num_generations of 4 or more.",
             )
 
     def see(self, experience: Experience) -> None:

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 MANIFEST_FILE = "checkpoint.json"
 SUPERVISED_FOLDER = "supervised"
 _MANIFEST_VERSION = 1
+# What a run of an earlier release did, which has not stored these options.
+_BEFORE_THEY_EXISTED = {"sft_steps": 0, "word_credit": 0.0, "sentence_gamma": 1.0, "critic_uses_group": False}
 _END_BYTES = 4096
 _SEALED: dict[str, Any] = {"files": dict, "world_size": int, "sharding": str | None, "wandb_id": str | None}
 
@@ -183,7 +185,7 @@ def began_with(request: str | Path | bool | None, output_dir: Path) -> dict[str,
     whole = (each for each in reversed(list_checkpoints(run) or [run]) if not find_flaw(each))
     if keyword in ("none", "false") or not (checkpoint := next(whole, None)):
         return {}
-    options = {"sft_steps": 0, "word_credit": 0.0} | read_options(checkpoint)  # 0.2.0 had neither
+    options = _BEFORE_THEY_EXISTED | read_options(checkpoint)
     options |= {"held_in": read_stored(checkpoint).get("data", {}).get("dtype")}
     if rollout := options.get("generation_batch_size"):  # it is stored in the place of this
         batch = options["per_device_train_batch_size"] * read_manifest(checkpoint)["world_size"]

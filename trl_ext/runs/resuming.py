@@ -26,6 +26,8 @@ def changes_since(checkpoint: Path, args: RunOptions) -> dict[str, str]:
     """The options in which this run differs from the one that saved, each with its change in words."""
     then, now = read_options(checkpoint), json.loads(json.dumps(args.portable_options(), default=str))
     names = sorted((then.keys() & now.keys()).difference(_OF_THE_LAUNCH))
+    if not (then.get("use_vllm") or now.get("use_vllm")):  # their defaults differ by release, and nothing reads them
+        names = [name for name in names if not name.startswith("vllm_")]
     return {name: f"{name} from {then[name]} to {now[name]}" for name in names if then[name] != now[name]}
 
 

@@ -25,6 +25,7 @@ _BUILT_IN_REWARD = re.compile(r"rouge\w*|final_answer|entailment(:.*)?|[a-z]{2,}
 _SHARDS = "verl shards with FSDP, and has no DDP or DeepSpeed."
 _REASONS = {
     "sft_steps": "verl's PPO has no supervised stage. Train one first.",
+    "critic_uses_group": "verl's values come from the critic alone.",
     "word_credit": "verl credits no single words.",
     "sft_coef": "verl's PPO has no supervised loss.",
     "critic_lam": "verl has one lambda, for the advantages and for the critic's targets.",

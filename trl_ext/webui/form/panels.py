@@ -45,10 +45,10 @@ _PPO: Layout = {
         "reward_manager reward_workers reward_timeout overlong_buffer_length "
         "overlong_penalty_factor missing_eos_penalty sentence_credit tools environment max_turns",
         "reward_* judge_* step_separator standardize_rewards mask_truncated_completions metrics faithfulness_model "
-        "support_weight junk_penalty allow_new_names keep_history *tool_*",
+        "word_credit support_weight junk_penalty allow_new_names keep_history *tool_*",
     ),
     "Algorithm": (
-        "adv_estimator gamma sentence_gamma word_credit lam scale_rewards loss_type entropy_coef",
+        "adv_estimator gamma sentence_gamma lam scale_rewards loss_type entropy_coef",
         "importance_* sapo_* vespo_* *entropy* off_policy_* *advantage* *gamma* *lam",
     ),
     "Trainer": (_TRAINER, ""),

@@ -30,8 +30,13 @@ from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 from trl_ext.training.evaluator import load_evaluator
 
 JUDGE = "cross-encoder/nli-deberta-v3-xsmall"
-RUN = {"max_prompt_length": 256, "save_strategy": "no", "disable_tqdm": True, "overwrite_output_dir": True}
-SUPERVISED = {"per_device_train_batch_size": 8, "disable_dropout": True, "learning_rate": 1e-3}
+RUN: dict[str, Any] = {
+    "max_prompt_length": 256,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "overwrite_output_dir": True,
+}
+SUPERVISED: dict[str, Any] = {"per_device_train_batch_size": 8, "disable_dropout": True, "learning_rate": 1e-3}
 SHOWN = ("rouge1", "rouge2", "rougeL", "loops", "invented", "cut_off", "copied", "words")
 
 
@@ -61,7 +66,7 @@ def train(arm: str, folder: Path, rows: Dataset, options: dict[str, Any], args: 
         rewards = [RougeInstructor() if has_references else CoverageInstructor(), *[support] * (not args.content_alone)]
         model = str(args.folder / "start") if arm == "ppo" else args.model
         adapter = LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM") if args.use_peft else None
-        config = PPOConfig(str(folder), **RUN | {"sft_steps": 0} | options)
+        config = PPOConfig(str(folder), sft_steps=0, **RUN | options)
         trainer = PPOTrainer(model, rewards, config, rows, peft_config=adapter)
     trainer.remove_callback(PrinterCallback)
     start = time.process_time()

@@ -48,7 +48,7 @@ def built(folder, monkeypatch, room_for, rows=4000, **options):
         (40, {}, 32, False),
         (15, {}, 8, False),
         (7, {}, 8, True),
-        (500, {"rows": 700}, 16, False),  # an epoch still has ten rollouts
+        (500, {"rows": 175}, 16, False),  # an epoch still has ten rollouts
         (40, {"per_device_train_batch_size": 8}, 8, False),
         (40, {"per_device_train_batch_size": 48}, 48, True),
         (40, {"generation_batch_size": 32}, 8, False),

@@ -12,14 +12,14 @@ from trl_ext.ppo.word_credit import lean_toward_words
 from trl_ext.rewards import RougeInstructor
 
 HIT_AND_MISS, OTHER = "cat yes </s>", "no no </s>"
+LONGER = [{"cat": "cats", "yes": "horse"}.get(word, word) for word in tiny.WORDS]  # short words get no credit
 
 
 def test_advantages_lean_toward_the_words_that_match(tmp_path):
     def advantages(name, **options):
         options |= {"adv_estimator": "rloo", "num_generations": 2, "max_steps": 1}
-        run = tiny.trained(
-            tmp_path / name, "llama", RougeInstructor(), given=tiny.scripted(HIT_AND_MISS, OTHER), **options
-        )
+        given = tiny.scripted(HIT_AND_MISS, OTHER) | {"processing_class": tiny.tokenizer(LONGER)}
+        run = tiny.trained(tmp_path / name, "llama", RougeInstructor(), given=given, **options)
         return [tiny.row_of(run.batches[0], text, "advantages") for text in (HIT_AND_MISS, OTHER)]
 
     # ROUGE is 1/3 and 0. Of the first row's words one matches, so they get +1 and -1, and "cat" half of the next too.
@@ -29,9 +29,9 @@ def test_advantages_lean_toward_the_words_that_match(tmp_path):
     assert advantages("words", word_credit=0.5) == [pytest.approx(leaning), pytest.approx([-1 / 3] * 3)]
 
 
-def test_a_word_matches_as_often_as_the_reference_has_it_and_junk_costs():
-    scores = RougeInstructor().score_words(["cats dogs"], ["cats and cats saw Paris"], summary=["cat saw dog"])
-    assert scores == [[0.25, 0, 0, 0.25, -0.25]]
+def test_a_word_matches_as_often_as_the_reference_has_it_junk_costs_and_a_short_one_is_neutral():
+    scores = RougeInstructor().score_words(["cats dogs"], ["cats and cats seen Paris"], summary=["cat seen and"])
+    assert scores == [[0.25, None, 0, 0.25, -0.25]]
 
 
 def test_without_any_word_score_the_advantages_stay():

@@ -74,3 +74,9 @@ def test_content_is_rouge_with_references_and_coverage_without():
     assert names == ["rouge1", "coverage"]
     with pytest.raises(UsageError, match="rouge1 needs references"):
         RewardLoader(reference_column=None).load("rouge1")
+
+
+def test_a_word_is_paid_for_following_the_same_word_as_in_a_source_and_only_once():
+    text = "Moon board met in the board met"
+    (scores,) = SupportInstructor(NoMoon(), weight=7.0).score_words([DOCUMENT], [text], summary=[REFERENCE])
+    assert scores == [0, 0, 1, None, None, 1, -1]

@@ -21,7 +21,8 @@ INHERITED = {
 }
 DOCUMENTS = ["a", "b c", "cat sat. d", "yes no dog"]
 LONG = ["a b c d cat dog sat. ran. yes no", "no yes dog dog b a cat c d ran. a", "d d cat b yes sat. c no"]
-WITH_A_LONG_WORD = [*tiny.WORDS[:-1], "abcdef"]  # StopStringCriteria probes with it
+# StopStringCriteria probes with the last, and would find a "d" in "<pad>".
+WITH_A_LONG_WORD = ["<fill>", *tiny.WORDS[1:-1], "abcdef"]
 
 
 def saved(folder, kind, **tokenizer_options):
@@ -80,7 +81,11 @@ def assert_prints_the_predictions(card, run, capsys):
         ("bart", {}, ["--prompt_template", "c {document} d", "--truncation", "right"]),
         ("llama", {"chat": True}, ["--system_prompt", "yes", "--truncation", "left", "--max_prompt_length", 12]),
         ("gpt2", {"adds_bos": True}, ["--prompt_template", "<s> {document}", "--truncation", "middle", "--use_peft"]),
-        ("llama", {"words": WITH_A_LONG_WORD}, ["--generation_kwargs", '{"stop_strings": ["cat", "d"]}']),
+        (
+            "llama",
+            {"words": WITH_A_LONG_WORD, "pad": "<fill>"},
+            ["--generation_kwargs", '{"stop_strings": ["cat", "d"]}'],
+        ),
     ],
     ids=["seq2seq", "chat", "lora", "stop-strings"],
 )
@@ -127,7 +132,7 @@ def test_a_dialogue_policy_gets_its_data_folder_but_not_the_runs_path(usage, arg
 
 
 def test_stop_strings_get_the_tokenizer_and_columns_a_note(tmp_path, capsys):
-    name, model = saved(tmp_path, "gpt2", words=WITH_A_LONG_WORD)
+    name, model = saved(tmp_path, "gpt2", words=WITH_A_LONG_WORD, pad="<fill>")
     usage = {"max_completion_length": 8, "prompt_template": "{title} {document}"}
     whole = printed(model_card(name, model, tiny.tokenizer(), usage, {}), "a", capsys).split()
     usage["eval_generation_kwargs"] = {"stop_strings": [whole[0]]}

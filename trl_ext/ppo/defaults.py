@@ -65,7 +65,7 @@ def _to_summarize(job: Job, given: Options) -> Options:
     if not (given.get("per_device_train_batch_size") or given.get("generation_batch_size")):
         defaults |= {"per_device_train_batch_size": 16, "steps_per_generation": 2}
     if job.pays_each_sentence and given.get("sentence_credit", True):
-        defaults["word_credit"] = 0.4
+        defaults["word_credit"] = 0.3
         if (TO_SUMMARIZE | given)["adv_estimator"] not in UNDISCOUNTED:
             defaults["sentence_gamma"] = 0.5
     if job.model.is_encoder_decoder:  # a causal model would be kept from repeating its prompt too

@@ -1,5 +1,6 @@
 """Warning of a run whose policy cannot move: by its options, or by what its rollouts turn out to be."""
 
+from statistics import median
 import logging
 import math
 from typing import Any
@@ -42,7 +43,7 @@ class StallWatch(TrainerCallback):
             return
         self._has_judged = True
         logs = [log for log in state.log_history if log["step"] > state.global_step / 2]
-        kl, drift, explained = (_mean(logs, name) for name in ("kl", "approx_kl", "explained_variance"))
+        kl, drift, explained = (_median(logs, name) for name in ("kl", "approx_kl", "explained_variance"))
         if abs(kl) < _LEAST_KL or (math.isnan(kl) and 0 < drift < _LEAST_DRIFT):
             logger.warning(
                 "The policy has hardly moved in %d steps: its %s is %.1g. Try ten times the learning_rate of %g.",
@@ -74,6 +75,6 @@ class StallWatch(TrainerCallback):
             )
 
 
-def _mean(logs: list[dict[str, Any]], name: str) -> float:
+def _median(logs: list[dict[str, Any]], name: str) -> float:
     values = [log[name] for log in logs if log.get(name) is not None]
-    return sum(values) / len(values) if values else math.nan
+    return float(median(values)) if values else math.nan

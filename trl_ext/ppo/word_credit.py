@@ -22,14 +22,15 @@ _LED_UP_TO = 0.5  # a token also answers for this share of the next one's score
 
 
 def word_scores(rewards: RewardSet, rollout: Rollout, width: int) -> Tensor:
-    """`(batch, width)`: on each token of a word, how much better that word did than its completion's mean."""
+    """`(batch, width)`: on each token of a scored word, how much better it did than its completion's mean."""
     scores, inputs = torch.zeros(len(rollout.episodes), width), rollout.reward_inputs()
     for reward, weight in zip(rewards.rewards, rewards.weights, strict=True):
         if hasattr(reward.function, "score_words"):
             by_row = reward.function.score_words(inputs.prompts, inputs.answers, **inputs.columns)
             for row, episode, own in zip(scores, rollout.episodes, by_row, strict=True):
+                given = [score for score in own if score is not None]
                 for tokens, score in zip(_tokens_of_words(episode) if own else (), own, strict=True):
-                    row[tokens] += weight * (score - sum(own) / len(own))
+                    row[tokens] += 0 if score is None else weight * (score - sum(given) / len(given))
     return scores
 
 

@@ -158,7 +158,8 @@ class EntailmentInstructor(ModelInstructor):
     def quick(cls, model: str | None = None, **init_kwargs: Any) -> Self:
         """For training: it reads the passage alone, in bfloat16 where the hardware has that."""
         dtype = "bfloat16" if bf16_is_fast(on_cpu=not torch.accelerator.is_available()) else "float32"
-        return cls(model or NLI_MODEL, window_sentences=0, **{"dtype": dtype} | init_kwargs)
+        init_kwargs.setdefault("dtype", dtype)
+        return cls(model or NLI_MODEL, window_sentences=0, **init_kwargs)
 
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         pairs = list(zip(map(document_text, documents), sentences, strict=True))

@@ -35,6 +35,11 @@ def stems(text: str) -> list[str]:
     return [stem(word) if len(word) > 3 and word.isascii() else word for word in split_words(text)]
 
 
+def is_function_word(word: str) -> bool:
+    """By its length. Such words match most often, and credit for them would fill a text with "to be the"."""
+    return len(word) <= 3 and word.isascii() and not word.isdecimal()
+
+
 def as_references(cell: Any) -> list[str]:
     """A reference column's cell, which may hold one text, several or none."""
     cells = cell if isinstance(cell, list | tuple) else [cell]
@@ -88,14 +93,15 @@ class ContentInstructor(PrefixInstructor):
         charges = (self.junk_penalty * min(len(spans), _MOST_CHARGED) for spans in by_piece(junk, pieces))
         return [gain - charge for gain, charge in zip(gains, charges, strict=True)]
 
-    def _by_word(self, text: str, chance: Callable[[str, int], float], wanted: float, junk: list[Span]) -> list[float]:
+    def _by_word(self, text: str, chance: Callable[[str, int], float], wanted: float, junk: list[Span]) -> Any:
         """`chance` is that of a match for a stem that was said so often before, among `wanted` words to match."""
-        words, said, scores = find_words(text), Counter[str](), []
+        words, said, scores = find_words(text), Counter[str](), list[float | None]()
         is_junk = {place for span in junk for place in range(*span)}
         for word in words:
             stem = "".join(stems(word[0]))
             match = -1.0 if word.start() in is_junk else chance(stem, said[stem])
-            scores.append(2 * match / (len(words) + wanted))
+            is_neutral = is_function_word(word[0]) and match >= 0
+            scores.append(None if is_neutral else 2 * match / (len(words) + wanted))
             said[stem] += 1
         return scores
 
@@ -143,12 +149,12 @@ class RougeInstructor(ContentInstructor):
         gains = gains_of(pieces, totals, list(map(self.split, references))) or []
         return self._less_junk(gains, pieces, self._junk("".join(pieces), documents, references))
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[Any]:
         cells = get_column(columns, self.reference_column, self, "reference_column")
         documents = get_sources(prompts, columns, self.document_column, self.reference_column, self)
         return list(map(self._score_words, texts, map(as_references, cells), documents))
 
-    def _score_words(self, text: str, references: list[str], documents: list[str]) -> list[float]:
+    def _score_words(self, text: str, references: list[str], documents: list[str]) -> Any:
         if not references:
             return []
         held = Counter(stems(max(references, key=lambda each: rouge_f1(text, [each], "rouge1"))))

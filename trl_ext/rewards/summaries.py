@@ -13,11 +13,11 @@ from trl_ext.errors import UsageError
 from trl_ext.rewards.copying import copied_share
 from trl_ext.rewards.instructor import Instructor, gains_of, prefixes_of
 from trl_ext.rewards.reference_free import EntailmentInstructor, ModelInstructor
-from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references, stems
+from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references, is_function_word, stems
 from trl_ext.rewards.sentences import find_words, split_words
 from trl_ext.rewards.texts import get_documents
 
-SUPPORT_WEIGHT = 0.4
+SUPPORT_WEIGHT = 0.6
 # Where no reference shows them: a summary's length as a share of its document's, and how much of it may be copied.
 _USUAL_LENGTH, _FEWEST_WORDS, _MOST_WORDS = 0.2, 10, 60
 _USUAL_COPYING, _USUAL_VARIETY = 0.4, 0.85
@@ -64,7 +64,7 @@ class SupportInstructor(Instructor):
         documents = map(prompt_text, get_documents(prompts, columns, self.checker.document_column, self))
         return documents, map(as_references, columns.get(self.reference_column or "", [None] * len(prompts)))
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[Any]:
         """A word is in its place if the document or a reference has it after the same word; but only once."""
         scores = []
         for text, document, references in zip(texts, *self._read(prompts, columns), strict=True):
@@ -73,7 +73,10 @@ class SupportInstructor(Instructor):
             words = ["", *("".join(stems(word[0])) for word in find_words(text))]
             pairs = list(pairwise(words))
             places = [-1 if pair in pairs[:at] else has_room and pair in known for at, pair in enumerate(pairs)]
-            scores.append([self.weight * place / len(pairs) for place in places])
+            counted = (
+                place < 0 or not all(map(is_function_word, pair)) for place, pair in zip(places, pairs, strict=True)
+            )
+            scores.append([self.weight * each / len(pairs) if next(counted) else None for each in places])
         return scores
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
@@ -136,7 +139,7 @@ class CoverageInstructor(ContentInstructor):
         gains = gains_of(pieces, [_coverage(prefix, document) for prefix in prefixes_of(pieces)]) or []
         return self._less_junk(gains, pieces, self._junk("".join(pieces), [document], []))
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[list[float]]:
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[Any]:
         documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         return [
             self._by_word(text, partial(_chance, document), usual_length(document), self._junk(text, [document], []))

@@ -38,6 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags = [*recipe_flags(folder), "--max_steps", str(STEPS), "--save_steps", "1", "--save_total_limit", "1"]
+        flags += ["--sft_steps", "0", "--reward_funcs", "rouge1"]
         flags += ["--adv_estimator", "gae"]  # so that there is a critic to resume
 
         def train(output: Path) -> None:

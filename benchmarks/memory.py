@@ -41,7 +41,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         intervals = ["--save_steps", "20", "--eval_strategy", "steps", "--eval_steps", "20", "--disable_tqdm", "false"]
         sys.argv = [str(RECIPE), *recipe_flags(Path(folder), width=256), *intervals, "--max_steps", str(steps)]
-        sys.argv += ["--output_dir", f"{folder}/run"]
+        sys.argv += ["--sft_steps", "0", "--reward_funcs", "rouge1", "--output_dir", f"{folder}/run"]
         runpy.run_path(str(RECIPE))["main"]()
     sixth = steps // 6
     early, late = median(resident[sixth : 2 * sixth]), median(resident[-sixth:])

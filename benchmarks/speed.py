@@ -22,7 +22,7 @@ from trl_ext.data.files import read_table
 ROLLOUT = 32
 # The model, the peer (None: the installed TRL), its script, and the rows that are compared with it.
 MATCHES = [
-    (T5, "trl-0.11.4", "trl_0_11.py", ["t5_same_work", "t5_default_recipe"]),
+    (T5, "trl-0.11.4", "trl_0_11.py", ["t5_same_work"]),
     (GPT2, "trl-1.12.0", "trl_1_12.py", ["causal_ppo"]),
     (CHAT, "trl-1.14.2", "trl_grpo.py", ["chat_lora"]),
     (GPT2, None, "trl_grpo.py", ["grpo"]),
@@ -72,7 +72,6 @@ def compare(peer: Loop, ours: dict[str, Loop], rounds: int) -> dict[str, Any]:
         pairs = zip(reports["peer"], reports[key], strict=True)
         rows[key] = {
             "ratio": spread([theirs["seconds"] / own["seconds"] for theirs, own in pairs]),
-            "same_work": key != "t5_default_recipe",
             "ours": side(reports[key]),
             "peer": side(reports["peer"]),
         }

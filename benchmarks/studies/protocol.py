@@ -104,7 +104,7 @@ def _train_and_keep(train: Train, run: Run, args: argparse.Namespace) -> None:
 
 def _claim_folder(args: argparse.Namespace) -> None:
     """Runs with another budget or other data must not be mistaken for this study's."""
-    incidental = ("output_dir", "workers", "only_tune", "only", "peers")
+    incidental = ("output_dir", "workers", "only_tune")
     settings = {name: Path(str(value)).name for name, value in vars(args).items() if name not in incidental}
     path = args.output_dir / "settings.json"
     if path.exists() and json.loads(path.read_text()) != settings:

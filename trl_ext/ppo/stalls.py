@@ -1,8 +1,8 @@
 """Warning of a run whose policy cannot move: by its options, or by what its rollouts turn out to be."""
 
-from statistics import median
 import logging
 import math
+from statistics import median
 from typing import Any
 
 from accelerate import Accelerator

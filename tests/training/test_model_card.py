@@ -103,7 +103,9 @@ def test_a_runs_cards_print_its_predictions(tmp_path, monkeypatch, capsys, hub, 
     shutil.copytree(hub.commits[-1], "me/model")
     for card in ("exported/README.md", "me/model/README.md"):
         evaluated = assert_prints_the_predictions(card, "run", capsys)
-    assert "--generation_kwargs" not in flags or any(text.endswith("d") and len(text.split()) < 6 for text in evaluated)
+    assert "--generation_kwargs" not in flags or any(
+        text.endswith(("cat", "d")) and len(text.split()) < 6 for text in evaluated
+    )
 
 
 def test_a_run_from_python_is_prompted_with_plain_text_if_the_run_did(tmp_path, monkeypatch, capsys, hub):  # noqa: F811

@@ -83,6 +83,12 @@ class Examiner:
         return [*self._built_in, *(metric.name for metric in self._metrics)]
 
     def check(self, dataset: Dataset, name: str) -> None:
+        """Refuse rows that lack a column which it reads.
+
+        Args:
+            dataset: The rows.
+            name: What a message calls them.
+        """
         for column, argument in (
             (self.reference_column, "reference_column"),
             (self.document_column, "document_column"),

@@ -104,7 +104,7 @@ def test_a_runs_cards_print_its_predictions(tmp_path, monkeypatch, capsys, hub, 
     for card in ("exported/README.md", "me/model/README.md"):
         evaluated = assert_prints_the_predictions(card, "run", capsys)
     assert "--generation_kwargs" not in flags or any(
-        text.endswith(("cat", "d")) and len(text.split()) < 6 for text in evaluated
+        text.endswith(("cat", "abcdef")) and len(text.split()) < 6 for text in evaluated
     )
 
 

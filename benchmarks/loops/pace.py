@@ -18,23 +18,21 @@ _clock = time.process_time if DEVICE == "cpu" and torch.get_num_threads() == 1 e
 class Pace(TrainerCallback):
     """After each rollout, reports it and waits for the driver, so that one loop at a time has the machine.
 
-    The driver's answer is a line of JSON: `{}` to go on, `{"profile": true}`, or `{"save": folder}`.
+    The driver's answer is a line of JSON: `{}` to go on, or `{"profile": true}`.
     """
 
     def __init__(self, steps_per_rollout: int = STEPS) -> None:
         self._steps_per_rollout, self._start = steps_per_rollout, _clock()
         self._profiler: Any = None
 
-    def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % self._steps_per_rollout == 0:
-            self.rollout_done(model)
+            self.rollout_done()
 
-    def rollout_done(self, policy: Any) -> None:
+    def rollout_done(self) -> None:
         peak_bytes = peak_memory()
         report = {"seconds": _clock() - self._start, "peak_bytes": peak_bytes} | self._profile()
-        while "save" in (answer := _ask(report)):
-            policy.save_pretrained(answer["save"])
-        if answer.get("profile"):
+        if _ask(report).get("profile"):
             self._profiler = torch.profiler.profile(with_flops=True)
             self._profiler.start()
         self._start = _clock()

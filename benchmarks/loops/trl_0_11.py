@@ -18,7 +18,7 @@ def main() -> None:
     rows, tokenizer = work.read_rows(given.rows), work.load_tokenizer(given.model)
     config = PPOConfig(
         **{"batch_size": work.ROLLOUT, "mini_batch_size": work.MINIBATCH, "ppo_epochs": 1, "seed": given.seed},
-        **{"learning_rate": given.learning_rate or work.RATE, "init_kl_coef": 0.001, "adap_kl_ctrl": False},
+        **{"learning_rate": work.RATE, "init_kl_coef": 0.001, "adap_kl_ctrl": False},
         accelerator_kwargs={"mixed_precision": "bf16" if given.bf16 else "no"},
     )
     model = AutoModelForSeq2SeqLMWithValueHead.from_pretrained(given.model)
@@ -42,7 +42,7 @@ def main() -> None:
             stops = [ids[-1].item() == tokenizer.eos_token_id for ids in responses]
             rewards = [reward if stopped else reward - 0.1 for reward, stopped in zip(rewards, stops, strict=True)]
         trainer.step(queries, responses, [torch.tensor(reward) for reward in rewards])
-        pace.rollout_done(model.pretrained_model)
+        pace.rollout_done()
 
 
 if __name__ == "__main__":

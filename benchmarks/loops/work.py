@@ -22,7 +22,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", required=True)
     parser.add_argument("--rows", type=Path, required=True, help="JSON lines of prompt, document and summary")
     parser.add_argument("--output_dir", required=True)
-    parser.add_argument("--learning_rate", type=float)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bf16", action="store_true")
     return parser.parse_args()

@@ -40,23 +40,25 @@ _OF_THE_LAUNCH = re.compile(
 )
 
 
-def plan_stage(args: PPOConfig, policy: Policy, rows: Any, examiner: Examiner, setting: Setting) -> bool:
-    """Choose the stage's options that are not set, and say whether there is one."""
-    column = examiner.reference_column
+def plan_stage(args: PPOConfig, policy: Policy, rows: Any, examiner: Examiner, setting: Setting) -> Dataset | None:
+    """Choose the stage's options that are not set. Gives the rows that it learns from, if there is one."""
+    column, usable = examiner.reference_column, None
     if args.sft_steps is None:
         has_references = isinstance(rows, Dataset) and column in rows.column_names and setting.samples_plainly
-        is_needed = has_references and not comes_from_a_run(setting.loaded_from)
-        args.choose(sft_steps=_one_pass(len(_with_a_reference(rows, str(column))), args) if is_needed else 0)
-    if not args.sft_steps:
+        if has_references and not comes_from_a_run(setting.loaded_from):
+            usable = _with_a_reference(rows, str(column))
+        args.choose(sft_steps=_one_pass(len(usable), args) if usable else 0)
+    elif args.sft_steps:
+        check_references(rows, examiner, not setting.samples_plainly, "sft_steps")
+        if not (usable := _with_a_reference(rows, str(column))):
+            raise UsageError(f'No row has a reference in "{column}" for the supervised stage. Set sft_steps to 0.')
+    if not usable:
         if "sft_steps" in args.chosen:
             warn_if_set(args, ["sft_learning_rate"], "without a supervised stage")
-        return False
-    check_references(rows, examiner, not setting.samples_plainly, "sft_steps")
-    if not len(_with_a_reference(rows, str(column))):
-        raise UsageError(f'No row has a reference in "{column}" for the supervised stage. Set sft_steps to 0.')
+        return None
     if args.sft_learning_rate is None:
         args.choose(sft_learning_rate=supervised_rate(policy.config, setting.has_adapter))
-    return True
+    return usable
 
 
 def _with_a_reference(rows: Dataset, column: str) -> Dataset:
@@ -106,11 +108,7 @@ class SupervisedStage:
         quantization_config: Any,
     ) -> None:
         self._model, self._quantization = model, quantization_config
-        column = str(examiner.reference_column)
-        self._arguments: dict[str, Any] = {
-            "train_dataset": _with_a_reference(rows, column),
-            "examiner": Examiner(column),
-        }
+        self._arguments: dict[str, Any] = {"train_dataset": rows, "examiner": Examiner(examiner.reference_column)}
         self._arguments |= {"processing_class": tokenizer, "peft_config": peft_config}
         self.callbacks: list[TrainerCallback] = []
         self.folder: Path | None = None

@@ -140,11 +140,9 @@ class PPOTrainer(GRPOBridge):
             train_dataset = as_prompts(train_dataset, "train_dataset", tokenizer)
             fit_to_references(args, train_dataset, examiner.reference_column, tokenizer)
         self._supervised = None
-        if plan_stage(args, policy, train_dataset, examiner, setting):
+        if stage_rows := plan_stage(args, policy, train_dataset, examiner, setting):
             start = loaded_from or copy_for_training(policy)
-            self._supervised = SupervisedStage(
-                start, train_dataset, examiner, tokenizer, peft_config, quantization_config
-            )
+            self._supervised = SupervisedStage(start, stage_rows, examiner, tokenizer, peft_config, quantization_config)
         check_policy(policy, args, peft_config, environments.exist)
         encoder = replace(build_prompt_encoder(args, policy, tokenizer), may_be_empty=has_environment)
         encoder = within_vllms_context(encoder, args)
@@ -248,11 +246,10 @@ class PPOTrainer(GRPOBridge):
                 copy.follow_frozen_weights()
                 copy.follow()
 
-    def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
-        report = super()._compare(rows, split, tries)
+    def _with_earlier_stage(self, report: Report, kept: Examination, rows: Dataset, split: str, tries: int) -> Report:
         if not (self._supervised and self._supervised.folder):
             return report
-        start, kept = None, self._judged_last
+        start = None
         with self.keeper.visiting_start(self._supervised.folder) as is_there:
             if is_there:
                 start = self._examined(rows, f"{split}-untrained")

@@ -24,19 +24,22 @@ _LED_UP_TO = 0.5  # a token also answers for this share of the next one's score
 def word_scores(rewards: RewardSet, rollout: Rollout, width: int) -> Tensor:
     """`(batch, width)`: on each token of a scored word, how much better it did than its completion's mean."""
     scores, inputs = torch.zeros(len(rollout.episodes), width), rollout.reward_inputs()
+    tokens_by_row = list(map(_tokens_of_words, rollout.episodes))
     for reward, weight in zip(rewards.rewards, rewards.weights, strict=True):
         if hasattr(reward.function, "score_words"):
             by_row = reward.function.score_words(inputs.prompts, inputs.answers, **inputs.columns)
-            for row, episode, own in zip(scores, rollout.episodes, by_row, strict=True):
-                given = [score for score in own if score is not None]
-                for tokens, score in zip(_tokens_of_words(episode) if own else (), own, strict=True):
-                    row[tokens] += 0 if score is None else weight * (score - sum(given) / len(given))
+            for row, words, own in zip(scores, tokens_by_row, by_row, strict=True):
+                scored = [pair for pair in zip(words if own else (), own, strict=True) if pair[1] is not None]
+                mean = sum(score for _, score in scored) / max(len(scored), 1)
+                for tokens, score in scored:
+                    row[tokens] += weight * (score - mean)
     return scores
 
 
 def _tokens_of_words(episode: Episode) -> Sequence[list[int]]:
     text, own = episode.answer, episode.own_positions
-    words = find_words(text)
+    if not (words := find_words(text)):
+        return []
     cuts = [0, *(cut for word in words for cut in (len(text[: word.start()].rstrip()), word.end()))]
     pieces = [text[start:end] for start, end in pairwise(cuts)]  # the marks before each word, and that word
     ends = sentence_end_tokens(pieces, episode.answer_up_to, len(own))

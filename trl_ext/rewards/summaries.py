@@ -71,12 +71,14 @@ class SupportInstructor(Instructor):
             has_room = copied_share(text, document) < _allowed_copying(document, references) + _SPREAD
             known = {pair for source in (document, *references) for pair in pairwise(stems(source))}
             words = ["", *("".join(stems(word[0])) for word in find_words(text))]
-            pairs = list(pairwise(words))
-            places = [-1 if pair in pairs[:at] else has_room and pair in known for at, pair in enumerate(pairs)]
-            counted = (
-                place < 0 or not all(map(is_function_word, pair)) for place, pair in zip(places, pairs, strict=True)
-            )
-            scores.append([self.weight * each / len(pairs) if next(counted) else None for each in places])
+            said: set[tuple[str, str]] = set()
+            own: list[float | None] = []
+            for pair in pairwise(words):
+                place = -1 if pair in said else has_room and pair in known
+                is_neutral = place >= 0 and all(map(is_function_word, pair))
+                own.append(None if is_neutral else self.weight * place / (len(words) - 1))
+                said.add(pair)
+            scores.append(own)
         return scores
 
     def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:

@@ -88,7 +88,7 @@ class TextTrainer(JudgedTrainer):
     def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
         keeper, step = self.keeper, self.weights_step
         scores = keeper.scores if split == self.criterion[0] else {}
-        self._judged_last = kept = scores.get(step) or self._examined(rows, split)
+        kept = scores.get(step) or self._examined(rows, split)
         if not keeper.start(split, kept):
             with keeper.visiting_start() as is_there:
                 if is_there:
@@ -101,6 +101,10 @@ class TextTrainer(JudgedTrainer):
         report = _report(keeper.start(split, kept), kept, last, tries, beside, self._title(split))
         if last and (folder := keeper.where(last.step)):
             report.figures["last"]["folder"] = folder.name
+        return self._with_earlier_stage(report, kept, rows, split, tries)
+
+    def _with_earlier_stage(self, report: Report, kept: Examination, rows: Dataset, split: str, tries: int) -> Report:
+        """For a run whose step 0 comes after a stage of its own."""
         return report
 
     def _check_resumable(self, checkpoint: Path) -> None:

@@ -293,3 +293,10 @@ def test_gspo_is_imported_with_the_mean_that_verl_takes_whatever_it_is_told():
 def test_several_gpus_shard_the_model_as_in_verl(machines, gpus, config):
     command = f"python3 -m verl.trainer.main_ppo trainer.nnodes={machines} trainer.n_gpus_per_node={gpus}"
     assert from_verl(command).accelerate_config == config
+
+
+@pytest.mark.parametrize("name", ["content", "coverage", "support", "support:runs/checker", "entailment"])
+def test_a_built_in_reward_is_not_exported_as_a_reward_model(name):
+    command = to_verl({"model_name_or_path": "some/model", "reward_funcs": [name]})
+    assert "reward_model" not in str(command).replace("reward_model.enable=False", "")
+    assert f"The reward {name}:" in " ".join(command.not_carried_over)

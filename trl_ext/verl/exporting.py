@@ -21,7 +21,7 @@ _DEFAULTS = {
     spec.name: spec.default for each in (ModelConfig, PPOConfig) for spec in fields(each) if spec.default is not MISSING
 }
 _DEFAULT_GROUP_SIZE = 8
-_BUILT_IN_REWARD = re.compile(r"rouge\w*|final_answer|entailment(:.*)?|[a-z]{2,}:.*|.+:[^/\\]+")
+_BUILT_IN_REWARD = re.compile(r"rouge\w*|content|coverage|support|entailment|final_answer|[a-z]{2,}:.*|.+:[^/\\]+")
 _SHARDS = "verl shards with FSDP, and has no DDP or DeepSpeed."
 _REASONS = {
     "sft_steps": "verl's PPO has no supervised stage. Train one first.",

@@ -59,15 +59,18 @@ def unsupported(documents: list[str], texts: list[str]) -> list[list[bool]]:
 
 def train(arm: str, folder: Path, rows: Dataset, options: dict[str, Any], args: argparse.Namespace) -> Any:
     if arm in ("start", "supervised"):
-        trainer = WarmStartTrainer(args.model, WarmStartConfig(str(folder), **RUN | SUPERVISED | options), rows)
+        passes = {"num_train_epochs": 2} if arm == "start" else {}
+        config = WarmStartConfig(str(folder), **RUN | SUPERVISED | passes | options)
+        trainer = WarmStartTrainer(args.model, config, rows)
     else:
         has_references = "summary" in rows.column_names
         support = SupportInstructor(reference_column="summary" if has_references else None)
         rewards = [RougeInstructor() if has_references else CoverageInstructor(), *[support] * (not args.content_alone)]
         model = str(args.folder / "start") if arm == "ppo" else args.model
         adapter = LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM") if args.use_peft else None
-        config = PPOConfig(str(folder), sft_steps=0, **RUN | options)
-        trainer = PPOTrainer(model, rewards, config, rows, peft_config=adapter)
+        trainer = PPOTrainer(
+            model, rewards, PPOConfig(str(folder), sft_steps=0, **RUN | options), rows, peft_config=adapter
+        )
     trainer.remove_callback(PrinterCallback)
     start = time.process_time()
     trainer.train()

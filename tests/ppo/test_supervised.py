@@ -62,11 +62,11 @@ def test_ppo_starts_at_the_supervised_model_and_so_does_its_reference(tmp_path, 
     assert tiny.logged(trainer, "kl")[0] == pytest.approx(0, abs=1e-5)
 
 
-def test_the_default_is_one_pass_over_the_rows_with_references_and_none_after_a_run(tmp_path):
+def test_the_default_is_two_passes_over_the_rows_with_references_and_none_after_a_run(tmp_path):
     rows = Dataset.from_list(
         [row | {"summary": None} if place < 7 else row for place, row in enumerate(tiny.prompts(24))]
     )
-    assert build(tmp_path, rows=rows, max_steps=50).args.sft_steps == 5  # 17 rows, in fours
+    assert build(tmp_path, rows=rows, max_steps=50).args.sft_steps == 2 * 5  # 17 rows, in fours
     assert build(tmp_path, max_steps=2).args.sft_steps == 2
     run(tmp_path)
     with pytest.warns(UserWarning, match="sft_learning_rate: no effect"):

@@ -9,12 +9,13 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig
 
 from tests import tiny
+from tests.rewards.test_summaries import NoMoon
 from tests.scripts.recipes import QUICK, call, inputs, report
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.errors import UsageError
 from trl_ext.ppo.defaults import Job, ppo_defaults
-from trl_ext.rewards import RougeInstructor
-from trl_ext.scripts.estimator_defaults import estimator_defaults, supervision_defaults
+from trl_ext.rewards import RougeInstructor, SupportInstructor
+from trl_ext.scripts.estimator_defaults import estimator_defaults, job_defaults, supervision_defaults
 from trl_ext.training.summarizing import fit_to_references
 
 
@@ -35,7 +36,32 @@ def test_a_copied_recipe_leaves_its_supervised_stage_to_the_data_under_rouge(rew
 def test_a_summarizers_ppo_writes_a_completion_for_each_row_within_bounds(tmp_path, rows, steps):
     config, data = PPOConfig(str(tmp_path), bf16=False), tiny.prompts(rows)
     PPOTrainer(tiny.model(), RougeInstructor(), config, data, processing_class=tiny.tokenizer())
-    assert (config.max_steps, config.generation_batch_size, config.sft_steps) == (steps, 32, min(rows // 8, 2000))
+    assert (config.max_steps, config.generation_batch_size, config.sft_steps) == (steps, 32, min(rows // 4, 2000))
+
+
+@pytest.mark.filterwarnings("error:.*(no effect|both on)")
+@pytest.mark.parametrize(
+    ("given", "in_reward", "in_loss"),
+    [
+        ({}, False, 0.25),
+        ({"kl_loss_coef": 0.5}, False, 0.5),
+        ({"beta": 0.1}, False, 0.1),
+        ({"adv_estimator": "sentence_rloo"}, False, 0.04),
+        ({"use_kl_loss": False}, False, False),
+        ({"kl_coef": 0.1}, True, False),
+    ],
+)
+def test_support_brings_kl_in_the_loss_unless_the_user_says_otherwise(tmp_path, given, in_reward, in_loss):
+    config = PPOConfig(str(tmp_path), bf16=False, **given)
+    rewards = [RougeInstructor(), SupportInstructor(NoMoon())]
+    PPOTrainer(tiny.model(), rewards, config, tiny.prompts(), processing_class=tiny.tokenizer())
+    assert (config.use_kl_in_reward, config.use_kl_loss and config.kl_loss_coef) == (in_reward, in_loss)
+
+
+def test_a_recipe_anchors_support_alone(tmp_path):
+    model = {"model_name_or_path": str(inputs(tmp_path)[1])}
+    assert job_defaults(model | {"reward_funcs": ["content", "support:mine"]}, True)["use_kl_loss"]
+    assert "use_kl_loss" not in job_defaults(model | {"reward_funcs": ["content"]}, True)
 
 
 def test_a_wider_model_gets_a_lower_rate_and_an_adapter_ten_times_it():

@@ -58,7 +58,7 @@ class PPOConfig(TextOptions, GRPOConfig):
     )
     sft_steps: int | None = option(
         0,
-        "Steps of supervised training on the references before PPO; 0 is none. Unset, one pass, if the model needs it.",
+        "Steps of supervised training on the references before PPO; 0 is none. Unset, two passes, where needed.",
         low=0,
     )
     sft_learning_rate: float | None = option(None, "That stage's learning rate. By default, it suits the model.", low=0)

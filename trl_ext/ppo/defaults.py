@@ -28,6 +28,7 @@ TO_SUMMARIZE: Options = ON_PROMPTS | {
 _OF_KL_IN_REWARD = ("kl_coef", "kl_penalty", "kl_ctrl", "target_kl", "kl_horizon", "sync_ref_model")
 OF_TOTALS = ("grpo", "rloo", "reinforce_plus_plus_baseline")  # one advantage for a whole completion
 UNDISCOUNTED = (*OF_TOTALS, "remax")
+_OF_UNIT_SIZE = ("gae", "grpo", "reinforce_plus_plus", "reinforce_plus_plus_baseline")  # they scale their advantages
 _T5_FAMILY = ("t5", "mt5", "umt5", "longt5")  # their weights are far larger than other models', and so are their rates
 _FEWEST_ROLLOUTS, _MOST_ROLLOUTS = 20, 500
 _SMALL_WIDTH = 768
@@ -42,6 +43,7 @@ class Job(NamedTuple):
     """The rows are documents, or a reward is ROUGE."""
     pays_each_sentence: bool = False
     """Every reward is ROUGE, coverage or support. A reward for the whole text must not be discounted."""
+    pays_support: bool = False
 
 
 def ppo_defaults(job: Job, given: Options) -> Options:
@@ -57,7 +59,16 @@ def ppo_defaults(job: Job, given: Options) -> Options:
         defaults["num_generations"] = 4
     if uses_kl and not job.summarizes:
         defaults["kl_coef"] = 0.03
+    if job.summarizes and job.pays_support and not uses_kl:
+        defaults |= _anchor_defaults(defaults | given)
     return defaults | {"use_kl_in_reward": uses_kl, "learning_rate": _ppo_rate(job)}
+
+
+def _anchor_defaults(options: Options) -> Options:
+    """A checker is pleased by scraps of the document in any order. KL keeps the grammar that the start had."""
+    if options.get("beta") or not options.get("use_kl_loss", True):
+        return {}
+    return {"use_kl_loss": True, "kl_loss_coef": 0.25 if options["adv_estimator"] in _OF_UNIT_SIZE else 0.04}
 
 
 def _to_summarize(job: Job, given: Options) -> Options:
@@ -65,7 +76,7 @@ def _to_summarize(job: Job, given: Options) -> Options:
     if not (given.get("per_device_train_batch_size") or given.get("generation_batch_size")):
         defaults |= {"per_device_train_batch_size": 16, "steps_per_generation": 2}
     if job.pays_each_sentence and given.get("sentence_credit", True):
-        defaults["word_credit"] = 0.3
+        defaults["word_credit"] = 0.15
         if (TO_SUMMARIZE | given)["adv_estimator"] not in UNDISCOUNTED:
             defaults["sentence_gamma"] = 0.5
     if job.model.is_encoder_decoder:  # a causal model would be kept from repeating its prompt too
@@ -102,6 +113,6 @@ def masking_defaults(options: Options) -> Options:
 
 
 def steps_for(rows: int, prompts_per_rollout: int, steps_per_rollout: float) -> int:
-    """A summarizer's PPO writes about as many completions as there are rows, so both stages take about as long."""
+    """A summarizer's PPO writes about as many completions as there are rows."""
     rollouts = min(max(rows // 4 // prompts_per_rollout, _FEWEST_ROLLOUTS), _MOST_ROLLOUTS)
     return math.ceil(rollouts * steps_per_rollout)

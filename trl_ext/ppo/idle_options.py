@@ -19,7 +19,7 @@ _OF_THE_ENGINE = (
     *("vllm_max_model_length", "vllm_tensor_parallel_size"),
 )
 _OF_THE_CORRECTION = ("vllm_importance_sampling_mode", "vllm_importance_sampling_clip_", "vllm_importance_sampling_cap")
-_MAY_BECOME = {"use_kl_in_reward": True} | {
+_MAY_BECOME = {"use_kl_in_reward": True, "use_kl_loss": True} | {
     name: TO_SUMMARIZE[name] for name in ("top_k", "steps_per_generation", "sft_steps")
 }
 _REUSE = "a rollout that lasts several optimizer steps (raise num_iterations or steps_per_generation)"

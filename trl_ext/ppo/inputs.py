@@ -273,7 +273,8 @@ def resolve_options(
         has_references = isinstance(rows, Dataset) and examiner.reference_column in rows.column_names
         is_encoder_decoder = policy.config.is_encoder_decoder
         by_sentence = all(isinstance(each, ContentInstructor | SupportInstructor) for each in _listed(reward_funcs))
-        job = Job(policy.config, setting.has_adapter, pays_rouge or holds_documents(rows), by_sentence)
+        pays_support = any(isinstance(each, SupportInstructor) for each in _listed(reward_funcs))
+        job = Job(policy.config, setting.has_adapter, pays_rouge or holds_documents(rows), by_sentence, pays_support)
         defaults |= ppo_defaults(job, given) | (document_defaults(is_encoder_decoder) if holds_documents(rows) else {})
         if not (has_references or holds_documents(rows)):
             defaults["max_completion_length"] = ON_PROMPTS["max_completion_length"]

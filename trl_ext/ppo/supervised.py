@@ -33,7 +33,7 @@ from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 
 logger = logging.getLogger(__name__)
 
-_MOST_BATCH, _MOST_STEPS = 8, 2000
+_PASSES, _MOST_BATCH, _MOST_STEPS = 2, 8, 2000
 _OF_THE_LAUNCH = re.compile(
     r"(data_)?seed|use_cpu|bf16|fp16|tf32|deepspeed|fsdp.*|ddp_.*|optim|optim_args|(activation|gradient)_checkpointing.*"
     r"|full_determinism|disable_tqdm|model_init_kwargs|trust_remote_code|save_only_model|save_on_each_node"
@@ -47,7 +47,7 @@ def plan_stage(args: PPOConfig, policy: Policy, rows: Any, examiner: Examiner, s
         has_references = isinstance(rows, Dataset) and column in rows.column_names and setting.samples_plainly
         if has_references and not comes_from_a_run(setting.loaded_from):
             usable = _with_a_reference(rows, str(column))
-        args.choose(sft_steps=_one_pass(len(usable), args) if usable else 0)
+        args.choose(sft_steps=_default_steps(len(usable), args) if usable else 0)
     elif args.sft_steps:
         check_references(rows, examiner, not setting.samples_plainly, "sft_steps")
         if not (usable := _with_a_reference(rows, str(column))):
@@ -65,10 +65,10 @@ def _with_a_reference(rows: Dataset, column: str) -> Dataset:
     return rows.select([place for place, cell in enumerate(rows[column]) if as_references(cell)], keep_in_memory=True)
 
 
-def _one_pass(rows: int, args: PPOConfig) -> int:
+def _default_steps(rows: int, args: PPOConfig) -> int:
     """Whoever asks for a short run of PPO wants no long wait for it."""
     asked = args.max_steps if args.max_steps > 0 and "max_steps" not in args.chosen else _MOST_STEPS
-    return min(math.ceil(rows / (_batch_size(args) * args.world_size)), _MOST_STEPS, asked)
+    return min(_PASSES * math.ceil(rows / (_batch_size(args) * args.world_size)), _MOST_STEPS, asked)
 
 
 def copy_for_training(policy: Policy) -> Policy:

@@ -24,16 +24,8 @@ FORMS = (
     "a reward model as MODEL[:LABEL], file.py:name, or package.module.name"
 )
 _BUILT_IN = (
-    "rouge1",
-    "rouge2",
-    "rougeL",
-    "rougeLsum",
-    "coverage",
-    "content",
-    "support",
-    "entailment",
-    "judge",
-    "classifier",
+    *("rouge1", "rouge2", "rougeL", "rougeLsum", "coverage", "content", "support"),
+    *("entailment", "judge", "classifier", "remote", "final_answer"),
 )
 _DOTTED = re.compile(r"((?!\d)\w+(?:\.(?!\d)\w+)*)\.((?!\d)\w+)")
 
@@ -66,7 +58,7 @@ class RewardLoader:
             if not rest:
                 raise UsageError('The reward "remote" needs the name of a model on the server. Write remote:MODEL.')
             return RemoteJudgeInstructor(rest, self.rubric, **self.remote)
-        if is_rouge(name) or name in ("content", "coverage"):
+        if is_content(name):
             return self._for_content(name)
         if kind == "support":
             checker = EntailmentInstructor.quick(rest, **self._loading)
@@ -105,11 +97,7 @@ class RewardLoader:
 
     def _reward_model(self, name: str) -> RewardModel:
         model, label = _model_and_label(name)
-        if (
-            "/" not in model
-            and not Path(model).is_dir()
-            and (hint := did_you_mean(model, (*_BUILT_IN, "remote", "final_answer")))
-        ):
+        if "/" not in model and not Path(model).is_dir() and (hint := did_you_mean(model, _BUILT_IN)):
             raise UsageError(f'"{name}" is not a reward.{hint} Choose from: {FORMS}.')
         return RewardModel(model, label, probability=label is not None, max_length=self.max_length, **self._loading)
 
@@ -124,6 +112,10 @@ def load_code(name: str) -> RewardFunction | None:
 
 def is_rouge(name: str) -> bool:
     return bool(re.fullmatch(r"rouge(\d|L|Lsum)?", name))
+
+
+def is_content(name: str) -> bool:
+    return is_rouge(name) or name in ("content", "coverage")
 
 
 def dotted_name(name: str) -> tuple[str, str] | None:

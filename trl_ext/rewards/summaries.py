@@ -17,7 +17,7 @@ from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references
 from trl_ext.rewards.sentences import find_words, split_words
 from trl_ext.rewards.texts import get_documents
 
-SUPPORT_WEIGHT = 0.6
+SUPPORT_WEIGHT = 1.5
 # Where no reference shows them: a summary's length as a share of its document's, and how much of it may be copied.
 _USUAL_LENGTH, _FEWEST_WORDS, _MOST_WORDS = 0.2, 10, 60
 _USUAL_COPYING, _USUAL_VARIETY = 0.4, 0.85

@@ -13,7 +13,7 @@ from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
 from trl_ext.options.fields import changed_options, check_options, option
 from trl_ext.options.rules import Rule, Rules, refuse_idle, refuse_if_set, warn_of_idle
-from trl_ext.rewards.named import FORMS, RewardLoader, is_rouge
+from trl_ext.rewards.named import FORMS, RewardLoader, is_content
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
 from trl_ext.rewards.summaries import SUPPORT_WEIGHT
@@ -107,10 +107,6 @@ def _has_kind(options: "RewardOptions", *kinds: str) -> bool:
     return any(name.partition(":")[0] in kinds for name in options.reward_funcs)
 
 
-def _pays_for_content(options: "RewardOptions") -> bool:
-    return any(map(is_rouge, options.reward_funcs)) or _has_kind(options, "content", "coverage")
-
-
 @dataclass
 class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
@@ -138,7 +134,11 @@ class RewardOptions(RemoteJudgeOptions):
     IDLE_ERRORS: ClassVar[Rules] = [
         Rule("a judge:MODEL or remote:MODEL reward", lambda c: _has_kind(c, "judge", "remote"), ("judge_rubric",)),
         Rule("a remote:MODEL reward", lambda c: _has_kind(c, "remote"), REMOTE_OPTIONS),
-        Rule("a ROUGE or coverage reward", _pays_for_content, ("junk_penalty", "allow_new_names")),
+        Rule(
+            "a ROUGE or coverage reward",
+            lambda c: any(map(is_content, c.reward_funcs)),
+            ("junk_penalty", "allow_new_names"),
+        ),
         Rule("a support reward", lambda c: _has_kind(c, "support"), ("support_weight",)),
     ]
 

@@ -53,6 +53,12 @@ def test_the_reasons_give_the_numbers_and_their_steps():
     ]
 
 
+def test_faithfulness_is_among_the_reasons_wherever_it_is_measured():
+    before = examined(0, rouge1=[0.2, 0.4, 0.3], faithfulness=[0.1, 0.2, 0.3])
+    after = examined(4, rouge1=[0.4, 0.2, 0.3], faithfulness=[0.5, 0.61, 0.69])
+    assert Comparison(before, after).verdict().reasons[1].startswith("faithfulness rose from 0.200 at step 0 to 0.600")
+
+
 def test_one_row_tells_nothing_unless_the_model_has_stopped_writing():
     start = examined(0, reward=[0], empty=[0])
     assert Comparison(start, examined(1, reward=[1], empty=[0])).verdict().word == "unclear"

@@ -48,6 +48,7 @@ def test_it_equals_the_two_trainers_one_after_the_other(tmp_path, kind):
     assert report.before == run(tmp_path, kind, "plain", sft_steps=0)[1].before != report.supervised
     assert report.figures["gain"]["rouge1"]["gain"] == pytest.approx(report.after["rouge1"] - report.before["rouge1"])
     assert "against the supervised stage" in str(report) and "PPO's gain" in str(report)
+    assert "\n  supervised: " in str(report) and "\n  step 0: " not in str(report)
 
 
 @pytest.mark.parametrize("how", ["loaded", "lora", "critic"])

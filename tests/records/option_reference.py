@@ -13,7 +13,8 @@ _INTRODUCTION = """# Option reference
 
 Generated from the config dataclasses by `make records`. Each option is a flag (`--kl_coef 0.01`) and a key of a
 `--config` file; those of `PPOConfig`, `SlateQConfig` and `RerankConfig`, with the text and run options below them, are
-also their arguments in Python. A blank default means unset.
+also their arguments in Python. A blank default means unset. What you leave
+unset, a trainer may [choose for the job](recipes.md#defaults).
 
 The options that come from TRL and transformers are not repeated here. `trl-ext COMMAND --help` names those
 that work, and `--help WORD` explains those with WORD in their name. The others are refused, with the reason. The

@@ -165,7 +165,7 @@ def test_a_record_is_read_as_a_line_for_each_value():
     assert document_text(["One.", "Two."]) == "One.\n\nTwo." and document_text("[1] One.") == "[1] One."
 
 
-def test_predict_marks_the_sentences_that_a_checker_finds_unsupported(run, tmp_path, monkeypatch):
+def test_predict_marks_the_sentences_that_a_checker_finds_unsupported(run, tmp_path, monkeypatch, caplog):
     texts = ["a cat\n\nb dog\n\nc cat\n\nb dog", "d cat"]
     writer = SimpleNamespace(predict=lambda *_: iter(texts))
     monkeypatch.setattr("trl_ext.scripts.trained.load_writer", lambda *_: writer)
@@ -178,7 +178,9 @@ def test_predict_marks_the_sentences_that_a_checker_finds_unsupported(run, tmp_p
         return tmp_path / name
 
     checker = ("--faithfulness_model", run[0])
+    caplog.set_level("INFO")
     assert predict("out.txt", *checker).read_text() == "a cat  [[b dog]]  c cat  [[b dog]]\n\nd cat\n"
+    assert "marked as unsupported: 2." in caplog.text
     found = [json.loads(cell) for cell in read_table(predict("out.csv", *checker))["unsupported"]]
     assert [[(span["start"], span["end"]) for span in row] for row in found] == [[(7, 12), (21, 26)], [], []]
     assert "[[" not in predict("none.txt", *checker, "--min_support", 0).read_text()

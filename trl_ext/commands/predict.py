@@ -165,13 +165,16 @@ def _predict(options: PredictOptions, model: ModelOptions, args: WarmStartConfig
     as_chat = has_chat_template if options.use_chat_template is None else options.use_chat_template
     prompts = with_prompts(table.select(given.filled), given.column, source, as_chat)
     texts = trained.load_writer(model, tokenizer, options.ranker, args).predict(prompts, source)
-    wanted = set(given.filled)
+    wanted, marked = set(given.filled), 0
     for number, row in zip(trange(len(table), unit="row", disable=None), given.rows(), strict=True):
         row = row | {_PREDICTION: next(texts).strip() if number in wanted else ""}
         if checker:
             document = document_text(table[number][given.column])
             row[_UNSUPPORTED] = checker.unsupported(document, row[_PREDICTION], options.min_support)
+            marked += len(row[_UNSUPPORTED])
         yield row
+    if checker:
+        logger.info("Sentences marked as unsupported: %d.", marked)
 
 
 def _as_line(row: Row, is_marked: bool) -> str:

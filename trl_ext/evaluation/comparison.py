@@ -23,7 +23,7 @@ _UNUSABLE = ("loops", "filler", "empty")
 _OF_QUALITY = ("rouge1", "rougeL", "faithfulness")
 _FOR_JUNK = {
     "cut_off": "Raise max_completion_length, or set missing_eos_penalty.",
-    "invented": "Add the reward entailment, which pays for what the document supports.",
+    "invented": "Add the reward support, or raise its weight: it pays for what the document supports.",
 }
 _FOR_OTHER_JUNK = "Run `trl-ext check` with the same flags, to see whether the reward pays for this."
 _FOR_A_FALL = "Lower learning_rate, or raise kl_coef."
@@ -83,7 +83,8 @@ class Comparison:
         left = self._junk_left()
         if any(left.get(name, 0) >= _SURGE for name in _UNUSABLE):  # better than its start, perhaps, but not usable
             sign = min(sign, 0)
-        reasons = [*map(self._in_words, (main, *losses)), *risen.values(), *fallen.values()]
+        told = dict.fromkeys([main, *losses, *self.gains.keys() & {"faithfulness"}])
+        reasons = [*map(self._in_words, told), *risen.values(), *fallen.values()]
         if left:
             reasons.append(f"Junk remains: {'; '.join(f'{JUNK[name]}, {share:.0%}' for name, share in left.items())}.")
         advice = [
@@ -137,12 +138,12 @@ class Comparison:
 
     def examples(self, names: tuple[str, str]) -> list[str]:
         """The worst, the median and the best change, for the terminal."""
-        rows, texts = self.changed_outputs(), []
+        rows, main, texts = self.changed_outputs(), main_metric(self.after.metrics), []
         for place, words in {0: "worst", len(rows) - 1: "best", len(rows) // 2: "median"}.items() if rows else ():
             row = rows[place]
             lines = {"prompt": row["prompt"], "reference": row["reference"]}
             lines |= {names[0]: row["before"], names[1]: row["after"]}
-            texts.append(f"Row {row['row']}, the {words} change ({row['change']:+.3f}):")
+            texts.append(f"Row {row['row']}, the {words} change ({row['change']:+.3f} in {main}):")
             texts += [f"  {name}: {_one_line(text)}" for name, text in lines.items() if text or name in names]
         return texts
 

@@ -1,5 +1,6 @@
 """The report of a run that had a supervised stage: the start, that stage and the result, with what PPO added."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +28,10 @@ def with_supervised_stage(of_ppo: Report, start: Examination | None, kept: Exami
     reasons = [*verdict.reasons, f"PPO's result is {of_ppo.verdict} against the supervised stage: {' '.join(added)}"]
     advice = list(dict.fromkeys([*verdict.advice, *of_ppo.advice]))
     shown = [
-        _with_start(part, start.metrics if start else {}) if isinstance(part, Table) else part for part in of_ppo.shown
+        _with_start(part, start.metrics if start else {})
+        if isinstance(part, Table)
+        else re.sub("^  step 0: ", "  supervised: ", part)
+        for part in of_ppo.shown
     ]
     report = Report.of(Verdict(verdict.sign, reasons, advice), figures, shown)
     report.outputs = of_ppo.outputs

@@ -11,7 +11,7 @@ from typing import Any
 from accelerate.utils import set_seed
 from datasets import Dataset
 from peft import PeftConfig
-from transformers import PreTrainedTokenizerBase, TrainerCallback
+from transformers import PreTrainedTokenizerBase, ProgressCallback, TrainerCallback
 
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
@@ -129,6 +129,8 @@ class SupervisedStage:
             config.of_the_recipe = args.of_the_recipe
             _save_whole_weights(trainer.accelerator.state)
             for callback in (_StoreStart(trainer), *self.callbacks):
+                if isinstance(callback, ProgressCallback):
+                    trainer.remove_callback(ProgressCallback)
                 trainer.add_callback(callback)
             trainer.train()
             trainer.save_model()

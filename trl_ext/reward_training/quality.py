@@ -112,7 +112,7 @@ def compare(
     if _OVERLAP in cases.features:
         figures["calibration_error"] = calibration_error(scores, cases)
         shown.append(f"As probabilities, the scores are off by {figures['calibration_error']:.3f} on average.")
-    return Report.of(_verdict(gains), figures | {"prompts": count, "cases": len(scores)}, shown)
+    return Report.of(_verdict(gains, count), figures | {"prompts": count, "cases": len(scores)}, shown)
 
 
 def _interval(value: float, draws: Floats, tries: int) -> Interval:
@@ -122,10 +122,11 @@ def _interval(value: float, draws: Floats, tries: int) -> Interval:
     )
 
 
-def _verdict(gains: Mapping[str, Interval]) -> Verdict:
+def _verdict(gains: Mapping[str, Interval], prompts: int) -> Verdict:
     """It has to beat every baseline."""
     if np.isnan(gains["chance"].low):
-        reason = f"It takes {_FEWEST_PROMPTS} held-out prompts, and labels of both classes, to tell it from chance."
+        lacking = f"{_FEWEST_PROMPTS} held-out prompts, not {prompts}," if prompts < _FEWEST_PROMPTS else None
+        reason = f"It takes {lacking or 'held-out labels of both classes'} to tell it from chance."
         return Verdict(0, [reason], [_FOR_NO_LEAD])
     reasons = [
         f"It is {'worse' if gain.sign else 'not clearly better'} than {name} alone: the gain is {gain.in_words()}."

@@ -107,9 +107,11 @@ def show_progress(trainer: Trainer, metrics: Sequence[str]) -> None:
     """Training metrics appear beside the bar, and evaluation metrics above it."""
     if os.environ.get(REHEARSAL_VARIABLE):
         raise TrainerIsBuilt(trainer)
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(_Progress(metrics))
-    for add in (trainer.add_callback, getattr(trainer, "stage_callbacks", []).append):
+    has_bar = trainer.pop_callback(ProgressCallback)
+    in_stage = getattr(trainer, "stage_callbacks", []).append
+    for add, shown in ((trainer.add_callback, metrics), (in_stage, ["loss"])):
+        if has_bar:
+            add(_Progress(shown))
         add(_MetricsFile())
         if folder := os.environ.get(CONTROL_VARIABLE):
             add(_Supervised(Path(folder)))

@@ -77,5 +77,8 @@ def defaults_for_labels(options: Options) -> Options:
 def train_and_judge(trainer: LabelTrainer, test_dataset: Dataset | None, options: Sequence[Any]) -> None:
     """`train_and_report`, and a line on how to use the reward."""
     train_and_report(trainer, test_dataset, options)
-    form = "entailment:" if isinstance(trainer, CheckerTrainer) else "process:" * (trainer.main_metric == "auc")
-    logger.info("To use it: --reward_funcs %s%s", form, trainer.args.output_dir)
+    folder = trainer.args.output_dir
+    if isinstance(trainer, CheckerTrainer):
+        logger.info("To use it: --reward_funcs entailment:%s, or for summaries, content support:%s", folder, folder)
+    else:
+        logger.info("To use it: --reward_funcs %s%s", "process:" * (trainer.main_metric == "auc"), folder)

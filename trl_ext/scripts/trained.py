@@ -53,7 +53,10 @@ def as_trained(options: Options) -> Options:
     if "head_penalty" in stored:
         raise UsageError(f"{name} holds a ranker of samples. Use `trl-ext predict --ranker {name}`.")
     if "center_rewards_coefficient" in stored:
-        raise UsageError(f"{name} holds a reward model, which writes no text. Name it in --reward_funcs.")
+        raise UsageError(
+            f"{name} holds a reward model, which writes no text. Name it in --reward_funcs; "
+            "or, if it is a checker, in --faithfulness_model beside a model that writes."
+        )
     flags = report_of(name, options.get("model_revision")).get("config", {})
     if "data_dir" in flags:
         raise UsageError(f"{name} holds a dialogue policy, which writes acts. Use `trl-ext dialogue --eval_only`.")

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from trl_ext.ppo import PPOConfig, PPOTrainer
     from trl_ext.slateq import RerankConfig, RerankTrainer, SlateQConfig, SlateQTrainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["PPOConfig", "PPOTrainer", "RerankConfig", "RerankTrainer", "SlateQConfig", "SlateQTrainer"]
 
 # Loaded on first use, so that `trl-ext --help` does not wait for torch.

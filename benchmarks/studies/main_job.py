@@ -59,7 +59,7 @@ def unsupported(documents: list[str], texts: list[str]) -> list[list[bool]]:
 
 def train(arm: str, folder: Path, rows: Dataset, options: dict[str, Any], args: argparse.Namespace) -> Any:
     if arm in ("start", "supervised"):
-        passes = {"num_train_epochs": 2} if arm == "start" else {}
+        passes: dict[str, Any] = {"num_train_epochs": 2} if arm == "start" else {}
         config = WarmStartConfig(str(folder), **RUN | SUPERVISED | passes | options)
         trainer = WarmStartTrainer(args.model, config, rows)
     else:

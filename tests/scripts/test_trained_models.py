@@ -157,6 +157,6 @@ def test_launch_evaluates_on_two_ranks_as_on_one(tmp_path, run):
         "--main_process_port",
         processes.free_port(),
     ]
-    data = ["--train_file", run.parent / "rows.csv", "--document_column", "text", "--output_dir", tmp_path]
+    data = ["--eval_file", run.parent / "rows.csv", "--document_column", "text", "--output_dir", tmp_path]
     processes.run("trl_ext/cli.py", *launch, "evaluate", "--model_name_or_path", run, *data)
     assert (report(tmp_path)["world_size"], report(tmp_path)["after"]) == (2, report(run)["after"])

@@ -480,6 +480,7 @@ def test_a_real_run_is_stopped_and_its_command_trains_alike(browser, tmp_path, l
         "run_name": NAME,
         "max_steps": "100000",
         "eval_temperature": "1",
+        "sft_steps": "2",  # or it would follow max_steps, which differs below
         "eval_steps": "8",
     }
     with served(tmp_path) as site, visit(browser, site) as page:

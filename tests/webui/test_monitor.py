@@ -236,4 +236,5 @@ def test_a_reward_model_is_trained_from_the_form(library, tmp_path):
     wait_until(lambda: not library.get(name).is_live)
     finished = library.get(name)
     assert finished.state == "finished", finished.log
-    assert overview([finished])[0].items() >= {"metric": "auc", "before": None, "after": 1.0}.items()
+    (row,) = overview([finished])
+    assert (row["metric"], list(row["values"].values())[-1]) == ("auc", 1.0)

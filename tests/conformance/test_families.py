@@ -93,7 +93,7 @@ def test_sampling_and_scoring_give_the_plain_logps_with_each_shortcut_on_and_off
         )
 
 
-@families((*IN_CI, "llama", "gpt2"))
+@families((*IN_CI, "llama", "gpt2", "vibevoice_asr"))
 @torch.no_grad()
 def test_a_cache_that_is_kept_between_turns_gives_the_plain_logps(name):
     (ours, stock), kept = pair(name), TurnCache()

@@ -17,7 +17,7 @@ from trl_ext.models.fast.caches import TurnCache
 from trl_ext.models.fast.shortcuts import Shortcut, uses
 from trl_ext.models.loading import Policy
 from trl_ext.models.positions import decoder_start, rope_threshold
-from trl_ext.models.scoring import padded_right, without_adapter_wrapper
+from trl_ext.models.scoring import accepts, padded_right, without_adapter_wrapper
 
 # Looking for finished rows makes the host wait for the device, so a GPU looks less often.
 _STEPS_BETWEEN_LOOKS = {"cpu": 2}
@@ -81,8 +81,7 @@ def sample(
     places = [distinct[tuple(prompt)] for prompt in prompt_ids]
     source = torch.tensor(places, device=device)
     ids, mask = left_pad(list(distinct), decoding.pad_id, device)
-    if not uses(model, Shortcut.TURN_CACHE) or model.config.is_encoder_decoder or rope_threshold(model.config):
-        turn_cache = None
+    turn_cache = turn_cache if _can_keep_cache(model) else None
     cache = turn_cache and turn_cache.take(prompt_ids, [places.index(place) for place in distinct.values()])
     policy = open_reader(model, ids, mask, in_chunks=on_any_rank is None, cache=cache)
     readers: list[Reader] = [policy, restrict(ids, mask)] if restrict else [policy]
@@ -142,6 +141,12 @@ def sample(
     return Samples(
         [decoding.up_to_stop(row) for row in sequences[:, length:].tolist()], encoder_states, scores, all_candidates
     )
+
+
+def _can_keep_cache(model: Policy) -> bool:
+    """Between turns the rows move to other columns, so a token's position must not be read off its column."""
+    has_own_positions = accepts(model, "position_ids") and not rope_threshold(model.config)
+    return uses(model, Shortcut.TURN_CACHE) and has_own_positions and not model.config.is_encoder_decoder
 
 
 def token_logps(logits: Tensor, tokens: Tensor, temperature: float, candidates: Tensor | None) -> Tensor:

@@ -14,6 +14,8 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[deepspeed,judge,tensorboard,webui,dev]'
 	touch $@
 
+# About half of the sample, so that it ends within minutes. Flags of your own, in ARGS, replace these.
+run: ARGS ?= --max_train_samples 640
 run: install
 	$(BIN)/accelerate launch --config_file accelerate_configs/single_gpu.yaml recipes/summarize_ppo.py $(ARGS)
 

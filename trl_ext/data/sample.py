@@ -97,7 +97,7 @@ _REPAIRS = ("replaced", "repaired", "rebuilt", "renewed")
 _SUMMARY = "The {item} {symptom}. The {part} was {state}. I {repair} it, and it is ready on {day}."
 
 
-def workshop_notes(count: int = 640) -> Dataset:
+def workshop_notes(count: int = 1200) -> Dataset:
     """A repair workshop's chatty job notes as "document", each with a "summary" of three sentences.
 
     Every note buries a fault, its cause and the repair among small talk. This is unlike news, where the first

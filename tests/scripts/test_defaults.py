@@ -45,6 +45,8 @@ def test_a_summarizers_ppo_writes_a_completion_for_each_row_within_bounds(tmp_pa
     [
         ({}, False, 0.25),
         ({"kl_loss_coef": 0.5}, False, 0.5),
+        ({"adv_estimator": "grpo"}, False, 0.25),
+        ({"adv_estimator": "grpo", "scale_rewards": "none"}, False, 0.04),
         ({"beta": 0.1}, False, 0.1),
         ({"adv_estimator": "sentence_rloo"}, False, 0.04),
         ({"use_kl_loss": False}, False, False),

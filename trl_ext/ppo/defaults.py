@@ -68,7 +68,8 @@ def _anchor_defaults(options: Options) -> Options:
     """A checker is pleased by scraps of the document in any order. KL keeps the grammar that the start had."""
     if options.get("beta") or not options.get("use_kl_loss", True):
         return {}
-    return {"use_kl_loss": True, "kl_loss_coef": 0.25 if options["adv_estimator"] in _OF_UNIT_SIZE else 0.04}
+    is_scaled = options["adv_estimator"] in _OF_UNIT_SIZE and options.get("scale_rewards") not in ("none", False)
+    return {"use_kl_loss": True, "kl_loss_coef": 0.25 if is_scaled else 0.04}
 
 
 def _to_summarize(job: Job, given: Options) -> Options:

@@ -23,8 +23,11 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerState
 from trl_ext import PPOConfig, PPOTrainer
 from trl_ext.data.files import read_table
 from trl_ext.evaluation import Examiner
+from trl_ext.models.loading import load_config
 from trl_ext.options.run import read_options
 from trl_ext.options.text import OF_PROMPTS
+from trl_ext.ppo.defaults import supervised_rate
+from trl_ext.ppo.supervised import MOST_BATCH, PASSES
 from trl_ext.rewards import CoverageInstructor, EntailmentInstructor, RougeInstructor, SupportInstructor
 from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 from trl_ext.training.evaluator import load_evaluator
@@ -36,7 +39,6 @@ RUN: dict[str, Any] = {
     "disable_tqdm": True,
     "overwrite_output_dir": True,
 }
-SUPERVISED: dict[str, Any] = {"per_device_train_batch_size": 8, "disable_dropout": True, "learning_rate": 1e-3}
 SHOWN = ("rouge1", "rouge2", "rougeL", "loops", "invented", "cut_off", "copied", "words")
 
 
@@ -59,8 +61,9 @@ def unsupported(documents: list[str], texts: list[str]) -> list[list[bool]]:
 
 def train(arm: str, folder: Path, rows: Dataset, options: dict[str, Any], args: argparse.Namespace) -> Any:
     if arm in ("start", "supervised"):
-        passes: dict[str, Any] = {"num_train_epochs": 2} if arm == "start" else {}
-        config = WarmStartConfig(str(folder), **RUN | SUPERVISED | passes | options)
+        stage: dict[str, Any] = {"per_device_train_batch_size": MOST_BATCH, "num_train_epochs": PASSES}
+        stage |= {"disable_dropout": True, "learning_rate": supervised_rate(load_config(args.model), False)}
+        config = WarmStartConfig(str(folder), **RUN | stage | options)
         trainer = WarmStartTrainer(args.model, config, rows)
     else:
         has_references = "summary" in rows.column_names

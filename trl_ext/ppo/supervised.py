@@ -33,7 +33,7 @@ from trl_ext.sft.trainer import WarmStartConfig, WarmStartTrainer
 
 logger = logging.getLogger(__name__)
 
-_PASSES, _MOST_BATCH, _MOST_STEPS = 2, 8, 2000
+PASSES, MOST_BATCH, _MOST_STEPS = 2, 8, 2000
 _OF_THE_LAUNCH = re.compile(
     r"(data_)?seed|use_cpu|bf16|fp16|tf32|deepspeed|fsdp.*|ddp_.*|optim|optim_args|(activation|gradient)_checkpointing.*"
     r"|full_determinism|disable_tqdm|model_init_kwargs|trust_remote_code|save_only_model|save_on_each_node"
@@ -68,7 +68,7 @@ def _with_a_reference(rows: Dataset, column: str) -> Dataset:
 def _default_steps(rows: int, args: PPOConfig) -> int:
     """Whoever asks for a short run of PPO wants no long wait for it."""
     asked = args.max_steps if args.max_steps > 0 and "max_steps" not in args.chosen else _MOST_STEPS
-    return min(_PASSES * math.ceil(rows / (_batch_size(args) * args.world_size)), _MOST_STEPS, asked)
+    return min(PASSES * math.ceil(rows / (_batch_size(args) * args.world_size)), _MOST_STEPS, asked)
 
 
 def copy_for_training(policy: Policy) -> Policy:
@@ -81,7 +81,7 @@ def copy_for_training(policy: Policy) -> Policy:
 
 
 def _batch_size(args: PPOConfig) -> int:
-    return int(min(args.per_device_train_batch_size, _MOST_BATCH))
+    return int(min(args.per_device_train_batch_size, MOST_BATCH))
 
 
 class _StoreStart(TrainerCallback):
@@ -111,13 +111,11 @@ class SupervisedStage:
         self._arguments: dict[str, Any] = {"train_dataset": rows, "examiner": Examiner(examiner.reference_column)}
         self._arguments |= {"processing_class": tokenizer, "peft_config": peft_config}
         self.callbacks: list[TrainerCallback] = []
-        self.folder: Path | None = None
-        """Once it has been trained, or found beside a checkpoint."""
         self.losses: list[dict[str, float]] = []
 
     def train(self, args: PPOConfig, resumes: bool) -> Path:
         """Train, or go on. Gives the folder of the finished model."""
-        self.folder = folder = Path(args.output_dir, SUPERVISED_FOLDER)
+        folder = Path(args.output_dir, SUPERVISED_FOLDER)
         logger.info("The supervised stage comes first: %d steps, in %s.", args.sft_steps, folder)
         with accelerator_state_kept():
             config = WarmStartConfig(str(folder), **self._options(args))

@@ -17,7 +17,6 @@ from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.examiner import Examiner
 from trl_ext.evaluation.report import Report
-from trl_ext.evaluation.stages import with_supervised_stage
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.generation.collector import Collector, Stream
 from trl_ext.generation.episodes import Row
@@ -239,24 +238,13 @@ class PPOTrainer(GRPOBridge):
         if not self._supervised:
             return
         if checkpoint:
-            self._supervised.folder = supervised_stage(checkpoint.parent)
+            self._supervised_folder = supervised_stage(checkpoint.parent)
         elif not self.state.global_step:  # else it is a new run, from weights that have had the stage
-            load_weights(self.model, self._supervised.train(self.args, resumes))
+            self._supervised_folder = self._supervised.train(self.args, resumes)
+            load_weights(self.model, self._supervised_folder)
             for copy in self._models.frozen_copies:
                 copy.follow_frozen_weights()
                 copy.follow()
-
-    def _with_earlier_stage(self, report: Report, kept: Examination, rows: Dataset, split: str, tries: int) -> Report:
-        if not (self._supervised and self._supervised.folder):
-            return report
-        start = None
-        with self.keeper.visiting_start(self._supervised.folder) as is_there:
-            if is_there:
-                start = self._examined(rows, f"{split}-untrained")
-        report = with_supervised_stage(report, start, kept, tries)
-        if not kept.step:
-            report.figures["kept"] = "the model of the supervised stage"
-        return report
 
     def publish(self, report: Report) -> Report:
         if self._supervised and self.is_world_process_zero():
@@ -481,6 +469,5 @@ class PPOTrainer(GRPOBridge):
 
     def _load_weights(self, folder: Path) -> None:
         super()._load_weights(folder)
-        is_of_stage = self._supervised and folder.parent == self._supervised.folder
-        if self._models.critic and not is_of_stage:
+        if self._models.critic and folder.parent != self._supervised_folder:
             self._models.critic.load(folder)

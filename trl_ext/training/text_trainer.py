@@ -1,7 +1,6 @@
 """What the trainers of models that write text share: they are judged by their outputs, against their own start."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,22 +10,22 @@ from datasets import Dataset
 from trl_ext.data.documents import Documents
 from trl_ext.data.files import are_same_rows, fingerprint
 from trl_ext.errors import UsageError
-from trl_ext.evaluation.comparison import JUNK, Comparison, side_by_side
+from trl_ext.evaluation.comparison import JUNK, Comparison
 from trl_ext.evaluation.report import Report
+from trl_ext.evaluation.stages import NOT_COMPARED, Stages
 from trl_ext.evaluation.statistics import Examination
-from trl_ext.evaluation.verdict import Verdict
 from trl_ext.runs.keeper import stored_training_rows
 from trl_ext.training.evaluator import EvalData, Evaluator
 from trl_ext.training.judged import JudgedTrainer
 
 logger = logging.getLogger(__name__)
 
-_NOT_COMPARED = "The start's weights are not at hand, and it has no scores of these rows as they are measured now."
-
 
 class TextTrainer(JudgedTrainer):
     compares_with_start = True
     watched: tuple[str, ...] = ("reward", "kl", "entropy", "eval_reward", "eval_rouge1", "eval_cut_off")
+    _supervised_folder: Path | None = None
+    """That of a supervised stage before step 0."""
 
     def _use_evaluator(self, evaluator: Evaluator, train_rows: Any, eval_dataset: EvalData) -> None:
         self.evaluator, self.examiner, self._written = evaluator, evaluator.examiner, evaluator.written
@@ -83,7 +82,7 @@ class TextTrainer(JudgedTrainer):
         ):
             raise UsageError(f'Nothing was evaluated as "{split}" yet. Call evaluate first.')
         comparison = self._since_start(latest, split)
-        return comparison.figures if comparison else {"after": latest.metrics, "not_compared": _NOT_COMPARED}
+        return comparison.figures if comparison else {"after": latest.metrics, "not_compared": NOT_COMPARED}
 
     def _compare(self, rows: Dataset, split: str, tries: int) -> Report:
         keeper, step = self.keeper, self.weights_step
@@ -98,13 +97,14 @@ class TextTrainer(JudgedTrainer):
         if self.examiner.reference_column:
             beside = {"lead": self.examiner.lead_baseline(rows), "references": self.examiner.of_references(rows)}
         beside = {name: metrics for name, metrics in beside.items() if metrics}
-        report = _report(keeper.start(split, kept), kept, last, tries, beside, self._title(split))
+        untrained = None
+        if stage := self._supervised_folder:
+            with keeper.visiting_start(stage) as is_there:
+                untrained = self._examined(rows, f"{split}-untrained") if is_there else None
+        stages = Stages(keeper.start(split, kept), kept, last, tries, bool(stage), untrained)
+        report = stages.report(self._title(split), beside)
         if last and (folder := keeper.where(last.step)):
             report.figures["last"]["folder"] = folder.name
-        return self._with_earlier_stage(report, kept, rows, split, tries)
-
-    def _with_earlier_stage(self, report: Report, kept: Examination, rows: Dataset, split: str, tries: int) -> Report:
-        """For a run whose step 0 comes after a stage of its own."""
         return report
 
     def _check_resumable(self, checkpoint: Path) -> None:
@@ -114,45 +114,3 @@ class TextTrainer(JudgedTrainer):
                 f"{checkpoint} was trained on other rows than these. Pass the data options of that run, or set "
                 "ignore_data_skip to go on with the new data from its start."
             )
-
-
-def _report(
-    start: Examination | None,
-    kept: Examination,
-    last: Examination | None,
-    tries: int,
-    beside: Mapping[str, Mapping[str, float]],
-    title: str,
-) -> Report:
-    """The start, the kept model and the last, side by side. Where the start is kept, the last is what is judged."""
-    figures: dict[str, Any] = {"after": kept.metrics, **beside}
-    columns: dict[str, Mapping[str, Any]] = {}
-    verdict, judged = Verdict(0, ["The start was kept."], []), None
-    if start:
-        figures |= {"before": start.metrics, "gain": {}}
-        columns["start, step 0" + " (kept)" * (not kept.step)] = start.metrics
-    else:
-        figures["not_compared"] = _NOT_COMPARED
-        verdict = Verdict(0, [_NOT_COMPARED], ["Compare it with the start by `trl-ext compare`."])
-    if kept.step:
-        columns[f"kept, step {kept.step}"] = kept.metrics
-    if kept.step and start:
-        judged = Comparison(start, kept, tries)
-        verdict, figures, columns["its gain (95% interval)"] = judged.verdict(), figures | judged.figures, judged.gains
-    if last:
-        figures["last"], columns[f"last, step {last.step}"] = {"step": last.step, "after": last.metrics}, last.metrics
-    if last and start:
-        of_last = Comparison(start, last)
-        said = of_last.verdict()
-        figures["last"] |= of_last.figures | {"verdict": said.word}
-        if not judged:
-            judged, columns["its gain (95% interval)"] = of_last, of_last.gains
-            verdict = Verdict(min(said.sign, 0), [*said.reasons, "No step beat the start, which is kept."], said.advice)
-        elif said.sign < 0:
-            verdict = verdict._replace(reasons=[*verdict.reasons, f"The last step is worse: {' '.join(said.reasons)}"])
-    table = side_by_side(title, {**columns, **beside}, list(kept.metrics))
-    if not judged or title == "Test":
-        return Report.of(verdict, figures, [table])
-    report = Report.of(verdict, figures, [table, *judged.examples(("step 0", f"step {judged.after.step}"))])
-    report.outputs = judged.changed_outputs()
-    return report

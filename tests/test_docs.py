@@ -58,7 +58,7 @@ def test_every_image_is_shown():
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"^\| \[.*?\]\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE))
+    listed = set(re.findall(r"\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text().split("## Manual")[1]))
     assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 

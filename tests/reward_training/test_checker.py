@@ -12,6 +12,7 @@ from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
+from trl import RewardConfig
 
 from tests import tiny
 from tests.reward_training.helpers import encoder, rows, train, written
@@ -86,6 +87,18 @@ def test_a_checker_is_read_only_as_it_was_trained(run):
         RewardModel(str(run[0]), "entailment")
     with pytest.raises(UsageError, match="reads as it was trained"):
         EntailmentInstructor(str(run[0]), max_windows=None)
+
+
+@pytest.mark.parametrize("table", [marked(30), rows("spans", 30)], ids=["checker", "steps"])
+def test_training_takes_the_padding_that_trl_leaves_open_on_an_h100(tmp_path, monkeypatch, table):
+    resolve = RewardConfig.__post_init__
+
+    def as_on_an_h100(config):
+        resolve(config)
+        config.pad_to_multiple_of = "auto"
+
+    monkeypatch.setattr(RewardConfig, "__post_init__", as_on_an_h100)
+    assert train(tmp_path, nli(tmp_path), table, "--max_steps", 1)["steps"] == 1
 
 
 @pytest.mark.parametrize(("kind", "flags"), [("bert", LORA), ("llama", ("--max_length", 12))])

@@ -12,7 +12,7 @@ from trl import RewardConfig, RewardTrainer
 
 from tests import tiny
 from trl_ext.errors import UsageError
-from trl_ext.rewards import RewardModel
+from trl_ext.rewards import JudgeInstructor, RewardModel
 from trl_ext.rewards.named import RewardLoader
 from trl_ext.scripts.model_options import RewardOptions
 
@@ -158,6 +158,28 @@ def test_a_models_own_code_is_run_if_trusted_and_never_passed_over(tmp_path, mon
         RewardOptions([folder]).load("summary")
     (reward,) = RewardOptions([folder]).load("summary", trust_remote_code=True)
     assert reward(["a"], ["cat"]) == [pytest.approx(2 * score(model, tiny.ids("a cat")))]
+
+
+OWN_FAMILY = """
+import transformers
+
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own_judge"
+
+
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_judge_of_a_family_of_its_own_is_run_if_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model, own = tiny.model("llama"), {"AutoConfig": "family.OwnConfig", "AutoModelForCausalLM": "family.OwnModel"}
+    folder = with_config(tmp_path, model, model_type="own_judge", auto_map=own)
+    (tmp_path / "family.py").write_text(OWN_FAMILY)
+    plain = JudgeInstructor(model, tokenizer=tiny.tokenizer())
+    assert JudgeInstructor(folder, trust_remote_code=True)(["a"], ["cat"]) == pytest.approx(plain(["a"], ["cat"]))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 from contextlib import closing
 from decimal import Decimal
@@ -18,7 +19,7 @@ from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards import Instructor, PrefixInstructor, final_answer
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.managers import Manager
-from trl_ext.rewards.named import RewardLoader
+from trl_ext.rewards.named import FORMS, RewardLoader, is_reward_model
 from trl_ext.scripts.data_options import ProbeData, PromptData
 
 TEXTS = ["One. Two.", "Three. Four."]
@@ -125,6 +126,16 @@ def write(tmp_path, monkeypatch):
     yield write
     for name in [name for name in sys.modules if name.startswith("shop")]:
         del sys.modules[name]
+
+
+def test_only_a_models_id_or_folder_is_a_plain_reward_model(write):
+    for folder in ("suport", "rm.final", "runs/12:30"):
+        write(f"{folder}/config.json")
+    assert all(map(is_reward_model, ["org/rm-v1.5", "gpt2", "./rouge1", "suport", "rm.final", "runs/12:30", r"C:\rm"]))
+    built_in = [form.split()[0] for form in re.sub(r"\(.*?\)|[][]", "", FORMS).split(", a reward model")[0].split(", ")]
+    assert {"rougeLsum", "support:MODEL", "ranker:FOLDER", "final_answer"} <= set(built_in)
+    others = ["rouge", "rouge3", "process", "org/rm:POSITIVE", "my/score.py", "score.py:mine", "shop.Flat", "covrage"]
+    assert not list(filter(is_reward_model, [*built_in, *others]))
 
 
 def test_dotted_names(write):

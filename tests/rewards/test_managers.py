@@ -10,7 +10,16 @@ from datasets import Dataset
 
 from tests import tiny
 from trl_ext.data.files import read_table
-from trl_ext.rewards import Instructor, RougeInstructor
+from trl_ext.rewards import (
+    ClassifierInstructor,
+    Instructor,
+    PrefixInstructor,
+    RewardModel,
+    RougeInstructor,
+    SupportInstructor,
+)
+from trl_ext.rewards.combined import RewardSet
+from trl_ext.rewards.managers import Manager
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -66,6 +75,14 @@ def test_prime_runs_instructors_in_other_processes_with_the_same_credit(tmp_path
     naive, prime = (tiny.trained(tmp_path, rewards=Watched(), reward_manager=name) for name in ("naive", "prime"))
     assert prime.batches[1]["token_rewards"].tolist() == naive.batches[1]["token_rewards"].tolist()
     assert (tiny.logged(naive, "in_a_worker"), tiny.logged(prime, "in_a_worker")) == ([0, 0], [1, 1])
+
+
+def test_prime_forks_no_reward_that_holds_a_model():
+    checker = ClassifierInstructor(tiny.classifier(), tokenizer=tiny.tokenizer())
+    support, model = SupportInstructor(checker), RewardModel(tiny.classifier(), tokenizer=tiny.tokenizer())
+    functions = [RougeInstructor(), checker, support, PrefixInstructor(support), PrefixInstructor(model)]
+    rewards = RewardSet(functions, None, Manager(name="prime")).rewards
+    assert [reward.runs_in_pool for reward in rewards] == [True, False, False, False, False]
 
 
 FAILURES = {

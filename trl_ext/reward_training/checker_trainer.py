@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -63,12 +62,9 @@ class CheckerTrainer(StepTrainer):
         super()._configure(model, tokenizer, labels, args)
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         self._checker, self._seed = Checker(self.labels.index(_SUPPORTED)), args.seed
-        self._pad = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=args.pad_to_multiple_of)
+        self._collator = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=self._pad_multiple)
         tokenizer.padding_side = "right"
         mark(tokenizer, checker=asdict(self._checker))
-
-    def _collator(self) -> Any:
-        return self._pad
 
     def _encode(self, labels: Dataset, tokenizer: PreTrainedTokenizerBase, split: str) -> Dataset:
         is_sound = [label for row in labels["labels"] for label in row]

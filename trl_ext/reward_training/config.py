@@ -23,10 +23,7 @@ class RewardTrainingConfig(RunOptions, RewardConfig):
     train_sampling_strategy: str = option("group_by_length", "How rows are drawn; see transformers' option.")
     disable_dropout: bool = option(False, "Turn dropout off.")
     max_length: int | None = option(
-        None,
-        "The most tokens that the model reads at a time, in training and as a reward. By default, its own limit. No "
-        "row is dropped for its length.",
-        low=8,
+        None, "The most tokens read at a time, in training and as a reward. By default, the model's own limit.", low=8
     )
     center_rewards_coefficient: float | None = option(
         None, "For pairs: the weight of a loss that keeps the scores around 0.", low=0

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from datasets import Dataset
@@ -14,7 +15,7 @@ from trl_ext.data.prompts import Prompt
 from trl_ext.errors import UsageError, name_rows
 from trl_ext.reward_training.layouts import OTHER_NAMES, Row, in_our_columns, shared_prompt
 from trl_ext.rewards.passages import document_text
-from trl_ext.rewards.sentences import split_sentences
+from trl_ext.rewards.sentences import split_sentences, visible_spans
 
 logger = logging.getLogger(__name__)
 
@@ -125,10 +126,8 @@ def _list(cells: Row, column: str) -> list[Any]:
     """A CSV or a workbook holds it as JSON text."""
     cell = cells[column]
     if isinstance(cell, str):
-        try:
+        with suppress(ValueError, RecursionError):
             cell = json.loads(cell) if cell.strip() else None
-        except (ValueError, RecursionError):
-            raise _BadRow(f'"{column}" is {cell!r:.60}, which is no list. Write one, in JSON.') from None
     if not isinstance(cell, list | None):
         raise _BadRow(f'"{column}" is {cell!r:.60}, which is no list. Write one, in JSON.')
     return cell or []
@@ -190,15 +189,9 @@ def _spans(cells: Row) -> Row:
     prompt, text = _reply(cells | context, "completion")
     if not text.strip():
         raise _BadRow('"completion" is empty. Give it text, or remove the row.')
-    is_marked = bytearray(len(text))
-    for span in _list(cells, "spans"):
-        start, end = _ends(span, text)
-        is_marked[start:end] = b"\1" * (end - start)
-    sentences, labels, at = split_sentences(text), [], 0
-    for sentence in sentences:
-        start, end = at + len(sentence) - len(sentence.lstrip()), at + len(sentence.rstrip())
-        labels.append(not any(is_marked[start:end]))
-        at += len(sentence)
+    marked = {place for span in _list(cells, "spans") for place in range(*_ends(span, text))}
+    sentences = split_sentences(text)
+    labels = [marked.isdisjoint(range(start, end)) for start, end in visible_spans(sentences)]
     return {"prompt": prompt, "completions": sentences, "labels": labels} | context
 
 

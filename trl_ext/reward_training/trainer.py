@@ -1,6 +1,8 @@
 """Trainers of reward models. They read texts through the very encoders that the rewards use later."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ from trl_ext.options.defaults import intervals
 from trl_ext.options.fields import overridden
 from trl_ext.reward_training.config import ONLY_FOR_PAIRS, RewardTrainingConfig
 from trl_ext.reward_training.labels import holds_documents, holds_pairs
+from trl_ext.reward_training.layouts import Row
 from trl_ext.reward_training.quality import Cases, Floats, compare
 from trl_ext.rewards.scoring_models import length_limit
 from trl_ext.rewards.step_formats import StepEncoder, pad_spans, span_logits
@@ -51,6 +54,8 @@ class LabelTrainer(JudgedTrainer):
     task_type: str
     labels: tuple[str, ...]
     watched = ("loss", "accuracy", "eval_loss", "eval_accuracy", "eval_auc")
+    _collator: Callable[..., Any] | None = None
+    """None is TRL's, for pairs."""
 
     def __init__(
         self,
@@ -75,7 +80,7 @@ class LabelTrainer(JudgedTrainer):
         super().__init__(
             model=classifier,
             args=args,
-            data_collator=self._collator(),
+            data_collator=self._collator,
             train_dataset=self._encode(train_dataset, processing_class, "training"),
             eval_dataset=self._encode(eval_dataset, processing_class, "validation"),
             processing_class=processing_class,
@@ -94,24 +99,17 @@ class LabelTrainer(JudgedTrainer):
                 raise UsageError(f'The adapter "{name}" learned from another kind of rows. Start from its base model.')
             model, new = load_classifier(self.auto_class, name, **options | head | dict(args.model_init_kwargs or {}))
         model.config.problem_type = None  # of an earlier head
-        if in_body := sorted(
-            key for key in new if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key
-        ):
-            raise UsageError(f'"{name}" has no weights for {in_body[0]}. Pass a whole pretrained model.')
-        if peft_config:
-            model = _adapted(model, peft_config, self.task_type, new)
-        return model
+        if in_body := [key for key in new if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key]:
+            raise UsageError(f'"{name}" has no weights for {min(in_body)}. Pass a whole pretrained model.')
+        return _adapted(model, peft_config, self.task_type, new) if peft_config else model
 
     def _configure(
         self, model: Policy, tokenizer: PreTrainedTokenizerBase, labels: Dataset, args: RewardTrainingConfig
     ) -> None:
-        """Settle how texts are written, and record it in the tokenizer."""
+        """Settle how texts are written and padded, and record it in the tokenizer."""
         raise NotImplementedError
 
     def _encode(self, labels: Dataset, tokenizer: PreTrainedTokenizerBase, split: str) -> Dataset:
-        raise NotImplementedError
-
-    def _collator(self) -> Any:
         raise NotImplementedError
 
     def _batch_scores(self, model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -188,9 +186,6 @@ class PairTrainer(LabelTrainer, RewardTrainer):
     ) -> None:
         mark(tokenizer, as_chat=bool(tokenizer.chat_template) and not isinstance(labels[0]["prompt"], str))
 
-    def _collator(self) -> None:
-        """TRL's."""
-
     def _encode(self, labels: Dataset, tokenizer: PreTrainedTokenizerBase, split: str) -> Dataset:
         encoder, rows, too_long = TextEncoder(tokenizer, tokenizer.model_max_length, "trl_ext"), [], []
         for row in labels:
@@ -232,21 +227,9 @@ class StepTrainer(LabelTrainer):
         if args.disable_dropout:
             disable_dropout_in_model(model)
         mark(tokenizer, is_framed=None not in (tokenizer.cls_token_id, tokenizer.sep_token_id))
-
-    def _collator(self) -> Any:
-        return self._collate
-
-    def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-        multiple = self.args.pad_to_multiple_of
-        batch = self.processing_class.pad(
-            {"input_ids": [row["input_ids"] for row in rows]},
-            padding_side="right",
-            pad_to_multiple_of=multiple if isinstance(multiple, int) else None,
-            return_tensors="pt",
-        )
-        labels = [torch.tensor(row["step_labels"], dtype=torch.long) for row in rows]
-        padded = nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=_NO_STEP)
-        return {**batch, "spans": pad_spans([row["spans"] for row in rows]), "step_labels": padded}
+        # On some GPUs, TRL's config leaves "auto" for its own trainer to resolve.
+        self._pad_multiple = None if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of
+        self._collator = partial(_pad_windows, tokenizer, self._pad_multiple)
 
     def _encode(self, labels: Dataset, tokenizer: PreTrainedTokenizerBase, split: str) -> Dataset:
         encoder, rows, too_long, first_case = StepEncoder(tokenizer, tokenizer.model_max_length), [], [], 0
@@ -299,6 +282,14 @@ def _adapted(model: Policy, config: PeftConfig, task_type: str, new: set[str]) -
     config.modules_to_save = [*(config.modules_to_save or ()), *unknown_to_peft]
     with as_usage_error():
         return get_peft_model(model, config)
+
+
+def _pad_windows(tokenizer: PreTrainedTokenizerBase, multiple: int | None, rows: list[Row]) -> dict[str, Tensor]:
+    ids = {"input_ids": [row["input_ids"] for row in rows]}
+    batch = tokenizer.pad(ids, padding_side="right", pad_to_multiple_of=multiple, return_tensors="pt")
+    labels = [torch.tensor(row["step_labels"], dtype=torch.long) for row in rows]
+    padded = nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=_NO_STEP)
+    return {**batch, "spans": pad_spans([row["spans"] for row in rows]), "step_labels": padded}
 
 
 def _warn_of_length(rows: list[int], split: str, tokenizer: PreTrainedTokenizerBase, outcome: str) -> None:

@@ -26,7 +26,7 @@ def final_answer(solution_str: str, ground_truth: object) -> float:
     r"""Reward the right final answer, in the form of a verl scorer.
 
     The answer is the line after the completion's last `####`; or else its last `\boxed{}`; or else its last number.
-    Numbers are compared by value, and other answers as text, without regard to case.
+    Numbers are compared by value, with no algebra, and other answers as text, without regard to case.
 
     Args:
         solution_str: The completion. A reasoning block does not count.

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from trl.trainer.utils import start_event_loop_in_daemon
 
-from trl_ext.errors import UsageError, require_extra
+from trl_ext.errors import UsageError, about_option, require_extra
 
 KEY_VARIABLE, _URL_VARIABLE = "OPENAI_API_KEY", "OPENAI_BASE_URL"
 _OPENAI_URL = "https://api.openai.com/v1"
@@ -122,20 +122,19 @@ class ChatServer:
         return repr(said[:_SHOWN_CHARACTERS])
 
 
+@about_option("judge_base_url")
 def _checked_url(url: str | None) -> str:
     """There is no default host, since every prompt and completion goes there."""
     example = "such as http://localhost:8000/v1 or https://api.openai.com/v1"
     if not url:
         raise UsageError(
             f"A remote judge needs its server's address, {example}. Pass base_url (--judge_base_url), or set "
-            "OPENAI_BASE_URL.",
-            option="judge_base_url",
+            "OPENAI_BASE_URL."
         )
     if re.search("[@?#]", url):
         raise UsageError(
             "The judge's address has a login or a query. Remove it, export the key, and pass the variable's name as "
-            "key_variable (--judge_key_variable).",
-            option="judge_base_url",
+            "key_variable (--judge_key_variable)."
         )
     try:
         parts = urlsplit(url)
@@ -143,7 +142,7 @@ def _checked_url(url: str | None) -> str:
     except ValueError:
         is_valid = False
     if not is_valid:
-        raise UsageError(f"The judge's address is no URL. Pass one {example}.", option="judge_base_url")
+        raise UsageError(f"The judge's address is no URL. Pass one {example}.")
     return url
 
 
@@ -154,17 +153,14 @@ def _owns_default_key(url: str) -> bool:
     return is_private and asked.netloc.lower() == owner.netloc.lower()
 
 
+@about_option("judge_key_variable")
 def _key_in(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not key and variable != KEY_VARIABLE:  # not quoted, since it may be the key itself
         raise UsageError(
             "The environment has no variable of the name in key_variable (--judge_key_variable). Export the key, and "
-            "pass the variable's name.",
-            option="judge_key_variable",
+            "pass the variable's name."
         )
     if not re.fullmatch(r"[!-~]*", key):
-        raise UsageError(
-            f"The key in {variable} has a space or a character that no header can carry. Copy it again.",
-            option="judge_key_variable",
-        )
+        raise UsageError(f"The key in {variable} has a space or a character that no header can carry. Copy it again.")
     return key

@@ -2,27 +2,19 @@
 
 from functools import lru_cache
 
-from trl_ext.rewards.sentences import split_words
+from trl_ext.rewards.sentences import ngrams, split_words
 
 _RUN = 4
 
 
-def copied_words(text: str, document: str) -> list[bool]:
-    """For each word of `text`, whether it lies in a run of four words that the document has too."""
-    words, known = split_words(text), _runs(document)
-    is_copied = [False] * len(words)
-    for start in range(len(words) - _RUN + 1):
-        if tuple(words[start : start + _RUN]) in known:
-            is_copied[start : start + _RUN] = [True] * _RUN
-    return is_copied
-
-
 def copied_share(text: str, document: str) -> float:
-    is_copied = copied_words(text, document)
-    return sum(is_copied) / max(len(is_copied), 1)
+    """The share of its words that lie in a run of four that the document has too."""
+    words, known = split_words(text), _runs(document)
+    starts = [start for start, run in enumerate(ngrams(words, _RUN)) if run in known]
+    copied = {place for start in starts for place in range(start, start + _RUN)}
+    return len(copied) / max(len(words), 1)
 
 
 @lru_cache(maxsize=64)
 def _runs(document: str) -> set[tuple[str, ...]]:
-    words = split_words(document)
-    return set(zip(*(words[offset:] for offset in range(_RUN)), strict=False))
+    return set(ngrams(split_words(document), _RUN))

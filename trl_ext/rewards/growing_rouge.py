@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
 
+from trl_ext.rewards.sentences import ngrams
+
 Words = Sequence[str]
 
 
@@ -16,12 +18,12 @@ def _f1(hits: int, written: int, wanted: int) -> float:
 
 
 def rouge_n(parts: Sequence[Words], reference: Words, n: int) -> Iterator[float]:
-    unmatched = Counter(zip(*(reference[start:] for start in range(n)), strict=False))
+    unmatched = Counter(ngrams(reference, n))
     wanted, hits, written = unmatched.total(), 0, 0
     words: list[str] = []
     for part in parts:
         words = [*words[max(len(words) - n + 1, 0) :], *part]  # an n-gram may begin in an earlier part
-        for ngram in zip(*(words[start:] for start in range(n)), strict=False):
+        for ngram in ngrams(words, n):
             written += 1
             if unmatched.get(ngram):
                 unmatched[ngram] -= 1

@@ -5,7 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 from trl.trainer.utils import get_callable_name
@@ -18,6 +18,8 @@ from trl_ext.rewards.results import as_list, as_number
 from trl_ext.rewards.sentences import find_repeats
 from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction, completion_text, select_rows
+
+SentenceScores = Sequence[Sequence[float | None] | None]
 
 
 @dataclass(frozen=True)
@@ -44,24 +46,29 @@ class Instructor(ABC):
 
     averages = False
     """Set it if each score is divided by the number of sentences. Under a `sentence_gamma` below 1, that is undone."""
+    can_fork = True
+    """False for a reward with a model on a device or an open connection, which a forked process cannot use."""
+    __name__: str
+    """What it logs under, if not its class's name."""
     _own_steps: Steps | None = None
 
     @abstractmethod
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+    def score_sentences(
+        self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any
+    ) -> SentenceScores | Awaitable[SentenceScores]:
         """Score every sentence of a batch of completions.
 
         Args:
-            prompts: The prompt of each completion, as text or as chat messages.
-            sentences: For each completion, the pieces from `split`. They join to its text after any reasoning block.
-            **columns: The data's other columns, each a list with one cell for each completion, and TRL's other
-                arguments to a reward function, such as `trainer_state`.
+            prompts: Each completion's prompt, as text or as a chat.
+            sentences: For each completion, the pieces from `split`.
+            **columns: The data's other columns, with a cell for each completion, and TRL's other arguments.
 
         Returns:
-            For each completion, a list with one score for each sentence, or None if this reward does not apply to it.
+            For each completion, a score for each sentence, or None if this reward does not apply.
         """
 
     def split(self, text: str) -> list[str]:
-        """Split a completion into steps, which are sentences by default. Override this for units of your own.
+        """Split a completion into sentences. Override this for units of your own.
 
         Args:
             text: The completion, after any reasoning block.
@@ -85,16 +92,7 @@ class Instructor(ABC):
         return self
 
     def __call__(self, prompts: list[Prompt], completions: list[Completion], **columns: Any) -> list[float | None]:
-        """Score whole completions, as a TRL reward function does.
-
-        Args:
-            prompts: The prompt of each completion, as text or as chat messages.
-            completions: Each as text or as chat messages.
-            **columns: Passed to `score_sentences`.
-
-        Returns:
-            The sum of each completion's sentence scores, or None where this reward does not apply.
-        """
+        """As a TRL reward function: the sum of each completion's scores, or None where this reward does not apply."""
         texts = [without_reasoning(completion_text(completion)) for completion in completions]
         (grades,) = awaited([grade_texts(self, prompts, texts, columns, Steps())])
         return [grade.total for grade in grades]
@@ -114,12 +112,14 @@ def grade_texts(
     name, sentences = get_callable_name(instructor), split_texts(instructor, texts, steps)
     if any("".join(pieces) != text for pieces, text in zip(sentences, texts, strict=True)):
         raise RewardError(f"{name}.split returned pieces that do not join to the text. Keep the spaces between them.")
-    results: Any = instructor.score_sentences(prompts, sentences, **columns)
+    results = instructor.score_sentences(prompts, sentences, **columns)
 
-    async def when_done() -> list[Grade]:
-        return _as_grades(await results, sentences, name, instructor.averages)
+    async def when_done(pending: Awaitable[SentenceScores]) -> list[Grade]:
+        return _as_grades(await pending, sentences, name, instructor.averages)
 
-    return when_done() if inspect.isawaitable(results) else _as_grades(results, sentences, name, instructor.averages)
+    if inspect.isawaitable(results):
+        return when_done(results)
+    return _as_grades(results, sentences, name, instructor.averages)
 
 
 def _as_grades(results: Any, sentences: list[list[str]], name: str, is_mean: bool) -> list[Grade]:
@@ -136,9 +136,6 @@ def _as_grades(results: Any, sentences: list[list[str]], name: str, is_mean: boo
 class PrefixInstructor(Instructor):
     """Rewards each sentence with the change that it makes to the score of the text so far.
 
-    The sentences' scores sum to that of the whole text, with one exception: a sentence that repeats an earlier one
-    never scores above 0.
-
     Args:
         reward_func: A TRL reward function. It is called once a batch, on every prefix that ends with a sentence, and
             with `completion_ids=None`.
@@ -153,7 +150,9 @@ class PrefixInstructor(Instructor):
         # An empty text has a score too; were it 0, saying nothing would escape a negative reward.
         return super().split(text) or [""]
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+    def score_sentences(
+        self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any
+    ) -> list[list[float] | None]:
         rows = [row for row, pieces in enumerate(sentences) for _ in pieces]
         prefixes = [prefix for pieces in sentences for prefix in prefixes_of(pieces)]
         ends = list(accumulate(map(len, sentences)))
@@ -164,7 +163,11 @@ class PrefixInstructor(Instructor):
         result = self.reward_func(prompts=[prompts[row] for row in rows], completions=completions, **arguments)
         name = get_callable_name(self.reward_func)
         totals = [as_number(total, name) for total in as_list(awaited([result])[0], name, len(prefixes), "texts")]
-        return [gains_of(pieces, totals[end - len(pieces) : end]) for pieces, end in zip(sentences, ends, strict=True)]
+        by_row = [totals[start:end] for start, end in pairwise([0, *ends])]
+        return [
+            None if own and own[-1] is None else gains_of(pieces, own)
+            for pieces, own in zip(sentences, by_row, strict=True)
+        ]
 
 
 def prefixes_of(sentences: list[str]) -> list[str]:
@@ -173,11 +176,7 @@ def prefixes_of(sentences: list[str]) -> list[str]:
     return [prefix.rstrip() for prefix in prefixes[:-1]] + prefixes[-1:]
 
 
-def gains_of(
-    sentences: list[str], totals: Sequence[float | None], references: Sequence[list[str]] = ()
-) -> list[float] | None:
-    if totals and totals[-1] is None:
-        return None
+def gains_of(sentences: list[str], totals: Sequence[float | None], references: Sequence[list[str]] = ()) -> list[float]:
     gains, previous = [], 0.0
     for total, is_repeat in zip(totals, find_repeats(sentences, references), strict=True):
         gain = 0.0 if total is None else total - previous

@@ -6,8 +6,7 @@ from itertools import groupby
 
 import regex
 
-from trl_ext.rewards.junk import Span
-from trl_ext.rewards.sentences import find_words, split_words
+from trl_ext.rewards.sentences import Span, find_words, split_words
 
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "

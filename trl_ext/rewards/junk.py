@@ -3,6 +3,7 @@
 A rule takes a text and its sources, and passes over whatever a source holds too.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -10,9 +11,8 @@ from itertools import accumulate, pairwise
 
 import regex
 
-from trl_ext.rewards.sentences import UNSPACED, find_words, split_sentences
+from trl_ext.rewards.sentences import UNSPACED, Span, find_words, split_sentences
 
-Span = tuple[int, int]
 Rule = Callable[[str, Sequence[str]], list[Span]]
 
 _WORD_SIZE = 3
@@ -100,14 +100,11 @@ def junk_spans(text: str, documents: Sequence[str] = (), references: Sequence[st
     return sorted(set(looping_words(text, documents, references)).union(*others))
 
 
-def by_piece(spans: Sequence[Span], pieces: Sequence[str]) -> Iterator[list[Span]]:
+def by_piece(spans: list[Span], pieces: Sequence[str]) -> list[list[Span]]:
     """For each of a text's pieces, those of the sorted `spans` that start in it."""
-    taken = 0
-    for end in accumulate(map(len, pieces)):
-        first = taken
-        while taken < len(spans) and spans[taken][0] < end:
-            taken += 1
-        yield list(spans[first:taken])
+    starts = [start for start, _ in spans]
+    cuts = [bisect_left(starts, end) for end in accumulate(map(len, pieces), initial=0)]
+    return [spans[first:last] for first, last in pairwise(cuts)]
 
 
 def kept_shares(pieces: Sequence[str], sources: Sequence[str] = ()) -> list[float]:

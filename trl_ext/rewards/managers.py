@@ -20,10 +20,8 @@ from trl_ext.generation.rollout import RewardInputs
 from trl_ext.models.memory import advising
 from trl_ext.rewards.instructor import Grade, Instructor, grade_texts
 from trl_ext.rewards.pool import WorkerPool
-from trl_ext.rewards.reference_free import ModelInstructor
 from trl_ext.rewards.remote_judge import RemoteJudgeInstructor
 from trl_ext.rewards.results import as_list, as_number
-from trl_ext.rewards.reward_model import RewardModel
 from trl_ext.rewards.steps import Steps
 from trl_ext.rewards.texts import RewardFunction, completion_text, select_rows
 
@@ -230,10 +228,8 @@ def _parameter_names(function: Callable[..., Any]) -> set[str]:
 
 
 def _can_fork(function: RewardFunction) -> bool:
-    """Instructors, but for those with a model on a device or an open connection, which a forked process cannot use."""
     inner = getattr(function, "reward_func", function)
-    is_bound = isinstance(inner, ModelInstructor | RewardModel | RemoteJudgeInstructor)
-    return isinstance(function, Instructor) and not is_bound
+    return isinstance(function, Instructor) and function.can_fork and getattr(inner, "can_fork", True)
 
 
 def _scorer_arguments(inputs: RewardInputs) -> list[dict[str, Any]]:
@@ -263,7 +259,7 @@ def _score_in_worker(function: RewardFunction, arguments: dict[str, Any]) -> Any
 
 def _grade_in_worker(
     steps: Steps, instructor: Any, prompt: Prompt, answer: str, columns: dict[str, Any]
-) -> tuple[Any, ...]:
+) -> tuple[Grade, list[tuple[str, float]], dict[str, list[Any]]]:
     metrics: list[tuple[str, float]] = []
     extras: dict[str, list[Any]] = {}
     loggers = {"log_metric": lambda name, value: metrics.append((name, value)), "log_extra": extras.__setitem__}

@@ -25,8 +25,9 @@ FORMS = (
 )
 _BUILT_IN = (
     *("rouge1", "rouge2", "rougeL", "rougeLsum", "coverage", "content", "support"),
-    *("entailment", "judge", "classifier", "remote", "final_answer"),
+    *("entailment", "judge", "classifier", "process", "prefix", "remote", "ranker", "final_answer"),
 )
+_IN_FILE = re.compile(r"(.+\.py)(?::(\w+))?")
 _DOTTED = re.compile(r"((?!\d)\w+(?:\.(?!\d)\w+)*)\.((?!\d)\w+)")
 
 
@@ -91,23 +92,31 @@ class RewardLoader:
                 f"{name} needs references, and the data has none. Name their column, or use the reward coverage.",
                 option="reward_funcs",
             )
-        rouge = RougeInstructor(self.reference_column, name if name[5:] and is_rouge(name) else "rouge1", **guards)
+        rouge = RougeInstructor(self.reference_column, "rouge1" if name in ("rouge", "content") else name, **guards)
         rouge.__name__ = rouge.variant
         return rouge
 
     def _reward_model(self, name: str) -> RewardModel:
         model, label = _model_and_label(name)
-        if "/" not in model and not Path(model).is_dir() and (hint := did_you_mean(model, _BUILT_IN)):
+        if hint := _hint_at_built_in(model):
             raise UsageError(f'"{name}" is not a reward.{hint} Choose from: {FORMS}.')
         return RewardModel(model, label, probability=label is not None, max_length=self.max_length, **self._loading)
 
 
 def load_code(name: str) -> RewardFunction | None:
     """What `file.py:name` or `package.module.name` names; None for a name of another form."""
-    if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", name):
+    if in_file := _IN_FILE.fullmatch(name):
         return from_file(Path(in_file[1]), in_file[2] or "compute_score")
     dotted = dotted_name(name)
     return from_module(*dotted) if dotted else None
+
+
+def is_reward_model(name: str) -> bool:
+    """Whether `RewardLoader.load` takes it for a reward model's Hub id or folder, with no label."""
+    is_code = _IN_FILE.fullmatch(name) or dotted_name(name)
+    is_built_in = name.partition(":")[0] in _BUILT_IN or is_rouge(name)
+    model, label = _model_and_label(name)
+    return label is None and not (is_code or is_built_in or _hint_at_built_in(model))
 
 
 def is_rouge(name: str) -> bool:
@@ -122,6 +131,11 @@ def dotted_name(name: str) -> tuple[str, str] | None:
     """The module and the member of `package.module.name`, unless a folder is called that."""
     found = _DOTTED.fullmatch(name)
     return (found[1], found[2]) if found and not Path(name).exists() else None
+
+
+def _hint_at_built_in(model: str) -> str:
+    """Empty, unless it is more likely a misspelt reward than a model."""
+    return "" if "/" in model or Path(model).is_dir() else did_you_mean(model, _BUILT_IN)
 
 
 def _model_and_label(name: str) -> tuple[str, str | None]:

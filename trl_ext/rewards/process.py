@@ -1,6 +1,5 @@
 """A process reward model as an instructor: one pass over prompt and completion scores every step."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel, PreTr
 
 from trl_ext.data.prompts import Prompt
 from trl_ext.errors import warn_once
-from trl_ext.rewards.reference_free import ModelInstructor, shares_of_mean
+from trl_ext.rewards.reference_free import ModelInstructor
 from trl_ext.rewards.scoring_models import Classifier
 from trl_ext.rewards.step_formats import StepEncoder, Window, pad_spans, span_logits
-from trl_ext.rewards.texts import get_sources
 
 
 class _StepClassifier(Classifier):
@@ -31,22 +29,17 @@ class _StepClassifier(Classifier):
 
 
 class ProcessRewardInstructor(ModelInstructor):
-    """Rewards each sentence with the probability that it is sound, by a model that reads prompt and completion once.
-
-    Each probability is divided by the number of sentences, so a completion earns their mean. A repeated sentence, or
-    one without a word, scores 0. Lightman et al. 2023, https://arxiv.org/abs/2305.20050.
+    """Rewards each sentence with the probability that it is sound (Lightman et al. 2023, arXiv:2305.20050).
 
     Args:
-        model: A model id, a folder, or a loaded token classifier: from `trl-ext reward`, or made elsewhere.
+        model: A model id, a folder, or a loaded token classifier; see docs/reward_models.md.
         label: The output that means sound, by name or index. By default "sound", "LABEL_1", or the only one.
-        step_end: For a model made elsewhere, the text that followed each step in its training. The step is read
-            on its last token. If None, TRL's default, a line break.
-        tokenizer: If None, it is loaded from the model's id or folder.
-        max_length: In the model's tokens; if None, its own limit. A longer text is read in several windows, each with
-            the start of the prompt, so every sentence is scored. A warning says so, and `rewards/<name>/too_long` logs
-            the share of such texts.
+        step_end: For a model made elsewhere, the text that followed each step in its training, on whose last token
+            the step is read. If None, a line break.
+        tokenizer: If None, the model's own.
+        max_length: The most tokens in a window. If None, the model's own limit.
         batch_size: Windows in one forward pass.
-        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
+        **init_kwargs: For `from_pretrained`, such as `dtype`.
     """
 
     def __init__(
@@ -61,29 +54,10 @@ class ProcessRewardInstructor(ModelInstructor):
         **init_kwargs: Any,
     ) -> None:
         self._classifier = _StepClassifier(model, label, tokenizer, max_length, batch_size, **init_kwargs)
-        self._step_end = step_end
         self._encoder = StepEncoder(self._classifier.tokenizer, self._classifier.max_length, step_end)
         self.__name__ = self._classifier.name
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
-        sources = get_sources(prompts, columns, None, None, self)
-        return list(map(shares_of_mean, sentences, self.score_steps(prompts, sentences, columns), sources))
-
-    def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
-        """Score sentences that each stand alone.
-
-        Args:
-            documents: The prompt of each.
-            sentences: Each is read as a whole completion.
-
-        Returns:
-            The probability that each is sound.
-        """
-        return [only for (only,) in self.score_steps(documents, [[sentence] for sentence in sentences], {})]
-
-    def score_steps(
-        self, prompts: Sequence[Prompt], steps: list[list[str]], columns: dict[str, Any]
-    ) -> list[list[float]]:
+    def score_steps(self, prompts: list[Prompt], steps: list[list[str]], columns: dict[str, Any]) -> list[list[float]]:
         """A step that spans windows is as sound as its worst part."""
         rows = [self._encoder.encode(prompt, pieces) for prompt, pieces in zip(prompts, steps, strict=True)]
         self._report_length(rows, columns)

@@ -1,9 +1,9 @@
 """Instructors that need no reference summary: a model gives each sentence a probability."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -22,7 +22,7 @@ from trl_ext.rewards.instructor import Instructor
 from trl_ext.rewards.junk import kept_shares
 from trl_ext.rewards.passages import Passages, document_text, passage_picker, short_pieces
 from trl_ext.rewards.scoring_models import Classifier, ScoringModel
-from trl_ext.rewards.sentences import find_payable, split_sentences, split_words
+from trl_ext.rewards.sentences import find_payable, split_sentences, split_words, visible_spans
 from trl_ext.rewards.text_formats import as_literal, read_mark
 from trl_ext.rewards.texts import get_documents, get_sources
 
@@ -39,49 +39,51 @@ class ModelInstructor(Instructor):
     """
 
     averages = True
+    can_fork = False
     document_column: str | None = None
     _latest: Mapping[tuple[str, str], float] = {}
     """By document and sentence, the probabilities of the last batch."""
 
-    @abstractmethod
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
+        sources = get_sources(prompts, columns, None, None, self)
+        return list(map(_shares_of_mean, sentences, self.score_steps(prompts, sentences, columns), sources))
+
     def probabilities(self, documents: list[str], sentences: list[str]) -> list[float]:
         """How good each sentence is, from 0 to 1, for the document beside it."""
+        raise NotImplementedError
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
+    def score_steps(self, prompts: list[Prompt], steps: list[list[str]], columns: dict[str, Any]) -> list[list[float]]:
+        """Each sentence's probability. A model that reads a completion whole overrides this, not `probabilities`."""
         documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         questions = [
             [
                 (document, sentence.strip()) if is_payable else None
                 for sentence, is_payable in zip(pieces, find_payable(pieces), strict=True)
             ]
-            for document, pieces in zip(documents, sentences, strict=True)
+            for document, pieces in zip(documents, steps, strict=True)
         ]
         distinct = list(dict.fromkeys(question for row in questions for question in row if question))
         found = self.probabilities([each[0] for each in distinct], [each[1] for each in distinct]) if distinct else []
         self._latest = answers = dict(zip(distinct, found, strict=True))
-        rows = ([answers[question] if question else 0.0 for question in row] for row in questions)
-        return list(map(shares_of_mean, sentences, rows, get_sources(prompts, columns, None, None, self)))
+        return [[answers[question] if question else 0.0 for question in row] for row in questions]
 
 
-def shares_of_mean(pieces: list[str], probabilities: list[float], sources: list[str]) -> list[float]:
+def _shares_of_mean(pieces: list[str], probabilities: list[float], sources: list[str]) -> list[float]:
     """What each of a completion's sentences earns, after what it loses for junk."""
     rows = zip(probabilities, kept_shares(pieces, sources), find_payable(pieces), strict=True)
     return [probability * kept / len(pieces) if is_payable else 0.0 for probability, kept, is_payable in rows]
 
 
 class ClassifierInstructor(ModelInstructor):
-    """Rewards each sentence with the probability that a sequence classifier gives to `label`.
-
-    The classifier reads the sentence alone. Each probability is divided by the number of sentences, so a completion
-    earns their mean. A repeated sentence, or one without a word, scores 0.
+    """Rewards each sentence, read alone, with the probability that a sequence classifier gives to `label`.
 
     Args:
         model: A model id, a folder, or a loaded sequence classifier.
         label: The output to read, by name or index. A model with one output needs none.
-        tokenizer: If None, it is loaded from the model's id or folder.
+        tokenizer: If None, the model's own.
         max_length: Longer sentences are truncated to this many tokens. If None, the model's own limit.
         batch_size: Sentences in one forward pass.
-        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
+        **init_kwargs: For `from_pretrained`, such as `dtype`.
     """
 
     def __init__(
@@ -103,25 +105,20 @@ class ClassifierInstructor(ModelInstructor):
 class EntailmentInstructor(ModelInstructor):
     """Rewards each sentence with how well the document supports it, from 0 to 1.
 
-    Natural language inference (NLI) models are trained on short premises, so one reads windows of neighbouring
-    sentences, as in Laban et al. (2022), "SummaC: Re-Visiting NLI-based Models for Inconsistency Detection in
-    Summarization", and a passage of the sentences that share the rarest words with the one in question. The score is
-    the square root of its best probability, less 22% for each word that the document lacks, and more for a name or a
-    number. A checker from `trl-ext reward` reads the passage alone, and gives a calibrated probability.
-
-    Each score is divided by the number of sentences, so a completion earns their mean. A repeated sentence, or one
-    without a word, scores 0.
+    A natural language inference (NLI) model reads windows of neighbouring sentences, as in SummaC (Laban et al. 2022),
+    and a passage of about 130 tokens gathered from the whole document. The score is the square root of its best
+    probability, less 22% for each word that the document lacks, and more for a name or a number.
 
     Args:
-        model: A model id, a folder, or a loaded classifier: an NLI model, or a checker.
-        document_column: The column that holds the document: a text, a list of texts, or a record. If None, the prompt.
+        model: A model id, a folder, or a loaded classifier: an NLI model, or a checker (docs/reward_models.md).
+        document_column: The column of the document: a text, a list of texts, or a record. If None, the prompt.
         label: The output that means entailment, by name or index.
         window_sentences: Windows have from 1 to this many sentences. At 0 it reads the passage alone, in half the time.
-        max_windows: Of each size, read only this many windows: those that share the most words with the sentence. None
+        max_windows: Of each size, it reads this many windows: those that share the most words with the sentence. None
             reads all.
-        tokenizer: If None, it is loaded from the model's id or folder.
-        batch_size: Pairs of window and sentence in one forward pass.
-        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
+        tokenizer: If None, the model's own.
+        batch_size: Windows in one forward pass.
+        **init_kwargs: For `from_pretrained`, such as `dtype`.
     """
 
     def __init__(
@@ -167,14 +164,9 @@ class EntailmentInstructor(ModelInstructor):
         if self._checker:
             logits = self._classifier.run([self._classifier.encode(self._passage(*pair), pair[1]) for pair in pairs])
             return self._checker.calibrated(self._checker.log_odds(logits), torch.tensor(novelties)).tolist()
-        owners, encodings = [], []
-        for index, (document, sentence) in enumerate(pairs):
-            for premise in self._premises(document, sentence):
-                owners.append(index)
-                encodings.append(self._classifier.encode(premise, sentence))
-        best = [0.0] * len(sentences)
-        for index, probability in zip(owners, self._classifier.probabilities(encodings), strict=True):
-            best[index] = max(best[index], probability)
+        premises = [[self._classifier.encode(each, pair[1]) for each in self._premises(*pair)] for pair in pairs]
+        found = iter(self._classifier.probabilities([each for own in premises for each in own]))
+        best = [max(0.0, *islice(found, len(own))) for own in premises]
         # NLI models call many true paraphrases neutral, with more certainty than they have a right to.
         return [math.sqrt(each) * math.exp(-_NOVELTY_COST * new) for each, new in zip(best, novelties, strict=True)]
 
@@ -192,15 +184,13 @@ class EntailmentInstructor(ModelInstructor):
             min_support: A sentence that scores less is returned.
 
         Returns:
-            For each such sentence, its "start" and "end" in `text`, as `trl-ext reward` reads spans; its "text"; its
-            "support"; and the "passage" of the document that was read beside it.
+            For each, its "start", "end", "text" and "support", and the "passage" that was read beside it.
         """
-        spans, start = list[dict[str, Any]](), 0
-        for piece in split_sentences(text):
-            if split_words(sentence := piece.strip()):
-                at = text.index(sentence, start)
-                spans.append({"start": at, "end": at + len(sentence), "text": sentence})
-            start += len(piece)
+        spans: list[dict[str, Any]] = [
+            {"start": start, "end": end, "text": text[start:end]}
+            for start, end in visible_spans(split_sentences(text))
+            if split_words(text[start:end])
+        ]
         support = {span["text"]: self._latest.get((document, span["text"])) for span in spans}
         if unread := [sentence for sentence, known in support.items() if known is None]:
             support.update(zip(unread, self.probabilities([document] * len(unread), unread), strict=True))
@@ -232,6 +222,12 @@ class _NextTokenModel(ScoringModel):
 
     token_ids: list[int]
 
+    def _load(self, name: str, **init_kwargs: Any) -> tuple[PreTrainedModel, set[str]]:
+        is_encoder_decoder = load_config(name, **hub_options(init_kwargs)).is_encoder_decoder
+        auto_class = AutoModelForSeq2SeqLM if is_encoder_decoder else AutoModelForCausalLM
+        model, report = auto_class.from_pretrained(name, output_loading_info=True, **init_kwargs)
+        return model, set(report["missing_keys"])
+
     def _forward(self, batch: list[dict[str, list[int]]]) -> Tensor:
         ids, mask = left_pad([row["input_ids"] for row in batch], self.tokenizer.pad_token_id, self.model.device)
         return open_reader(self.model, ids, mask).step(None)[:, self.token_ids]
@@ -240,20 +236,16 @@ class _NextTokenModel(ScoringModel):
 class JudgeInstructor(ModelInstructor):
     """Asks a local instruction model a yes/no question about each sentence, and rewards P(yes) / (P(yes) + P(no)).
 
-    Each probability is divided by the number of sentences, so a completion earns their mean. A repeated sentence, or
-    one without a word, scores 0.
-
     Args:
         model: A model id, a folder, or a loaded causal or encoder-decoder language model.
         rubric: The question, worded so that "yes" is good.
-        document_column: The column that holds the document. If None, the prompt is the document.
-        with_document: Whether the judge reads the document as well as the sentence.
-        tokenizer: If None, it is loaded from the model's id or folder.
-        max_length: The most tokens that the judge reads. Of a document that does not fit, it reads the sentences that
-            share the rarest words with the one in question, which itself gets at most a quarter. If None, the model's
-            own limit.
+        document_column: The document's column. If None, the prompt.
+        with_document: Whether the judge reads the document too.
+        tokenizer: If None, the model's own.
+        max_length: The most tokens that it reads, by default its own limit. The sentence gets up to a quarter, and a
+            long document is cut to the sentences that share the rarest words with it.
         batch_size: Questions in one forward pass.
-        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
+        **init_kwargs: For `from_pretrained`, such as `dtype`.
     """
 
     def __init__(
@@ -268,16 +260,15 @@ class JudgeInstructor(ModelInstructor):
         batch_size: int = 4,
         **init_kwargs: Any,
     ) -> None:
-        config = load_config(model) if isinstance(model, str) else model.config
-        loader = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_pretrained
-        self._judge = _NextTokenModel(model, loader, tokenizer, max_length, batch_size, **init_kwargs)
+        self._judge = _NextTokenModel(model, tokenizer, max_length, batch_size, **init_kwargs)
         yes, no = self._first_tokens("yes"), self._first_tokens("no")
         yes, no = yes - no, no - yes
         if not yes or not no:
             raise UsageError(f'The tokenizer of {self._judge.name} cannot tell "yes" from "no". Pass another judge.')
         self._judge.token_ids, self._num_yes = sorted(yes) + sorted(no), len(yes)
         self.document_column, self._rubric, self._with_document = document_column, rubric, with_document
-        self._passages = lru_cache(maxsize=64)(self._index)
+        index = partial(Passages, tokenizer=self._judge.tokenizer, longest_piece=max(self._judge.max_length // 4, 1))
+        self._passages = lru_cache(maxsize=64)(index)
 
     def _first_tokens(self, word: str) -> set[int]:
         spellings = [space + form for form in (word, word.title()) for space in ("", " ")]
@@ -288,9 +279,6 @@ class JudgeInstructor(ModelInstructor):
         logits = self._judge.run([{"input_ids": self._ask(*pair)} for pair in zip(documents, sentences, strict=True)])
         yes, no = logits[:, : self._num_yes], logits[:, self._num_yes :]
         return torch.sigmoid(yes.logsumexp(1) - no.logsumexp(1)).tolist()
-
-    def _index(self, document: str) -> Passages:
-        return Passages(document, self._judge.tokenizer, max(self._judge.max_length // 4, 1))
 
     def _ask(self, document: str, sentence: str) -> list[int]:
         tokenizer, limit = self._judge.tokenizer, self._judge.max_length

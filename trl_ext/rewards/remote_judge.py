@@ -35,34 +35,26 @@ Place = tuple[int, int, int]
 class RemoteJudgeInstructor(Instructor):
     """Asks a model on any OpenAI-compatible server to grade each sentence, or the whole text, by a rubric.
 
-    A completion earns the mean of its grades, from 0 to 1. A repeated sentence, or one without a word, scores 0. A
-    completion with a reply that cannot be read gets None, and `PPOTrainer` does not train on it. One trial request is
-    sent at once, so that a wrong address, key or model is found before training. If the server refuses the
-    default temperature, the reply's JSON schema or a system message, the judge goes on without that.
-
     Args:
         model: The model's name on the server.
-        rubric: What makes a high score, for rows that bring no rubric of their own.
-        rubric_column: The column of each row's own rubric: a text, or a list such as
-            `[{"criterion": "It names the cause.", "weight": 2}]`. Each criterion takes a request, and a weight below 0
-            charges for a fault. Without `rubric`, the default is "rubric".
-        base_url: The server's address, such as "http://localhost:8000/v1". If None, `OPENAI_BASE_URL` gives it.
-        scope: "sentence" sends a request for each sentence, with the text before it. "text" sends one a completion.
+        rubric: What makes a high score, for rows without a rubric of their own.
+        rubric_column: The column of each row's own rubric (docs/instructors.md). Without `rubric`, it is "rubric".
+        base_url: The server's address, such as "http://localhost:8000/v1". If None, `OPENAI_BASE_URL`.
+        scope: "sentence" sends a request for each sentence, and "text" one for each completion.
         max_score: The judge scores from 0 to this.
-        columns: Columns of the data that the judge reads beside the prompt, such as a reference answer.
-        request_kwargs: Further fields of each request. Unless given, `temperature` is 0 and `response_format` is the
-            reply's schema. None leaves a field out.
-        key_variable: The environment variable that holds the key. `OPENAI_API_KEY` goes only to the host of
-            `OPENAI_BASE_URL`, or without that to OpenAI, and only over HTTPS or loopback.
-        concurrency: The most requests under way at once, on each rank.
-        timeout: Seconds for each try, up to its reply's last byte. They start anew whenever the server answers another
-            request, so a wait in its queue does not count.
+        columns: Columns that the judge reads beside the prompt, such as a reference answer.
+        request_kwargs: Fields to add to each request, or to replace. None leaves a field out.
+        key_variable: The environment variable that holds the key.
+        concurrency: The most requests at once, on each rank.
+        timeout: Seconds for each try, up to its reply's last byte. They start anew whenever the server answers this
+            rank, so a wait in its queue does not count.
         retries: Further tries after a timeout, a lost connection, or a status of 429 or 5xx.
-        max_unreadable: The share of requests that may fail or be unreadable. Past it, `PPOTrainer` saves and stops, and
-            a direct call raises. It is taken over 50 requests or more.
+        max_unreadable: The share of requests, over at least 50, that may give no score. Past it, `PPOTrainer` saves and
+            stops, and a direct call raises.
     """
 
     averages = True
+    can_fork = False
 
     def __init__(
         self,
@@ -98,7 +90,6 @@ class RemoteJudgeInstructor(Instructor):
         for need, is_met in needs.items():
             if not is_met:
                 raise UsageError(f"A remote judge needs {need}. Change that argument.")
-        # Under other names than the arguments: a resumed run may change these, and its reward stays the same one.
         self._server = ChatServer(base_url, key_variable, timeout, retries, concurrency)
         self._allowed_share = max_unreadable
         self._default_fields = {"temperature": 0, "response_format": reply_format(self.max_score)}
@@ -110,17 +101,11 @@ class RemoteJudgeInstructor(Instructor):
         self._try_once()
 
     def split(self, text: str) -> list[str]:
-        """Split a completion into what the judge grades.
-
-        Args:
-            text: The completion, after any reasoning block.
-
-        Returns:
-            Its steps; or, with `scope="text"`, the whole of it.
-        """
         return [text] if self.scope == "text" else super().split(text)
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+    def score_sentences(
+        self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any
+    ) -> list[list[float] | None]:
         cells = {name: get_column(columns, name, self, "other columns (--judge_columns)") for name in self.columns}
         rubrics = self._rubrics(columns, len(prompts))
         questions: dict[Place, Question] = {}

@@ -44,17 +44,16 @@ class RewardModel:
         model: A model id, a folder with a model or a LoRA adapter, or a loaded sequence classifier.
         label: The output to read, by name or index. A model with one output needs none.
         probability: Give the label's probability instead of its logit.
-        with_prompt: Whether the model reads the prompt too. A chat goes through the model's chat template, if it has
-            one.
-        made_by: The trainer whose way of writing texts is followed: "trl_ext", "trl" (0.24 and later, which appends the
-            end token), "openrlhf", "pair" (prompt and completion as an encoder's two segments) or "other". If None,
-            it is told from the model's files.
-        tokenizer: If None, it is loaded from the model's id or folder.
-        max_length: In the model's tokens; if None, its own limit. A chat loses its oldest exchanges first, then the
-            prompt its end. The completion is cut only if it is too long alone.
+        with_prompt: Whether the model reads the prompt too.
+        made_by: Whose format of texts is followed (docs/reward_models.md): "trl_ext", "trl", "openrlhf", "pair" or
+            "other". If None, it is told from the model's files.
+        tokenizer: If None, the model's own.
+        max_length: The most tokens that it reads. If None, the model's own limit.
         batch_size: Completions in one forward pass.
-        **init_kwargs: For `from_pretrained`, such as `dtype`, when `model` is an id or a folder.
+        **init_kwargs: For `from_pretrained`, such as `dtype`.
     """
+
+    can_fork = False
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import accumulate, chain
 from typing import Any
@@ -13,9 +13,12 @@ from trl_ext.errors import UsageError
 from trl_ext.rewards.growing_rouge import Words, rouge_l, rouge_lsum, rouge_n
 from trl_ext.rewards.instructor import PrefixInstructor, gains_of, prefixes_of
 from trl_ext.rewards.inventions import invented_terms
-from trl_ext.rewards.junk import Span, beyond_references, by_piece, junk_spans
-from trl_ext.rewards.sentences import find_words, split_sentences, split_words
+from trl_ext.rewards.junk import beyond_references, by_piece, junk_spans
+from trl_ext.rewards.sentences import Span, find_words, split_sentences, split_words
 from trl_ext.rewards.texts import get_column, get_sources
+
+WordScores = list[float | None]
+"""For each word of a text; None where it counts neither way."""
 
 JUNK_PENALTY = 0.03
 _MOST_CHARGED = 10
@@ -77,10 +80,11 @@ def _stems_by_line(text: str) -> list[Words]:
 class ContentInstructor(PrefixInstructor):
     """A score by words sees no punctuation, and hardly minds a loop or an invented name. So it charges for them."""
 
-    def __init__(self, junk_penalty: float, allow_new_names: bool, document_column: str | None) -> None:
+    def __init__(
+        self, *, junk_penalty: float = JUNK_PENALTY, allow_new_names: bool = False, document_column: str | None = None
+    ) -> None:
         if not junk_penalty >= 0:
             raise UsageError(f"junk_penalty={junk_penalty} would pay for junk. Set it to 0 or more.")
-        self.__name__ = type(self).__name__
         self.junk_penalty, self.allow_new_names, self.document_column = junk_penalty, allow_new_names, document_column
 
     def _junk(self, text: str, documents: list[str], references: list[str]) -> list[Span]:
@@ -93,7 +97,7 @@ class ContentInstructor(PrefixInstructor):
         charges = (self.junk_penalty * min(len(spans), _MOST_CHARGED) for spans in by_piece(junk, pieces))
         return [gain - charge for gain, charge in zip(gains, charges, strict=True)]
 
-    def _by_word(self, text: str, chance: Callable[[str, int], float], wanted: float, junk: list[Span]) -> Any:
+    def _by_word(self, text: str, chance: Callable[[str, int], float], wanted: float, junk: list[Span]) -> WordScores:
         """`chance` is that of a match for a stem that was said so often before, among `wanted` words to match."""
         words, said, scores = find_words(text), Counter[str](), list[float | None]()
         is_junk = {place for span in junk for place in range(*span)}
@@ -107,20 +111,14 @@ class ContentInstructor(PrefixInstructor):
 
 
 class RougeInstructor(ContentInstructor):
-    """Rewards each sentence with the change that it makes to the stemmed ROUGE F1 of the text so far, less its junk.
-
-    ROUGE is from Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries". It sees no punctuation, and
-    hardly minds a loop or an invented name. On a text without those, this reward is plain ROUGE. What the reference or
-    the document holds is never junk, so a reference earns 1.
+    """Rewards each sentence with the change that it makes to the text's stemmed ROUGE F1 (Lin 2004), less its junk.
 
     Args:
-        reference_column: The column of reference texts. A cell may hold a list, of which the best match counts. A row
-            with no reference is not scored.
+        reference_column: The references' column. Of a list, the best match counts. A row with none is not scored.
         variant: "rouge1" to "rouge9", "rougeL" or "rougeLsum".
-        junk_penalty: What a sentence pays for each word of a loop, each mark of filler, each word after its fiftieth,
-            and each invented name or number, up to ten of them.
-        allow_new_names: If false, a name or number that neither the document nor the reference has is invented.
-        document_column: The column that holds the document. If None, the prompt and all texts but the reference.
+        junk_penalty: The charge for each word or mark of junk (docs/instructors.md), up to ten a sentence.
+        allow_new_names: Do not charge for invented names and numbers.
+        document_column: The document's column. If None, the prompt and all texts but the reference.
     """
 
     def __init__(
@@ -134,27 +132,30 @@ class RougeInstructor(ContentInstructor):
     ) -> None:
         if not re.fullmatch(r"rouge([1-9]|L|Lsum)", variant):
             raise UsageError(f'"{variant}" is not a ROUGE variant. Choose rouge1 to rouge9, rougeL or rougeLsum.')
-        super().__init__(junk_penalty, allow_new_names, document_column)
+        super().__init__(junk_penalty=junk_penalty, allow_new_names=allow_new_names, document_column=document_column)
         self.reference_column, self.variant = reference_column, variant
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
-        cells = get_column(columns, self.reference_column, self, "reference_column")
-        documents = get_sources(prompts, columns, self.document_column, self.reference_column, self)
-        return [self._score(*row) for row in zip(sentences, map(as_references, cells), documents, strict=True)]
+    def _read(self, prompts: list[Prompt], columns: dict[str, Any]) -> tuple[Iterator[list[str]], list[list[str]]]:
+        """Each row's references, and its documents."""
+        references = map(as_references, get_column(columns, self.reference_column, self, "reference_column"))
+        return references, get_sources(prompts, columns, self.document_column, self.reference_column, self)
+
+    def score_sentences(
+        self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any
+    ) -> list[list[float] | None]:
+        return [self._score(*row) for row in zip(sentences, *self._read(prompts, columns), strict=True)]
 
     def _score(self, pieces: list[str], references: list[str], documents: list[str]) -> list[float] | None:
         if not references:
             return None
         totals = _prefix_f1s(pieces, references, self.variant)
-        gains = gains_of(pieces, totals, list(map(self.split, references))) or []
+        gains = gains_of(pieces, totals, list(map(self.split, references)))
         return self._less_junk(gains, pieces, self._junk("".join(pieces), documents, references))
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[Any]:
-        cells = get_column(columns, self.reference_column, self, "reference_column")
-        documents = get_sources(prompts, columns, self.document_column, self.reference_column, self)
-        return list(map(self._score_words, texts, map(as_references, cells), documents))
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[WordScores]:
+        return list(map(self._score_words, texts, *self._read(prompts, columns)))
 
-    def _score_words(self, text: str, references: list[str], documents: list[str]) -> Any:
+    def _score_words(self, text: str, references: list[str], documents: list[str]) -> WordScores:
         if not references:
             return []
         held = Counter(stems(max(references, key=lambda each: rouge_f1(text, [each], "rouge1"))))

@@ -49,7 +49,6 @@ class ScoringModel:
     def __init__(
         self,
         model: str | PreTrainedModel,
-        loader: Any,
         tokenizer: PreTrainedTokenizerBase | None,
         max_length: int | None,
         batch_size: int,
@@ -58,11 +57,11 @@ class ScoringModel:
         with unpartitioned_loading():
             if isinstance(model, str):
                 with naming_failure("reward model", model):
-                    loaded, report = loader(model, output_loading_info=True, **{"dtype": "float32"} | init_kwargs)
-                if report["missing_keys"]:
+                    loaded, missing = self._load(model, **{"dtype": "float32"} | init_kwargs)
+                if missing:
                     raise UsageError(
-                        f'"{model}" has no weights for {sorted(report["missing_keys"])[0]}, so its scores would be '
-                        "random. Pass a model that was trained for this task."
+                        f'"{model}" has no weights for {min(missing)}, so its scores would be random. Pass a model '
+                        "that was trained for this task."
                     )
             else:
                 loaded = copy_model(model) if is_partitioned(model) else model
@@ -74,6 +73,10 @@ class ScoringModel:
         self.model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         self.max_length = length_limit(self.model, self.tokenizer, max_length, self.name)
         self.batch_size = batch_size
+
+    def _load(self, name: str, **init_kwargs: Any) -> tuple[PreTrainedModel, set[str]]:
+        """The model, and the names of the weights that were not saved."""
+        raise NotImplementedError
 
     @property
     def name(self) -> str:
@@ -121,7 +124,7 @@ class Classifier(ScoringModel):
         if not isinstance(model, str):
             inner = model.get_base_model() if isinstance(model, PeftModel) else model
             self._check_head(type(inner).__name__, head_of(type(inner).__name__))
-        super().__init__(model, self._load, tokenizer, max_length, batch_size, **init_kwargs)
+        super().__init__(model, tokenizer, max_length, batch_size, **init_kwargs)
         self._check_use()
         labels = [str(name) for _, name in sorted(self.model.config.id2label.items())]
         indices = {str(index): index for index in range(len(labels))}
@@ -136,7 +139,7 @@ class Classifier(ScoringModel):
             )
         self.label_index = indices[wanted]
 
-    def _load(self, name: str, output_loading_info: bool, **init_kwargs: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    def _load(self, name: str, **init_kwargs: Any) -> tuple[PreTrainedModel, set[str]]:
         config_file = find_file(name, "config.json", init_kwargs.get("revision"))  # an adapter has none
         saved = json.loads(config_file.read_bytes()) if config_file else {}
         own_class = next((each for each in saved.get("architectures") or () if not hasattr(transformers, each)), None)
@@ -153,7 +156,7 @@ class Classifier(ScoringModel):
         if isinstance(model, PeftModel):
             model = merge_adapter(model)
             model.name_or_path = name
-        return model, {"missing_keys": missing}
+        return model, missing
 
     def _check_own_code(self, name: str, own_class: str, auto_map: dict[str, Any], is_trusted: bool) -> None:
         """Without its code, transformers would load the model's family with another head, and say nothing."""
@@ -176,9 +179,9 @@ class Classifier(ScoringModel):
         if head not in (None, self.head):
             raise UsageError(f"{name} {_HOW_TO_USE[str(head)]} on the command line.")
 
-    def encode(self, text: str, pair: str | None = None, **options: Any) -> dict[str, list[int]]:
+    def encode(self, text: str, pair: str | None = None) -> dict[str, list[int]]:
         text, pair = as_literal(self.tokenizer, text), pair and as_literal(self.tokenizer, pair)
-        encoding = dict(self.tokenizer(text, pair, truncation=True, max_length=self.max_length, **options))
+        encoding = dict(self.tokenizer(text, pair, truncation=True, max_length=self.max_length))
         return encoding if encoding["input_ids"] else {"input_ids": [self.tokenizer.pad_token_id]}
 
     def logits(self, encodings: Sequence[dict[str, list[int]]]) -> list[float]:

@@ -2,10 +2,12 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 import sentencex
+
+Span = tuple[int, int]
 
 # These scripts put no spaces between words, so each character counts as one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -41,6 +43,14 @@ def split_at(text: str, ends: set[int]) -> list[str]:
     return pieces
 
 
+def visible_spans(pieces: Sequence[str]) -> Iterator[Span]:
+    """Where each piece lies in their text, without the space around it."""
+    start = 0
+    for piece in pieces:
+        yield start + len(piece) - len(piece.lstrip()), start + len(piece.rstrip())
+        start += len(piece)
+
+
 def split_words(text: str) -> list[str]:
     """Lower-case words and numbers, without punctuation."""
     return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
@@ -49,6 +59,10 @@ def split_words(text: str) -> list[str]:
 def find_words(text: str) -> list[regex.Match[str]]:
     """The words of `split_words` as they are written, with their places."""
     return list(_WORD.finditer(text))
+
+
+def ngrams(words: Sequence[str], n: int) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[start:] for start in range(n)), strict=False)
 
 
 def find_repeats(sentences: list[str], references: Iterable[list[str]] = ()) -> list[bool]:

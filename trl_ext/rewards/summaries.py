@@ -13,7 +13,7 @@ from trl_ext.errors import UsageError
 from trl_ext.rewards.copying import copied_share
 from trl_ext.rewards.instructor import Instructor, gains_of, prefixes_of
 from trl_ext.rewards.reference_free import EntailmentInstructor, ModelInstructor
-from trl_ext.rewards.rouge import JUNK_PENALTY, ContentInstructor, as_references, is_function_word, stems
+from trl_ext.rewards.rouge import ContentInstructor, WordScores, as_references, is_function_word, stems
 from trl_ext.rewards.sentences import find_words, split_words
 from trl_ext.rewards.texts import get_documents
 
@@ -34,18 +34,16 @@ def usual_length(document: str) -> float:
 class SupportInstructor(Instructor):
     """Rewards each sentence for being supported by the document, unless it is copied from there.
 
-    A text earns `weight` times the mean support of its words, and each sentence gets the change that it makes to that.
-    Three easy ways to be supported do not pay. A text that is shorter than the reference is scored as if the words it
-    lacks were unsupported. One that copies more than the reference keeps a part of its score, down to 30% for a plain
-    copy. One that repeats more of its words keeps a part too.
+    docs/invent_less.md says what is paid.
 
     Args:
-        checker: What judges a sentence against its document. By default an `EntailmentInstructor` that reads one
-            passage. The folder of a checker from `trl-ext reward`, an NLI model's id, or an instructor of that kind.
-        reference_column: The references, which show how long a summary is and how much it copies. Without them, a fifth
-            of the document (10 to 60 words) and 40%.
+        checker: A checker's folder, an NLI model's id, or an instructor of that kind. By default an
+            `EntailmentInstructor` that reads one passage.
+        reference_column: The references' column. They show how long a summary is, and how much it copies.
         weight: The most that a text can earn. The default suits ROUGE or coverage as the other reward.
     """
+
+    can_fork = False
 
     def __init__(
         self,
@@ -57,14 +55,13 @@ class SupportInstructor(Instructor):
         if not weight > 0:
             raise UsageError(f"weight={weight} would not pay for support. Set it above 0.")
         self.checker = checker if isinstance(checker, ModelInstructor) else EntailmentInstructor.quick(checker)
-        self.__name__ = type(self).__name__
         self.reference_column, self.weight = reference_column, weight
 
     def _read(self, prompts: list[Prompt], columns: dict[str, Any]) -> tuple[Iterator[str], Iterator[list[str]]]:
         documents = map(prompt_text, get_documents(prompts, columns, self.checker.document_column, self))
         return documents, map(as_references, columns.get(self.reference_column or "", [None] * len(prompts)))
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[Any]:
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[WordScores]:
         """A word is in its place if the document or a reference has it after the same word; but only once."""
         scores = []
         for text, document, references in zip(texts, *self._read(prompts, columns), strict=True):
@@ -72,7 +69,7 @@ class SupportInstructor(Instructor):
             known = {pair for source in (document, *references) for pair in pairwise(stems(source))}
             words = ["", *("".join(stems(word[0])) for word in find_words(text))]
             said: set[tuple[str, str]] = set()
-            own: list[float | None] = []
+            own: WordScores = []
             for pair in pairwise(words):
                 place = -1 if pair in said else has_room and pair in known
                 is_neutral = place >= 0 and all(map(is_function_word, pair))
@@ -81,13 +78,13 @@ class SupportInstructor(Instructor):
             scores.append(own)
         return scores
 
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[list[float]]:
         documents, references = self._read(prompts, columns)
         others = {name: cells for name, cells in columns.items() if name != self.reference_column}
         shares = self.checker.score_sentences(prompts, sentences, **others)
         return [self._gains(*row) for row in zip(sentences, shares, documents, references, strict=True)]
 
-    def _gains(self, pieces: list[str], shares: list[float], document: str, references: list[str]) -> Any:
+    def _gains(self, pieces: list[str], shares: list[float], document: str, references: list[str]) -> list[float]:
         length = min((len(split_words(each)) for each in references), default=usual_length(document))
         copying = _allowed_copying(document, references)
         words = [len(split_words(piece)) for piece in pieces]
@@ -118,30 +115,26 @@ def _originality(copied: float, allowed: float) -> float:
 class CoverageInstructor(ContentInstructor):
     """Rewards each sentence with how much more of the document the text covers. It needs no reference, and no model.
 
-    The score is the ROUGE-1 F1 to be expected against words drawn from the document at random, as many as a summary
-    usually has: a fifth of the document, from 10 to 60. So the words that the document keeps coming back to count most.
-    Each word is weighed by its length, since short words say little in any language.
+    The score is the ROUGE-1 F1 to be expected against a random fifth of the document's words (10 to 60). Each word is
+    weighed by its length, since short words say little in any language.
 
     Args:
         junk_penalty: As for `RougeInstructor`.
-        allow_new_names: If false, a name or number that the document lacks is invented.
-        document_column: The column that holds the document. If None, the prompt.
+        allow_new_names: Do not charge for invented names and numbers.
+        document_column: The document's column. If None, the prompt.
     """
 
-    def __init__(
-        self, *, junk_penalty: float = JUNK_PENALTY, allow_new_names: bool = False, document_column: str | None = None
-    ) -> None:
-        super().__init__(junk_penalty, allow_new_names, document_column)
-
-    def score_sentences(self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any) -> list[Any]:
+    def score_sentences(
+        self, prompts: list[Prompt], sentences: list[list[str]], **columns: Any
+    ) -> list[list[float] | None]:
         documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         return list(map(self._score, sentences, documents))
 
-    def _score(self, pieces: list[str], document: str) -> Any:
-        gains = gains_of(pieces, [_coverage(prefix, document) for prefix in prefixes_of(pieces)]) or []
+    def _score(self, pieces: list[str], document: str) -> list[float]:
+        gains = gains_of(pieces, [_coverage(prefix, document) for prefix in prefixes_of(pieces)])
         return self._less_junk(gains, pieces, self._junk("".join(pieces), [document], []))
 
-    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[Any]:
+    def score_words(self, prompts: list[Prompt], texts: list[str], **columns: Any) -> list[WordScores]:
         documents = map(prompt_text, get_documents(prompts, columns, self.document_column, self))
         return [
             self._by_word(text, partial(_chance, document), usual_length(document), self._junk(text, [document], []))

@@ -12,7 +12,7 @@ from trl import ModelConfig
 from trl_ext.errors import UsageError
 from trl_ext.functional.estimators import get_estimator
 from trl_ext.ppo import PPOConfig
-from trl_ext.rewards.named import dotted_name
+from trl_ext.rewards.named import is_reward_model
 from trl_ext.verl import names
 from trl_ext.verl.names import ACTOR, CORRECTION, FILTER, MANAGER, MODEL, OVERLONG, REWARD_MODEL, ROLLOUT, SCORER
 from trl_ext.verl.values import write_value
@@ -21,7 +21,6 @@ _DEFAULTS = {
     spec.name: spec.default for each in (ModelConfig, PPOConfig) for spec in fields(each) if spec.default is not MISSING
 }
 _DEFAULT_GROUP_SIZE = 8
-_BUILT_IN_REWARD = re.compile(r"rouge\w*|content|coverage|support|entailment|final_answer|[a-z]{2,}:.*|.+:[^/\\]+")
 _SHARDS = "verl shards with FSDP, and has no DDP or DeepSpeed."
 _REASONS = {
     "sft_steps": "verl's PPO has no supervised stage. Train one first.",
@@ -265,7 +264,7 @@ def _sampling(source: _Source) -> dict[str, Any]:
 def _rewards(source: _Source) -> dict[str, Any]:
     rewards = source["reward_funcs"] or []
     scorers = [found for name in rewards if (found := re.fullmatch(r"(.+\.py)(?::(\w+))?", name))]
-    models = [name for name in rewards if not (dotted_name(name) or _BUILT_IN_REWARD.fullmatch(name))]
+    models = [name for name in rewards if is_reward_model(name)]
     overrides: dict[str, Any] = {}
     left = list(rewards)
     if scorers:  # given both, verl would hand the model to the function, and not add the two

@@ -40,7 +40,6 @@ class VerlCommand:
     arguments: list[str]
     """`python3 -m verl.trainer.main_ppo` and its overrides, not yet quoted for a shell."""
     not_carried_over: list[str]
-    """Each thing that verl would do otherwise, with the reason."""
 
     def __str__(self) -> str:
         """The command for bash."""
@@ -105,7 +104,7 @@ def to_verl(options: Mapping[str, Any], num_processes: int = 1, *, accelerate_co
         )
     if source["freeze_encoder"]:
         raise UsageError("verl trains no encoder-decoder models. Choose a causal model.")
-    tables = [names.SAME, *(table for switch, values, table in names.SAME_WHEN if source[switch] in values)]
+    tables = [names.SAME, *(table for (switch, values), table in names.SAME_WHEN.items() if source[switch] in values)]
     overrides: dict[str, Any] = {}
     for key, (name, _, default) in (pair for table in tables for pair in table.items()):
         is_unset = name == "project" and source[name] == _DEFAULTS[name]
@@ -137,10 +136,8 @@ def _batches(source: _Source, processes: int) -> tuple[dict[str, Any], int]:
     micro, group = source["per_device_train_batch_size"], source["num_generations"]
     accumulation = source["gradient_accumulation_steps"]
     micro_batches = source["steps_per_generation"] or accumulation
-    rollout, step = (
-        source["generation_batch_size"] or micro * processes * micro_batches,
-        micro * processes * accumulation,
-    )
+    rollout = source["generation_batch_size"] or micro * processes * micro_batches
+    step = micro * processes * accumulation
     if min(step, group) < 1 or step % group or rollout % step:
         raise UsageError(
             f"verl steps on whole groups, within one rollout. Here a step has {step} completions, a group {group} and "

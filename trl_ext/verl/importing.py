@@ -1,7 +1,7 @@
 """From a verl command to our options."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,13 +26,9 @@ _REASONS = {
 @dataclass(frozen=True)
 class Conversion:
     options: dict[str, Any]
-    """Options of `trl-ext ppo`, ready for a `--config` file. Where the command is silent, they hold verl's defaults."""
     num_processes: int
-    """For `accelerate launch`. The batch sizes are worked out for this many."""
     not_carried_over: list[str]
-    """Each thing that was left behind or is still to be set, with the reason."""
     accelerate_config: str
-    """The shipped accelerate config that spreads the work as verl does, which always shards over its GPUs."""
 
 
 class _Source:
@@ -73,7 +69,7 @@ class _Source:
         if self.take(key, type(value), value) != value:
             self.leave(key, reason)
 
-    def take_same(self, table: Mapping[str, tuple[str, type, Any]]) -> dict[str, Any]:
+    def take_same(self, table: names.Table) -> dict[str, Any]:
         among = {"adv_estimator": names.ESTIMATORS, "reward_manager": MANAGERS}
         return {name: self.take(key, kind, default, among.get(name)) for key, (name, kind, default) in table.items()}
 
@@ -107,13 +103,14 @@ def from_verl(command: str) -> Conversion:
     for name, key in (("max_prompt_length", "prompt_length"), ("max_completion_length", "response_length")):
         options[name] = source.take(f"{ROLLOUT}.{key}", int, options[name])  # by default, the one under `data`
     options["use_vllm"] = bool(source.take(f"{ROLLOUT}.name", str, among=("vllm", "hf")) == "vllm")
-    for switch, values, table in names.SAME_WHEN:
+    for (switch, values), table in names.SAME_WHEN.items():
         if options.get(switch) in values:
             options |= source.take_same(table)
         for key in [key for key in table if key in source.remaining]:
             source.leave(key, f"it has no effect unless {switch} is {' or '.join(map(str, values))}.")
     machines = source.count("trainer.nnodes", 1)
     batches, processes, steps_per_rollout = _batches(source, options, machines)
+    # verl always shards over its GPUs.
     launcher = "multi_node" if machines > 1 else "fsdp2" if processes > 1 else "single_gpu"
     for key in [key for key in source.remaining if key.endswith(".strategy") and launcher == "fsdp2"]:
         source.take(key, str, among=("fsdp", "fsdp2"))

@@ -8,8 +8,11 @@ OVERLONG, OVERLONG_LIMIT = "reward.reward_kwargs.overlong_buffer_cfg", "reward.r
 CORRECTION, FILTER = "algorithm.rollout_correction.rollout_is", "algorithm.filter_groups"
 TEMPLATE, ATTENTION = "data.apply_chat_template_kwargs", f"{MODEL}.override_config.attn_implementation"
 
-# verl's key: (our option, its type, verl's default). These mean the same on both sides.
-SAME: dict[str, tuple[str, type, Any]] = {
+Table = dict[str, tuple[str, type, Any]]
+"""verl's key: (our option, its type, verl's default)."""
+
+# These mean the same on both sides.
+SAME: Table = {
     "data.prompt_key": ("prompt_column", str, "prompt"),
     "data.max_prompt_length": ("max_prompt_length", int, 512),
     "data.max_response_length": ("max_completion_length", int, 512),
@@ -38,53 +41,33 @@ SAME: dict[str, tuple[str, type, Any]] = {
 }
 
 # The same again, but only while one of our options has one of some values.
-SAME_WHEN: list[tuple[str, tuple[Any, ...], dict[str, tuple[str, type, Any]]]] = [
-    (
-        "use_kl_loss",
-        (True,),
-        {
-            f"{ACTOR}.kl_loss_coef": ("kl_loss_coef", float, 0.001),
-            f"{ACTOR}.kl_loss_type": ("kl_loss_type", str, "low_var_kl"),
-        },
-    ),
-    (
-        "use_kl_in_reward",
-        (True,),
-        {
-            "algorithm.kl_penalty": ("kl_penalty", str, "kl"),
-            "algorithm.kl_ctrl.kl_coef": ("kl_coef", float, 0.001),
-            "algorithm.kl_ctrl.type": ("kl_ctrl", str, "fixed"),
-        },
-    ),
-    (
-        "kl_ctrl",
-        ("adaptive",),
-        {
-            "algorithm.kl_ctrl.target_kl": ("target_kl", float, 0.1),
-            "algorithm.kl_ctrl.horizon": ("kl_horizon", int, 10000),
-        },
-    ),
-    ("adv_estimator", ("gae", "reinforce_plus_plus"), {"algorithm.gamma": ("gamma", float, 1.0)}),
-    (
-        "adv_estimator",
-        ("gae",),
-        {
-            "algorithm.lam": ("lam", float, 1.0),
-            "critic.model.path": ("critic_model_name_or_path", str, None),
-            "critic.optim.lr": ("critic_learning_rate", float, 1e-5),
-            "critic.cliprange_value": ("cliprange_value", float, 0.5),
-        },
-    ),
-    (
-        "use_vllm",
-        (True,),
-        {
-            f"{ROLLOUT}.gpu_memory_utilization": ("vllm_gpu_memory_utilization", float, None),
-            f"{ROLLOUT}.tensor_model_parallel_size": ("vllm_tensor_parallel_size", int, None),
-            f"{ROLLOUT}.max_model_len": ("vllm_max_model_length", int, None),
-        },
-    ),
-]
+SAME_WHEN: dict[tuple[str, tuple[Any, ...]], Table] = {
+    ("use_kl_loss", (True,)): {
+        f"{ACTOR}.kl_loss_coef": ("kl_loss_coef", float, 0.001),
+        f"{ACTOR}.kl_loss_type": ("kl_loss_type", str, "low_var_kl"),
+    },
+    ("use_kl_in_reward", (True,)): {
+        "algorithm.kl_penalty": ("kl_penalty", str, "kl"),
+        "algorithm.kl_ctrl.kl_coef": ("kl_coef", float, 0.001),
+        "algorithm.kl_ctrl.type": ("kl_ctrl", str, "fixed"),
+    },
+    ("kl_ctrl", ("adaptive",)): {
+        "algorithm.kl_ctrl.target_kl": ("target_kl", float, 0.1),
+        "algorithm.kl_ctrl.horizon": ("kl_horizon", int, 10000),
+    },
+    ("adv_estimator", ("gae", "reinforce_plus_plus")): {"algorithm.gamma": ("gamma", float, 1.0)},
+    ("adv_estimator", ("gae",)): {
+        "algorithm.lam": ("lam", float, 1.0),
+        "critic.model.path": ("critic_model_name_or_path", str, None),
+        "critic.optim.lr": ("critic_learning_rate", float, 1e-5),
+        "critic.cliprange_value": ("cliprange_value", float, 0.5),
+    },
+    ("use_vllm", (True,)): {
+        f"{ROLLOUT}.gpu_memory_utilization": ("vllm_gpu_memory_utilization", float, None),
+        f"{ROLLOUT}.tensor_model_parallel_size": ("vllm_tensor_parallel_size", int, None),
+        f"{ROLLOUT}.max_model_len": ("vllm_max_model_length", int, None),
+    },
+}
 
 # verl's critic has settings of its own, where ours shares the policy's.
 SHARED_WITH_CRITIC = {

@@ -6,15 +6,13 @@ Where only a running shell could decide a condition, both ways are followed, eac
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+
+from tree_sitter import Node
 
 from trl_ext.errors import UsageError
 from trl_ext.verl.conditions import holds, matches, negated
 from trl_ext.verl.syntax import Script, Word
 from trl_ext.verl.words import Expander, Reading, Variables, is_known, shown, unknown, whole_number
-
-if TYPE_CHECKING:
-    from tree_sitter import Node
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[[^=]*\])?(\+?)=(.*)", re.DOTALL | re.ASCII)
 _DECLARATIONS = ("export", "local", "readonly", "declare", "typeset")
@@ -24,7 +22,7 @@ _MOST_BRANCHES = 64
 @dataclass
 class Branch:
     variables: Variables = field(default_factory=lambda: {"HOME": ["~"], "@": []})
-    functions: dict[str, tuple[Script, "Node"]] = field(default_factory=dict)
+    functions: dict[str, tuple[Script, Node]] = field(default_factory=dict)
     commands: tuple[list[str], ...] = ()
     """The arguments of each command that is wanted."""
     succeeded: bool | None = True
@@ -49,7 +47,7 @@ class Shell:
         script = Script(text)
         return self._each(script, script.root.named_children, [branch])
 
-    def _each(self, script: Script, nodes: Iterable["Node"], branches: list[Branch]) -> list[Branch]:
+    def _each(self, script: Script, nodes: Iterable[Node], branches: list[Branch]) -> list[Branch]:
         for node in nodes:
             ends = [end for one in branches for end in ([one] if one.leaving else self._run(script, node, one))]
             branches = self._distinct(ends)
@@ -73,7 +71,7 @@ class Shell:
         self._reading.spend(len(branch.variables) + len(branch.functions))
         return replace(branch, variables=dict(branch.variables), functions=dict(branch.functions))
 
-    def _split(self, branches: list[Branch], script: Script, condition: "Node") -> dict[bool, list[Branch]]:
+    def _split(self, branches: list[Branch], script: Script, condition: Node) -> dict[bool, list[Branch]]:
         """By their last outcome."""
         sides: dict[bool, list[Branch]] = {True: [], False: []}
         for branch in branches:
@@ -85,7 +83,7 @@ class Shell:
                 sides[outcome].append(side)
         return sides
 
-    def _run(self, script: Script, node: "Node", branch: Branch) -> list[Branch]:
+    def _run(self, script: Script, node: Node, branch: Branch) -> list[Branch]:
         self._reading.spend(10)
         parts = node.named_children
         match node.type:
@@ -122,7 +120,7 @@ class Shell:
                 return self._apart(branch, script, parts)
         return self._each(script, parts, [branch])
 
-    def _apart(self, branch: Branch, script: Script, nodes: list["Node"]) -> list[Branch]:
+    def _apart(self, branch: Branch, script: Script, nodes: list[Node]) -> list[Branch]:
         """In a shell of their own, whose variables end with it."""
         ends = self._each(script, nodes, [self._copy(branch)])
         return [
@@ -130,7 +128,7 @@ class Shell:
             for end in ends
         ]
 
-    def _if(self, script: Script, node: "Node", branch: Branch) -> list[Branch]:
+    def _if(self, script: Script, node: Node, branch: Branch) -> list[Branch]:
         ends, waiting = [], [branch]
         for clause in (node, *(part for part in node.named_children if part.type.endswith("_clause"))):
             then = next((child.start_byte for child in clause.children if child.type == "then"), 0)
@@ -143,7 +141,7 @@ class Shell:
             waiting = sides[False]
         return ends + [replace(one, succeeded=True) for one in waiting]
 
-    def _case(self, script: Script, parts: list["Node"], branch: Branch) -> list[Branch]:
+    def _case(self, script: Script, parts: list[Node], branch: Branch) -> list[Branch]:
         subject = Expander(branch.variables, self._reading).text(script.words(parts[0])[0].text)
         ends, falling, waiting = list[Branch](), list[Branch](), [branch]
         for item in parts[1:]:
@@ -159,7 +157,7 @@ class Shell:
             ends += [] if end in (";&", ";;&") else done
         return ends + falling + [replace(one, succeeded=True) for one in waiting]
 
-    def _for(self, script: Script, node: "Node", branch: Branch) -> list[Branch]:
+    def _for(self, script: Script, node: Node, branch: Branch) -> list[Branch]:
         name, *words = (script.words(part)[0].text for part in node.named_children[:-1])
         expander, body = Expander(branch.variables, self._reading), node.named_children[-1:]
         if name.startswith("(("):
@@ -176,7 +174,7 @@ class Shell:
             branches = _arrived(self._each(script, body, branches), "continue")
         return _arrived(branches, "break")
 
-    def _repeat(self, script: Script, loop: "Node", nodes: list["Node"], branch: Branch) -> list[Branch]:
+    def _repeat(self, script: Script, loop: Node, nodes: list[Node], branch: Branch) -> list[Branch]:
         """A loop whose turns are not counted: whatever a turn can change is unknown, within it and afterwards."""
         forgotten, source = set[str](), f"the loop on {script.quote(loop).partition(' (')[0]}"
         while True:

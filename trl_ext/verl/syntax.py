@@ -7,12 +7,11 @@ gets each word as a number, and the words are kept beside the tree.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
 from trl_ext.errors import UsageError
-
-if TYPE_CHECKING:
-    from tree_sitter import Node
 
 _KEYWORDS = {
     *("if", "then", "elif", "else", "fi", "case", "in", "esac", "for", "while", "until", "do", "done"),
@@ -43,9 +42,6 @@ class Word:
 
 class Script:
     def __init__(self, text: str) -> None:
-        import tree_sitter
-        import tree_sitter_bash
-
         self._words: list[Word] = []
         outline = []
         for token in _statement_tokens(text):
@@ -57,8 +53,7 @@ class Script:
         if len(outline) > _MOST_WORDS:
             raise UsageError(f"The script has more than {_MOST_WORDS:,} words. Paste the command alone.")
         self._outline = f"{' '.join(outline)}\n".encode()
-        parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
-        self.root = node = parser.parse(self._outline).root_node
+        self.root = node = Parser(Language(tree_sitter_bash.language())).parse(self._outline).root_node
         if node.has_error:
             while faulty := [child for child in node.children if child.has_error]:
                 node = faulty[0]
@@ -66,11 +61,11 @@ class Script:
             line = self._words[int(near[1])].line if near else text.rstrip().count("\n") + 1
             raise UsageError(f"The text is no whole bash script near line {line}. Mend it, or paste the command alone.")
 
-    def words(self, node: "Node") -> list[Word]:
+    def words(self, node: Node) -> list[Word]:
         tokens = self._outline[node.start_byte : node.end_byte].decode().split()
         return [self._words[int(token[1:])] if re.fullmatch(r"w\d+", token) else Word(token, 0) for token in tokens]
 
-    def quote(self, node: "Node") -> str:
+    def quote(self, node: Node) -> str:
         """Its beginning, for a message."""
         words = self.words(node)
         line = next((word.line for word in words if word.line), 1)

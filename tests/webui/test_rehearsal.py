@@ -148,6 +148,12 @@ def test_the_form_takes_tools_and_an_environment_and_runs_neither(starts, tmp_pa
     assert "does not exist" in str(said("ppo", **starts["ppo"] | {"tools": "absent.py:f"})["errors"])
 
 
+@pytest.mark.parametrize("name", ["rewards.python_code.score", "some/reward.pythia-70m"])
+def test_a_reward_with_py_in_its_name_is_not_taken_for_a_missing_file(name, starts):
+    form = said("summarize", **starts["summarize"] | {"reward_funcs": name})
+    assert not form["errors"] and form["unchecked"]
+
+
 def test_a_rehearsal_runs_no_code_of_the_users_and_says_what_it_left(starts, tmp_path):
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     texts = {"reward_funcs": f"{tmp_path}/mine.py:f", "metrics": f"{tmp_path}/mine.py:g", "push_to_hub": "true"}

@@ -97,9 +97,9 @@ def _without_user_code(options: Options, unchecked: list[str]) -> Options:
     """Typing a file's name must not run it."""
 
     def is_own(option: str, name: str) -> bool:
-        if ".py" in Path(name).name:
+        if file := re.match(r".*\.py(?=:|$)", name, re.DOTALL):
             with about_option(option):
-                existing(name.partition(".py:")[0] + ".py" * (".py:" in name))
+                existing(file[0])
         elif not dotted_name(name):
             return False
         unchecked.append(name)

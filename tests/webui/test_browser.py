@@ -40,7 +40,7 @@ from trl_ext.data.stored import write_json
 from trl_ext.rewards.text_formats import mark
 from trl_ext.runs.checkpoints import find_flaw, list_checkpoints
 from trl_ext.scripts.run_files import read_lines
-from trl_ext.webui.form import checking, starting
+from trl_ext.webui.form import probes, starting
 from trl_ext.webui.markup import format_number
 from trl_ext.webui.monitor.processes import spawn
 
@@ -221,7 +221,7 @@ def test_a_check_is_shown_only_for_the_settings_that_were_checked(page, site, tm
         shows(seen(page, "#check"), "no result for the present settings" if expected else "Passed")
         expect(seen(page, "#check table")).to_have_count(0 if expected else 1)
 
-    monkeypatch.setattr(checking, "subprocess", Mock(run=run_here))
+    monkeypatch.setattr(probes, "subprocess", Mock(run=run_here))
     (rows := tmp_path / "rows.csv").write_text(
         "document,summary\n" + "A cat sat down. Dogs ran.,A cat sat down.\n" * 20
     )

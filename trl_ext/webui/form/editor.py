@@ -93,19 +93,14 @@ def review(draft: Draft, is_trusted: bool) -> dict[str, Any]:
 
 def rehearsed(draft: Draft, is_trusted: bool) -> dict[str, Any]:
     """What the trainer says of a draft in which `review` found no error."""
-
-    def refusals(result: Rehearsal) -> Errors:
-        return {result.refusal: result.option} if result.refusal else {}
-
     plan = Plan(draft, reads_files=is_trusted)
     plan.require_valid()
     if missing := _missing_files(plan):
         return _findings(plan, missing, _missing_files) | {"unchecked": ""}
-    result = rehearse(plan) if is_trusted else Rehearsal(None, ["the data", "the model", "the rewards"])
+    result = rehearse(plan) if is_trusted else Rehearsal({}, ["the data", "the model", "the rewards"])
     unchecked = f"Checked only when the run starts: {'; '.join(result.unchecked)}." if result.unchecked else ""
-    return _findings(plan, refusals(result), lambda other: other.errors or refusals(rehearse(other))) | {
-        "unchecked": unchecked
-    }
+    findings = _findings(plan, result.errors, lambda other: other.errors or rehearse(other).errors)
+    return findings | {"unchecked": unchecked}
 
 
 def _missing_files(plan: Plan) -> Errors:

@@ -50,8 +50,7 @@ class Plan:
         typed, unreadable = self._parse(draft.texts)
         self._defaults = recipe_defaults(self.recipe, typed, reads_files)
         # A field that is hidden keeps its text, so that a switch can be tried both ways; the run does not get it.
-        everything = [self._all_values(with_defaults(each, typed)) for each in self._defaults.values()]
-        self.idle = hidden_options(self.recipe, everything[0])
+        self.idle = hidden_options(self.recipe, with_defaults(next(iter(self._defaults.values())), typed))
         self.errors: Errors = {message: name for name, message in unreadable.items() if name not in self.idle}
         given = {name: value for name, value in typed.items() if name not in self.idle}
         if given != typed:
@@ -122,9 +121,6 @@ class Plan:
         return {
             field.name: text for field, text in shown if text != field.show(field.default) or field.name == "max_steps"
         }
-
-    def _all_values(self, chosen: Options) -> Options:
-        return {name: chosen.get(name, field.default) for name, field in self.recipe.fields.items()}
 
     def _note_parked(self, names: set[str]) -> None:
         for needs, waiting in group_by_need({name: self.idle[name] for name in sorted(names)}).items():

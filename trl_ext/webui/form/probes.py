@@ -1,6 +1,10 @@
 """Looking at a plan's data and rewards before training on them. All of it reads files, or loads models."""
 
 import json
+import re
+import subprocess
+import sys
+import tempfile
 from contextlib import closing
 from dataclasses import fields
 from functools import lru_cache
@@ -13,7 +17,7 @@ from transformers import TrainerState
 from trl_ext.commands import check
 from trl_ext.data.files import ROW_COLUMN, read_table
 from trl_ext.data.hub import NamedDataset
-from trl_ext.errors import UsageError
+from trl_ext.errors import UsageError, worded_for_form
 from trl_ext.generation.episodes import Episode, Row, Turn
 from trl_ext.generation.rollout import Rollout
 from trl_ext.generation.texts import Written, text_decoder
@@ -29,11 +33,15 @@ from trl_ext.scripts.lengths import fit_length
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
 from trl_ext.scripts.parsing import Options
 from trl_ext.slateq.logs.cells import COLUMNS, columns_to_find, parse_columns
+from trl_ext.webui.form.config_files import write_config
 from trl_ext.webui.form.plan import Plan
 from trl_ext.webui.form.validation import build
+from trl_ext.webui.monitor.logs import as_on_terminal, last_error
+from trl_ext.webui.monitor.processes import child_environment
 
 _PREVIEW_ROWS = 5
 _CELL_CHARACTERS = 240
+_MOST_CHECK_SECONDS = 1800
 
 
 def preview_rows(plan: Plan) -> dict[str, Any]:
@@ -95,6 +103,40 @@ def score_text(plan: Plan, document: str, reference: str, text: str) -> dict[str
 
 def _value(plan: Plan, name: str) -> Any:
     return next(iter(plan.values(name).values())) if name in plan.recipe.fields else None
+
+
+def run_check(plan: Plan) -> dict[str, Any]:
+    """`trl-ext check`'s table, warnings and output. It is a child process, which gives the model's memory back."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder) / "check.yaml"
+        config.write_text(write_config(check_options(plan)), encoding="utf-8")
+        try:
+            result = subprocess.run(
+                [sys.executable, "-P", "-m", "trl_ext.cli", "check", "--config", str(config)],
+                env=child_environment(),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_MOST_CHECK_SECONDS,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise UsageError("The check took half an hour, and was ended. Run trl-ext check in a terminal.") from error
+    printed = as_on_terminal(result.stdout)
+    if result.returncode:
+        errors = as_on_terminal(result.stderr)
+        raise UsageError(f"The check failed: {last_error(errors) or errors[-2000:]}")
+    lines = [line.strip() for line in printed.splitlines()]
+    header, rows = _table_rows(lines, "┃"), _table_rows(lines, "│")
+    return {
+        "title": next((line for line in lines if line.startswith("Mean reward")), ""),
+        "header": [" ".join(parts).strip() for parts in zip(*header, strict=True)],
+        "rows": rows,
+        "warnings": [worded_for_form(each) for each in re.findall(r"^warning: (.*)", printed, re.MULTILINE)],
+        "output": printed,
+    }
+
+
+def _table_rows(lines: list[str], edge: str) -> list[list[str]]:
+    return [[cell.strip() for cell in line.split(edge)[1:-1]] for line in lines if line.startswith(edge)]
 
 
 def check_options(plan: Plan) -> Options:

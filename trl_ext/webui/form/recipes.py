@@ -42,6 +42,10 @@ class Recipe:
         self.description: str = script["__doc__"].splitlines()[0]
         self.main: Callable[[], None] = script["main"]
         self.classes: tuple[type, ...] = script["OPTIONS"]
+        self.config_class: type = next(each for each in self.classes if issubclass(each, RunOptions))
+        self.is_ppo = issubclass(self.config_class, PPOConfig)
+        self.is_slateq = issubclass(self.config_class, SlateQConfig)
+        self.is_dialogue = self.class_of(DialogueData) is not None
         self.defaults: Options = script["DEFAULTS"]
         self.adapt_defaults: Callable[[Options], Options] | None = script.get("adapt_defaults")
         self.pretrained_defaults: Options = script.get("PRETRAINED_DEFAULTS", {})
@@ -54,22 +58,6 @@ class Recipe:
 
     def class_of(self, base: type) -> type | None:
         return next((each for each in self.classes if issubclass(each, base)), None)
-
-    @property
-    def config_class(self) -> type:
-        return next(each for each in self.classes if issubclass(each, RunOptions))
-
-    @property
-    def is_ppo(self) -> bool:
-        return issubclass(self.config_class, PPOConfig)
-
-    @property
-    def is_dialogue(self) -> bool:
-        return self.class_of(DialogueData) is not None
-
-    @property
-    def is_slateq(self) -> bool:
-        return issubclass(self.config_class, SlateQConfig)
 
 
 def _recipe_of(config: str) -> str:

@@ -13,10 +13,10 @@ import threading
 import traceback
 import warnings
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import torch
@@ -39,7 +39,7 @@ from trl_ext.webui.form.config_files import write_config
 from trl_ext.webui.form.defaults import STAND_INS, local_folder
 from trl_ext.webui.form.plan import Plan
 from trl_ext.webui.form.recipes import get_recipe
-from trl_ext.webui.form.validation import CHECKED_AT_LAUNCH
+from trl_ext.webui.form.validation import CHECKED_AT_LAUNCH, Errors, errors_of
 
 _MOST_SECONDS = 120
 _MOST_ROWS = 2000
@@ -53,13 +53,10 @@ _LEFT_OUT = (
 _OF_ONE_MODEL = ("model_revision", "max_prompt_length", "lora_target_modules", "lora_modules_to_save", "fp16", "dtype")
 
 
-@dataclass
-class Rehearsal:
-    refusal: str | None = None
-    unchecked: list[str] = field(default_factory=list)
+class Rehearsal(NamedTuple):
+    errors: Errors
+    unchecked: list[str]
     """What only the run will look at."""
-    option: str | None = None
-    """The one that the refusal names as its cause."""
 
 
 def rehearse(plan: Plan) -> Rehearsal:
@@ -68,16 +65,16 @@ def rehearse(plan: Plan) -> Rehearsal:
     try:
         options = _without_user_code(plan.changed | _in_one_process(plan), unchecked)
     except UsageError as error:
-        return Rehearsal(str(error), option=error.option)
+        return Rehearsal(errors_of(error), [])
     result = _outcome(plan.recipe.name, options)
     if result.unchecked == [_ABSENT] and model and not local_folder(model, plan.chosen.get("model_revision")):
         unchecked.append(f"{model}, which is not downloaded yet")
         options = _without(options, *_OF_ONE_MODEL)
         options |= {"max_prompt_length": None} if "max_prompt_length" in plan.recipe.fields else {}
         for folder in STAND_INS.values():
-            if not (result := _outcome(plan.recipe.name, options | {"model_name_or_path": folder})).refusal:
+            if not (result := _outcome(plan.recipe.name, options | {"model_name_or_path": folder})).errors:
                 break
-    return Rehearsal(result.refusal, unchecked + result.unchecked, result.option)
+    return Rehearsal(result.errors, unchecked + result.unchecked)
 
 
 def _in_one_process(plan: Plan) -> Options:
@@ -127,7 +124,7 @@ def _without(options: Options, *names: str) -> Options:
 def _outcome(recipe: str, options: Options) -> Rehearsal:
     with _ONE_AT_A_TIME:
         (outcome,) = _POOL.map([(recipe, options, Path.cwd())])
-    return outcome if isinstance(outcome, Rehearsal) else Rehearsal(None, [_UNBUILT])
+    return outcome if isinstance(outcome, Rehearsal) else Rehearsal({}, [_UNBUILT])
 
 
 # In the other process
@@ -150,11 +147,11 @@ def _build_trainer(recipe: str, options: Options, folder: Path) -> Rehearsal:
     except Exception as error:
         message, causes = " ".join(str(error).split()), "".join(traceback.format_exception(error))
         if re.search("LocalEntryNotFoundError|OfflineModeIsEnabled", causes) and "no such folder" not in message:
-            return Rehearsal(None, [_ABSENT])
+            return Rehearsal({}, [_ABSENT])
         if re.search(r"trust_remote_code|\b[Mm]eta (tensor|device)|device:? meta", message):
-            return Rehearsal(None, ["what needs a model's weights or its own code"])
-        return Rehearsal(message or type(error).__name__, option=getattr(error, "option", None))
-    return Rehearsal(None, skipped)
+            return Rehearsal({}, ["what needs a model's weights or its own code"])
+        return Rehearsal({message or type(error).__name__: getattr(error, "option", None)}, [])
+    return Rehearsal({}, skipped)
 
 
 def _begin(trainer: Any, options: Options) -> None:

@@ -38,8 +38,9 @@ def foreign_options(recipe: Recipe) -> dict[str, str]:
     return declared if recipe.is_dialogue else declared | dict.fromkeys(of_episodes, "this recipe has no episodes")
 
 
-def hidden_options(recipe: Recipe, values: Options) -> dict[str, str]:
+def hidden_options(recipe: Recipe, chosen: Options) -> dict[str, str]:
     """Each option that would have no effect, with what it waits for."""
+    values = {name: chosen.get(name, field.default) for name, field in recipe.fields.items()}
     config: Any = object.__new__(recipe.config_class)  # unchecked, since the values may be half typed
     vars(config).update(values, use_kl_loss=values.get("use_kl_loss") or bool(values.get("beta")))
     declared = [rule for each in recipe.classes for rule in rules_of(each, "IDLE_ERRORS", "IDLE_WARNINGS")]

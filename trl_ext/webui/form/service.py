@@ -5,7 +5,6 @@ from typing import Any
 
 from trl_ext.errors import UsageError, in_a_command, worded_for_form
 from trl_ext.webui.form import editor, probes
-from trl_ext.webui.form.checking import run_check
 from trl_ext.webui.form.comparing import comparisons
 from trl_ext.webui.form.config_files import read_config
 from trl_ext.webui.form.plan import Draft, Plan
@@ -22,16 +21,10 @@ class Service:
         all_recipes()  # now, since two threads that import transformers at once can each see half of it
 
     @in_a_command()
-    def answer(self, question: Any) -> dict[str, Any]:
+    def answer(self, question: dict[str, Any]) -> dict[str, Any]:
         """Whatever goes wrong is the answer's "failure"."""
         try:
-            if not isinstance(question, dict):
-                raise UsageError("The page and the server do not agree. Reload the page.")
-            if answer := self._write_config(question):
-                return answer
-            if not self._is_trusted:
-                raise UsageError("This page cannot do that. It only writes configs.")
-            return self._use_machine(question)
+            return self._write_config(question) or self._use_machine(question)
         except (Exception, SystemExit) as error:  # a user's reward file may do anything
             return {"failure": worded_for_form(explain(error))}
 
@@ -57,6 +50,8 @@ class Service:
         return {"draft": draft.for_page(), "notes": notes}
 
     def _use_machine(self, question: dict[str, Any]) -> dict[str, Any]:
+        if not self._is_trusted:
+            raise UsageError("This page cannot do that. It only writes configs.")
         library = Library(self._runs_dir)
         if question.get("action") == "resume":
             return {"run": resume_run(library.get(question["run"]), library).name}
@@ -71,7 +66,7 @@ class Service:
                 rows = probes.preview_rows(plan)
                 return {"html": render("preview", **rows), "columns": rows["columns"]}
             case "check":
-                return {"html": render("check", **run_check(plan))}
+                return {"html": render("check", **probes.run_check(plan))}
             case "score":
                 record = probes.score_text(plan, *question["texts"])
                 return {"html": render("scored", sample=painted([record])[0])}

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,21 +38,9 @@ def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.html").render(values)
 
 
-def notice(text: str, tone: str = "plain") -> str:
-    return render("notice", text=text, tone=tone)
-
-
 def explain(error: BaseException) -> str:
     """A user's mistake is shown as it is. Anything else goes to the terminal too."""
     if isinstance(error, UsageError):
         return str(error)
     logger.error("A request from the page failed.", exc_info=error)
     return f"{type(error).__name__}: {error} (the server's terminal has the traceback)"
-
-
-def or_notice(make_html: Callable[[], str]) -> str:
-    """So that a damaged file spoils one pane, and not the page."""
-    try:
-        return make_html()
-    except Exception as error:
-        return notice(explain(error), "error")

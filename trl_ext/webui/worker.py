@@ -9,12 +9,12 @@ import itertools
 import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 from trl_ext.webui.monitor.processes import child_environment
@@ -25,52 +25,46 @@ _START = "from trl_ext.webui.worker import work; work()"
 _ENDED = {"failure": "The form's process ended while it was answering; the server's terminal may say why. Try again."}
 
 
-class _Connection:
-    def __init__(self, command: list[str]) -> None:
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=child_environment())
-        self.is_open, self._lock, self._numbers = True, threading.Lock(), itertools.count()
-        self._waiting: dict[int, Future[Message]] = {}
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def send(self, question: Any) -> Future[Message]:
-        answer: Future[Message] = Future()
-        with self._lock, suppress(OSError):  # if the pipe is broken, `_listen` is about to say so
-            if not self.is_open:
-                answer.set_result(_ENDED)
-            elif pipe := self.process.stdin:
-                self._waiting[number := next(self._numbers)] = answer
-                pipe.write(json.dumps([number, question]).encode() + b"\n")
-                pipe.flush()
-        return answer
-
-    def _listen(self) -> None:
-        for line in self.process.stdout or ():
-            if line.endswith(b"\n"):
-                number, answer = json.loads(line)
-                self._waiting.pop(number).set_result(answer)
-        self.process.kill()
-        self.process.wait()
-        with self._lock:
-            self.is_open = False
-        for unanswered in self._waiting.values():
-            unanswered.set_result(_ENDED)
-
-
 class Worker:
     """Answers as `form.service.Service` does, from a process that is started again if it has ended."""
 
     def __init__(self, is_trusted: bool, runs_dir: Path) -> None:
         self._command = [sys.executable, "-P", "-c", _START, json.dumps([is_trusted, str(runs_dir)])]
-        self._connection, self._lock = _Connection(self._command), threading.Lock()
+        self._lock, self._numbers = threading.Lock(), itertools.count()
+        self._waiting: dict[int, Future[Message]] = {}
+        self._start()
 
     def answer(self, question: Any) -> Message:
+        answer: Future[Message] = Future()
         with self._lock:
-            if not self._connection.is_open:
-                self._connection = _Connection(self._command)
-        return self._connection.send(question).result()
+            if self._has_ended:
+                self._start()
+            self._waiting[number := next(self._numbers)] = answer
+            assert self._process.stdin is not None
+            with suppress(OSError):  # if the pipe is broken, `_listen` is about to say so
+                self._process.stdin.write(json.dumps([number, question]).encode() + b"\n")
+                self._process.stdin.flush()
+        return answer.result()
 
     def close(self) -> None:
-        self._connection.process.kill()
+        self._process.kill()
+
+    def _start(self) -> None:
+        self._process = Popen(self._command, stdin=PIPE, stdout=PIPE, env=child_environment())
+        self._has_ended = False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        for line in self._process.stdout or ():
+            if line.endswith(b"\n"):
+                number, answer = json.loads(line)
+                self._waiting.pop(number).set_result(answer)
+        self._process.kill()
+        self._process.wait()
+        with self._lock:
+            self._has_ended = True
+            while self._waiting:
+                self._waiting.popitem()[1].set_result(_ENDED)
 
 
 def work() -> None:

@@ -12,7 +12,6 @@ from trl_ext.webui.monitor.stages import judged_stages
 Record = dict[str, Any]
 
 _SPLITS = {"validation": "eval", "test": "test"}
-SOURCES = (*_SPLITS, "training")
 _UNSUPPORTED_FIRST = "unsupported first"
 _ORDERS: dict[str, Callable[[Record, Record], float]] = {
     "as in the data": lambda first, last: 0,
@@ -20,7 +19,6 @@ _ORDERS: dict[str, Callable[[Record, Record], float]] = {
     "most worsened": lambda first, last: _change(first, last),
     _UNSUPPORTED_FIRST: lambda first, last: -len(last.get("unsupported", ())) - bool(first.get("unsupported")) / 2,
 }
-ORDERS = tuple(_ORDERS)
 _PAGE_SIZE = 5
 _TRAINING_SAMPLES, _SAMPLES_VERSION = "sentence_scores.jsonl", 1
 
@@ -28,8 +26,11 @@ _TRAINING_SAMPLES, _SAMPLES_VERSION = "sentence_scores.jsonl", 1
 def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, Any]:
     """A page of the outputs of each stage, on the same rows; or of the earliest training samples beside the latest."""
     by_source = {name: _by_stage(run, split) for name, split in _SPLITS.items()}
-    sources = [name for name in SOURCES if by_source.get(name, (run.folder / _TRAINING_SAMPLES).exists())]
+    sources = [
+        name for name in (*_SPLITS, "training") if by_source.get(name, (run.folder / _TRAINING_SAMPLES).exists())
+    ]
     source = source if source in sources or not sources else sources[0]
+    order = order if order in _ORDERS else next(iter(_ORDERS))
     is_paired = source in _SPLITS
     sides = by_source[source] if is_paired else _sampled(run)
     rows = list(zip_longest(*sides.values()))
@@ -47,7 +48,7 @@ def before_and_after(run: Run, source: str, order: str, page: int) -> dict[str, 
         "is_scored": any(record.get("sentences") for row in rows for record in row if record),
         **{"page": page, "pages": pages, "is_paired": is_paired},
         **{"source": source, "sources": sources, "order": order},
-        "orders": [each for each in ORDERS if is_checked or each != _UNSUPPORTED_FIRST],
+        "orders": [each for each in _ORDERS if is_checked or each != _UNSUPPORTED_FIRST],
     }
 
 

@@ -131,6 +131,13 @@ def test_the_defaults_shown_are_those_that_the_recipe_takes_for_the_model(kind, 
     assert unknown.changed["learning_rate"] == args.learning_rate
 
 
+def test_a_dialogue_model_that_cannot_be_looked_at_imitates_at_the_rate_that_was_typed():
+    rate = get_recipe("dialogue").fields["imitation_learning_rate"].default  # the recipe lowers it for a Hub model
+    unknown = plan("dialogue", model_name_or_path="some/model", imitation_learning_rate=str(rate))
+    assert unknown.changed["imitation_learning_rate"] == rate
+    assert not plan("dialogue", model_name_or_path="some/model", skip_imitation="true").errors
+
+
 def test_checking_a_config_leaves_nothing_in_the_environment_that_runs_inherit():
     before = dict(os.environ)
     for texts in ({"bf16": "true"}, {"fp16": "true"}, {"fsdp": "full_shard"}, {"deepspeed": "{}"}, {"bf16": "false"}):

@@ -48,7 +48,7 @@ class Recipe:
         self.is_dialogue = self.class_of(DialogueData) is not None
         self.defaults: Options = script["DEFAULTS"]
         self.adapt_defaults: Callable[[Options], Options] | None = script.get("adapt_defaults")
-        self.pretrained_defaults: Options = script.get("PRETRAINED_DEFAULTS", {})
+        self.pretrained_defaults = script.get("PRETRAINED_DEFAULTS", {}) | script.get("PRETRAINED_IMITATION", {})
         """What `adapt_defaults` gives a dialogue model that has an ordinary tokenizer."""
         fields = [field for each in (*self.classes, Launch) for field in fields_of(each)]
         self.fields = {field.name: field for field in fields if field.name not in SECRETS}

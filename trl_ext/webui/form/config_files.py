@@ -49,10 +49,9 @@ def read_config(text: str, current: Recipe) -> tuple[Draft, list[str]]:
     options = {name: without_secrets(entry.typed) for name, entry in entries.items() if name not in ("env", *SECRETS)}
     candidates = [get_recipe(header.pop("recipe"))] if "recipe" in header else [current, *all_recipes().values()]
     recipe = min(candidates, key=lambda each: len(options.keys() - each.fields.keys()))
+    optional = [name for name, field in recipe.fields.items() if field.optional]
     for name in options:
-        check_entry(
-            name, entries[name], recipe.fields, is_optional=name in recipe.fields and recipe.fields[name].optional
-        )
+        check_entry(name, entries[name], recipe.fields, is_optional=name in optional)
     return draft_of(recipe, header | options), notes
 
 

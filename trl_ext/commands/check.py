@@ -8,10 +8,11 @@ documents, add --prompt_template '{prompt}'.
 """
 
 import sys
-from dataclasses import dataclass, fields
+from contextlib import closing
+from dataclasses import dataclass
 
 from trl_ext.evaluation.report import Table
-from trl_ext.options.fields import option
+from trl_ext.options.fields import option, option_names
 from trl_ext.ppo import PPOConfig
 from trl_ext.ppo.inputs import build_rewards
 from trl_ext.rewards.probe import probe_rewards
@@ -36,8 +37,8 @@ class CheckOptions:
 
 OPTIONS = (CheckOptions, ProbeData, ModelOptions, RewardOptions, MetricOptions, PPOConfig)
 DEFAULTS = {"model_name_or_path": RUN_DEFAULTS["model_name_or_path"], **SUMMARY_DEFAULTS, **SUMMARY_REWARDS}
-TRAINING_ONLY = (trained.TRAINING_ONLY | {spec.name for spec in fields(MetricOptions)}) - {
-    *(spec.name for spec in fields(RewardOptions)),
+TRAINING_ONLY = (trained.TRAINING_ONLY | option_names(MetricOptions)) - {
+    *option_names(RewardOptions),
     *("reward_weights", "reward_manager", "reward_workers", "reward_timeout", "reward_on_error"),
     *("overlong_buffer_length", "overlong_penalty_factor", "step_unit", "step_separator"),
 }
@@ -58,10 +59,8 @@ def main() -> None:
     outputs, encoder = list(evaluator.predict(table, _ROWS)), evaluator.encoder
     rows = table.to_list()
     references = [as_references(row[reference_column])[0] for row in rows] if reference_column else None
-    try:
+    with closing(reward_set):
         probe = probe_rewards(reward_set, rows, references, outputs, tokenizer)
-    finally:
-        reward_set.close()
     kinds = next(iter(probe.scores.values()))
     lines = [[kind, *(scores[kind] for scores in probe.scores.values())] for kind in kinds]
     print(Table(f"Mean reward on {len(rows)} rows", ["text", *probe.scores], lines))

@@ -11,7 +11,6 @@ import itertools
 import logging
 import sys
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.comparison import Comparison, side_by_side
 from trl_ext.evaluation.report import Report, store_report, versions
 from trl_ext.evaluation.statistics import Examination
+from trl_ext.options.fields import option_names
 from trl_ext.scripts.model_options import RewardOptions
 from trl_ext.slateq.model.ranker import replies_of
 from trl_ext.training.reporting import with_provenance
@@ -27,7 +27,7 @@ from trl_ext.training.reporting import with_provenance
 logger = logging.getLogger(__name__)
 
 OPTIONS, DEFAULTS = evaluate.OPTIONS, evaluate.DEFAULTS
-_OF_TRAINING = evaluate.TRAINING_ONLY - {spec.name for spec in fields(RewardOptions)}
+_OF_TRAINING = evaluate.TRAINING_ONLY - option_names(RewardOptions)
 TRAINING_ONLY = _OF_TRAINING | {"model_name_or_path"}
 
 
@@ -49,17 +49,15 @@ def main() -> None:
     if not (first.data.eval_file or first.data.test_file or first.data.train_file or first.data.dataset_name):
         raise UsageError("There are no rows to compare them on. Pass --eval_file.")
     first.share_rows_with(second)
-    examined = []
-    for label, evaluation in zip("AB", (first, second), strict=True):
+    evaluations, examined = {"A": first, "B": second}, []
+    for label, evaluation in evaluations.items():
         examined.append(evaluation.examine(f"-{label}"))
         gc.collect()  # one model at a time
     report, *tests = (compared(examined[0][split], examined[1][split], names, split) for split in examined[0])
     report.add_test(next(iter(tests), None))
     report.reasons += dict.fromkeys(first.notes + second.notes)
     if first.args.process_index == 0:
-        configs = {
-            label: with_provenance({}, each.args)["config"] for label, each in zip("AB", (first, second), strict=True)
-        }
+        configs = {label: with_provenance({}, each.args)["config"] for label, each in evaluations.items()}
         store_report(folder, report.to_dict() | {"models": names, "configs": configs, "versions": versions()})
         print(report, flush=True)
         logger.info("report.json and the predictions are in %s", folder)

@@ -12,20 +12,20 @@ model on labels, with flags of their own: add --help after the --model_name_or_p
 import argparse
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from transformers import TrainerState
 
 from trl_ext.commands import evaluate_ranker, evaluate_reward
+from trl_ext.commands.scoring import refuse_earlier_results
 from trl_ext.data.documents import documents_of, overlap_notes
-from trl_ext.errors import UsageError
 from trl_ext.evaluation.comparison import side_by_side
-from trl_ext.evaluation.report import REPORT_FILE, store_report
+from trl_ext.evaluation.report import store_report
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.models.classifiers import is_classifier
-from trl_ext.options.run import CONFIG_FILE
+from trl_ext.options.fields import option_names
 from trl_ext.rewards.combined import RewardSet
 from trl_ext.rewards.managers import Manager
 from trl_ext.runs.output_folder import report_of, trained_documents
@@ -46,7 +46,6 @@ _COLUMNS = {
 }
 OPTIONS = (EvaluationData, ModelOptions, RewardOptions, MetricOptions, WarmStartConfig)
 DEFAULTS = SUMMARY_DEFAULTS | {"model_name_or_path": RUN_DEFAULTS["model_name_or_path"]}
-_OF_REWARDS = {spec.name for spec in fields(RewardOptions)}
 TRAINING_ONLY = trained.TRAINING_ONLY - {"output_dir"}
 
 
@@ -66,8 +65,7 @@ class Evaluation:
             adapt_defaults=self._as_trained,
             training_only=left_out,
         )
-        if any((Path(self.args.output_dir) / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
-            raise UsageError(f"{self.args.output_dir} holds a run or a report already. Pass another --output_dir.")
+        refuse_earlier_results(self.args.output_dir)
         self.trained_on, self.notes = trained_documents(self.model.model_name_or_path), list[str]()
         self.data.was_split_by_row = self._is_of_earlier_release
 
@@ -77,7 +75,7 @@ class Evaluation:
         run = report.get("config", {})
         self.columns = {own: run[name] for name, own in _COLUMNS.items() if name in run and own not in options}
         self._is_of_earlier_release = bool(run) and not len(trained_documents(name))
-        self._is_paid = bool(_OF_REWARDS & options.keys())
+        self._is_paid = bool(option_names(RewardOptions) & options.keys())
         is_of_prompts = self._is_paid or options.get("metrics") or "prompt_column" in run
         had_none = bool(report.get("after")) and "rouge1" not in report["after"]
         of_the_run = not had_none and ("summary_column" in run or not is_of_prompts)
@@ -122,19 +120,20 @@ class Evaluation:
         return examined
 
 
-def _model_flag() -> str | None:
+def main() -> None:
+    """A ranker of clicks and a reward model have flags of their own."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--model_name_or_path", "--model-name-or-path", nargs="?")
-    return parser.parse_known_args()[0].model_name_or_path
-
-
-def main() -> None:
-    if (flagged := _model_flag()) and replies_of(flagged) == {}:  # a ranker of clicks has other flags
+    name = parser.parse_known_args()[0].model_name_or_path
+    if name and replies_of(name) == {}:
         evaluate_ranker.main()
-        return
-    if flagged and not replies_of(flagged) and is_classifier(flagged):
+    elif name and not replies_of(name) and is_classifier(name):
         evaluate_reward.main()
-        return
+    else:
+        _evaluate_writer()
+
+
+def _evaluate_writer() -> None:
     evaluation = Evaluation(None, "evaluate", __doc__, TRAINING_ONLY)
     examined, args, results = evaluation.examine(), evaluation.args, {}
     if args.process_index == 0:

@@ -6,17 +6,14 @@ The names of the columns default to those of the ranker's own run.
 """
 
 import logging
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
+from trl_ext.commands.scoring import ScoringOptions
 from trl_ext.data.files import FILE_FORMS
-from trl_ext.errors import UsageError, require_flags
-from trl_ext.evaluation.report import REPORT_FILE, store_report, versions
-from trl_ext.options.fields import check_options, option
-from trl_ext.options.run import CONFIG_FILE
+from trl_ext.options.fields import option
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.slateq import Ranker
@@ -31,22 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class RankerEvaluation:
+class RankerEvaluation(ScoringOptions):
     """The ranker, and the logs to score it on."""
 
     model_name_or_path: str | None = option(None, "The output_dir of a SlateQ run, or its Hub id.")
     eval_file: str | None = option(None, f"Click logs that it has not seen: {FILE_FORMS}.")
     train_file: str | None = option(None, "Logs to fit the baselines on. By default, the ranker's own are used.")
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
-    log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    log_columns: list[str] = option([], "Your names for columns, each NAME=YOURS.")
     all_candidates: bool = option(False, "Any item could have been shown in any slate.")
-    output_dir: str | None = option(None, "A new folder for report.json. By default, runs/evaluate-N.")
     per_device_eval_batch_size: int = option(256, "Logged slates scored at once.", low=1)
-    use_cpu: bool = option(False, "Stay on the CPU, though there is a GPU.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
-        require_flags(self, "model_name_or_path", "eval_file")
 
 
 def _as_trained(options: Options) -> Options:
@@ -58,9 +49,7 @@ def main() -> None:
     (options,) = parse_options(
         (RankerEvaluation,), {}, description=__doc__, run_name="evaluate", adapt_defaults=_as_trained
     )
-    folder, batch_size = Path(options.output_dir), options.per_device_eval_batch_size
-    if any((folder / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
-        raise UsageError(f"{folder} holds a run or a report already. Pass another --output_dir.")
+    batch_size = options.per_device_eval_batch_size
     ranker = Ranker.from_pretrained(options.model_name_or_path)
     columns = parse_columns(options.log_columns) or ranker.config.log_columns
     read = partial(read_logs, items=options.items_file, columns=columns, all_candidates=options.all_candidates)
@@ -76,7 +65,5 @@ def main() -> None:
     if baselines is None:
         logger.warning("This ranker keeps no baselines. For popularity and a linear model, pass --train_file.")
     metrics = evaluate_on_logs(ScoredLogs(ranker, logs, ranker.baselines, batch_size), baselines)
-    report = report_on_logs(metrics, ranker.serving, "Held-out logs")
-    store_report(folder, report.to_dict() | {"versions": versions(), "config": asdict(options)})
-    print(report, flush=True)
-    logger.info("report.json is in %s", folder)
+    options.publish(report_on_logs(metrics, ranker.serving, "Held-out logs"))
+    logger.info("report.json is in %s", options.output_dir)

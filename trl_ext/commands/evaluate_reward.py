@@ -6,7 +6,7 @@ The rows are of a kind that `trl-ext reward` takes. scores.jsonl gets the score 
 """
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,12 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset
 
+from trl_ext.commands.scoring import ScoringOptions
 from trl_ext.data.documents import documents_of, overlap_notes
 from trl_ext.data.files import FILE_FORMS, ROW_COLUMN, read_table
 from trl_ext.data.output import new_file, write_jsonl
-from trl_ext.errors import UsageError, require_flags
-from trl_ext.evaluation.report import REPORT_FILE, store_report, versions
-from trl_ext.options.fields import check_options, option
-from trl_ext.options.run import CONFIG_FILE
+from trl_ext.errors import UsageError
+from trl_ext.options.fields import option
 from trl_ext.reward_training.labels import (
     COLUMNS,
     holds_documents,
@@ -40,27 +39,18 @@ _SCORES_VERSION = 1
 
 
 @dataclass
-class RewardEvaluation:
+class RewardEvaluation(ScoringOptions):
     """The model, and the labels to score it on."""
 
     model_name_or_path: str | None = option(None, "The output_dir of `trl-ext reward`, or a classifier's Hub id.")
     eval_file: str | None = option(None, f"Labelled rows that it has not seen: {FILE_FORMS}.")
-    output_dir: str | None = option(None, "A new folder for the results. By default, runs/evaluate-N.")
     per_device_eval_batch_size: int = option(16, "Texts scored at once.", low=1)
     dtype: str = option("float32", "The model's precision.", choices=("float32", "bfloat16", "float16"))
     trust_remote_code: bool = option(False, "Run the code that a Hub model brings with it.")
-    use_cpu: bool = option(False, "Stay on the CPU, though there is a GPU.")
-
-    def __post_init__(self) -> None:
-        check_options(self)
-        require_flags(self, "model_name_or_path", "eval_file")
 
 
 def main() -> None:
     (options,) = parse_options([RewardEvaluation], {}, description=__doc__, run_name="evaluate")
-    folder = Path(options.output_dir)
-    if any((folder / name).exists() for name in (REPORT_FILE, CONFIG_FILE)):
-        raise UsageError(f"{folder} holds a run or a report already. Pass another --output_dir.")
     labels = read_labels(read_table(options.eval_file, COLUMNS), options.eval_file)
     if found := only_class(labels):
         raise UsageError(f"{options.eval_file}: {found} (counting from 0). Give both sound and flawed steps.")
@@ -68,13 +58,11 @@ def main() -> None:
     scores, cases = _scores(labels, options), Cases.of(labels)
     report = compare(scores, cases, cases, options.eval_file)
     report.reasons += overlap_notes(documents_of(labels), trained_documents(options.model_name_or_path), "validation")
-    folder.mkdir(parents=True, exist_ok=True)
-    with new_file(str(folder / "scores.jsonl"), "utf-8") as file:
+    with new_file(Path(options.output_dir, "scores.jsonl")) as file:
         rows = zip(_described(labels), scores.tolist(), strict=True)
         write_jsonl((case | {"score": score, "format_version": _SCORES_VERSION} for case, score in rows), file)
-    store_report(folder, report.to_dict() | {"config": asdict(options), "versions": versions()})
-    print(report)
-    logger.info("report.json and scores.jsonl are in %s", folder)
+    options.publish(report)
+    logger.info("report.json and scores.jsonl are in %s", options.output_dir)
 
 
 def _scores(labels: Dataset, options: RewardEvaluation) -> Floats:

@@ -12,7 +12,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext, redirect_stdout
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +28,7 @@ from trl_ext.data.output import new_file, write_csv, write_jsonl
 from trl_ext.data.text import read_lines
 from trl_ext.errors import UsageError
 from trl_ext.generation.episodes import Row
-from trl_ext.options.fields import check_options, option
+from trl_ext.options.fields import check_options, option, option_names
 from trl_ext.rewards import EntailmentInstructor
 from trl_ext.rewards.passages import document_text
 from trl_ext.runs.output_folder import report_of
@@ -37,7 +37,6 @@ from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
 from trl_ext.scripts.model_options import MetricOptions, ModelOptions
 from trl_ext.scripts.parsing import Options, parse_options
 from trl_ext.scripts.text_run import RUN_DEFAULTS, SUMMARY_DEFAULTS
-from trl_ext.scripts.trained import as_ranked, as_trained
 from trl_ext.sft.trainer import WarmStartConfig
 from trl_ext.slateq.model.ranker import replies_of
 
@@ -114,8 +113,8 @@ class _Input(NamedTuple):
 
 OPTIONS = (PredictOptions, ModelOptions, WarmStartConfig)
 DEFAULTS = SUMMARY_DEFAULTS | {"per_device_eval_batch_size": RUN_DEFAULTS["per_device_eval_batch_size"]}
-_OF_A_RUN = {spec.name for each in (SummaryData, PromptData, MetricOptions) for spec in fields(each)}
-TRAINING_ONLY = (trained.TRAINING_ONLY | _OF_A_RUN) - {spec.name for spec in fields(PredictOptions)}
+_OF_A_RUN = trained.TRAINING_ONLY | option_names(SummaryData, PromptData, MetricOptions)
+TRAINING_ONLY = _OF_A_RUN - option_names(PredictOptions)
 
 
 def main() -> None:
@@ -123,7 +122,7 @@ def main() -> None:
 
         def adapt_defaults(options: Options) -> Options:
             stack.enter_context(redirect_stdout(sys.stderr))  # from here on, since --help is a result too
-            defaults = _as_ranked(options["ranker"]) if options.get("ranker") else as_trained(options)
+            defaults = _as_ranked(options["ranker"]) if options.get("ranker") else trained.as_trained(options)
             if defaults.get("truncation") in ("error", "drop"):  # every document gets its summary
                 del defaults["truncation"]
             return defaults | {"output_dir": scratch}
@@ -149,7 +148,7 @@ def _as_ranked(name: str) -> Options:
     replies = replies_of(name)
     if not replies:
         raise UsageError(f"--ranker {name} holds no ranker of samples. Pass the folder of `trl-ext summarize-rank`.")
-    return as_ranked(replies)
+    return trained.as_ranked(replies)
 
 
 def _predict(options: PredictOptions, model: ModelOptions, args: WarmStartConfig, given: _Input) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -37,9 +37,7 @@ class RankOptions:
     slate_optimizer: str | None = option(None, "By default, the one that it was trained with.", choices=METHODS)
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
     history_file: str | None = option(None, "Newer logs, with times. A request sees the rows before its own time.")
-    log_columns: list[str] = field(
-        default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS. By default, the run's."}
-    )
+    log_columns: list[str] = option([], "Your names for columns, each NAME=YOURS. By default, the run's.")
     batch_size: int = option(256, "Rows ranked at once.", low=1)
     use_cpu: bool = option(False, "Stay on the CPU, though there is a GPU.")
 
@@ -60,8 +58,7 @@ class _Request:
 
 
 def _read_requests(rows: Rows, catalogue: Catalogue | None, slate_size: int | None) -> Iterator[_Request]:
-    described_by = ("candidates", "slate", "item_texts", "item_features")
-    rows.require_any(*described_by)
+    rows.require_any("candidates", "slate", "item_texts", "item_features")
     ids_column = next((name for name in ("candidates", "slate") if name in rows), None)
     for number, row in rows:
         try:

@@ -57,7 +57,13 @@ def option(
     text = _HelpText(help)
     text.limits = Limits(low, high, above)
     metadata = {"help": text, **argparse_settings} | ({"choices": list(choices)} if choices else {})
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def option_names(*classes: type) -> set[str]:
+    return {spec.name for each in classes for spec in fields(each)}
 
 
 def check_options(config: Any, inherited: Mapping[str, Limits] | None = None) -> None:

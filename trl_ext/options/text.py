@@ -82,6 +82,9 @@ class TextOptions(RunOptions):
 
 def evaluation_limits(options: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
     """The most new tokens, and the constraints."""
-    stops = {name: value for name, value in (options.get("generation_kwargs") or {}).items() if name in STOPS}
     length = options.get("eval_max_completion_length") or options["max_completion_length"]
-    return length, stops | (options.get("eval_generation_kwargs") or {})
+    return length, stops_in(options.get("generation_kwargs")) | (options.get("eval_generation_kwargs") or {})
+
+
+def stops_in(generation_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (generation_kwargs or {}).items() if name in STOPS}

@@ -30,8 +30,6 @@ from trl_ext.publishing.model_card import model_card
 
 logger = logging.getLogger(__name__)
 
-_Destination = dict[str, str | None]
-
 _OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _OF_A_MODEL = (
     *("config.json", "generation_config.json"),
@@ -67,7 +65,7 @@ def push_checkpoint(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None,
     if args.hub_always_push or trainer.push_in_progress is None or trainer.push_in_progress.is_done():
         trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
         message = f"Training in progress, step {trainer.state.global_step}"
-        _push(trainer, tokenizer, folder, _upload_checkpoint, message).add_done_callback(_warn_of_failure)
+        _start_upload(trainer, _public_copy(trainer, tokenizer, folder), message, is_final=False)
 
 
 def save_and_push(
@@ -79,7 +77,7 @@ def save_and_push(
     revision: str | None = None,
     private: bool | None = None,
     **of_the_card: Any,
-) -> CommitInfo | Future[CommitInfo] | None:
+) -> CommitInfo | Future[CommitInfo | None] | None:
     """What `Trainer.push_to_hub` promises. Call it on every rank."""
     trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
     trainer.save_without_push()
@@ -87,8 +85,8 @@ def save_and_push(
         trainer.init_hf_repo(token, private)
     if not trainer.is_world_process_zero():
         return None
-    folder = Path(trainer.args.output_dir)
-    job = _push(trainer, tokenizer, folder, _upload_result, commit_message, token, revision, **of_the_card)
+    copy = _public_copy(trainer, tokenizer, Path(trainer.args.output_dir), **of_the_card)
+    job = _start_upload(trainer, copy, commit_message, is_final=True, token=token, revision=revision)
     return job.result() if blocking else job
 
 
@@ -114,31 +112,15 @@ def log_artifact(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, sa
             wandb.run.log_artifact(artifact, aliases=["final_model"])
 
 
-def _push(
-    trainer: Trainer,
-    tokenizer: PreTrainedTokenizerBase | None,
-    folder: Path,
-    upload: Callable[[Path, str | None, _Destination], CommitInfo],
-    message: str | None,
-    token: str | None = None,
-    revision: str | None = None,
-    **of_the_card: Any,
-) -> Future[CommitInfo]:
-    """Start to upload the model that is saved in `folder`, which may change or go as soon as this returns."""
+def _public_copy(trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, folder: Path, **of_the_card: Any) -> Path:
+    """Of the model that is saved in `folder`, which may change or go as soon as this returns."""
     copy = Path(mkdtemp(prefix=".upload-", dir=trainer.args.output_dir))  # the temporary folder may be too small
     try:
         _gather(trainer, tokenizer, folder, copy, of_the_card)
     except BaseException:
         shutil.rmtree(copy)
         raise
-    destination = {
-        "repo_id": trainer.hub_model_id,
-        "token": token or trainer.args.hub_token,
-        "revision": revision or trainer.args.hub_revision,
-    }
-    job = _UPLOADS.submit(upload, copy, message, destination)
-    trainer.push_in_progress = PushInProgress([job])  # Trainer waits for it when training ends
-    return job
+    return copy
 
 
 def _gather(
@@ -172,35 +154,40 @@ def _gather(
     (copy / "README.md").write_text(card, encoding="utf-8")
 
 
-def _upload(copy: Path, message: str | None, destination: _Destination) -> CommitInfo:
-    # Through Trainer's own client. The repository's earlier report must not outlast the weights that it scored.
-    return transformers.trainer.hf_api().upload_folder(
-        folder_path=copy, commit_message=message, delete_patterns=[REPORT_FILE], **destination
-    )
+def _start_upload(
+    trainer: Trainer,
+    copy: Path,
+    message: str | None,
+    is_final: bool,
+    token: str | None = None,
+    revision: str | None = None,
+) -> Future[CommitInfo | None]:
+    """The final model's copy outlives a failure, or the user would upload the run's folder, data and all."""
+    repo_id, revision = trainer.hub_model_id, revision or trainer.args.hub_revision
+    destination = {"repo_id": repo_id, "revision": revision, "token": token or trainer.args.hub_token}
 
-
-def _upload_checkpoint(copy: Path, message: str | None, destination: _Destination) -> CommitInfo:
-    try:
-        return _upload(copy, message, destination)
-    finally:
+    def upload() -> CommitInfo | None:
+        try:
+            # Trainer's own client. The repository's earlier report must not outlast the weights that it scored.
+            commit = transformers.trainer.hf_api().upload_folder(
+                folder_path=copy, commit_message=message, delete_patterns=[REPORT_FILE], **destination
+            )
+        except Exception as error:
+            if is_final:
+                raise _push_failure(error, copy, repo_id, revision) from error
+            logger.warning("A checkpoint's model was not uploaded, and training goes on: %s", error)
+            commit = None
         shutil.rmtree(copy)
+        return commit
+
+    job = _UPLOADS.submit(upload)
+    trainer.push_in_progress = PushInProgress([job])  # Trainer waits for it when training ends
+    return job
 
 
-def _upload_result(copy: Path, message: str | None, destination: _Destination) -> CommitInfo:
-    """The copy outlives a failure, or the user would upload the run's folder, data and all."""
-    try:
-        commit = _upload(copy, message, destination)
-    except Exception as error:
-        revision = ["--revision", destination["revision"]] if destination["revision"] else []
-        command = shlex.join(["hf", "upload", str(destination["repo_id"]), str(copy), ".", *revision])
-        raise UsageError(
-            f"The push to {destination['repo_id']} failed: {str(error).strip()}\nThe model is saved in {copy.parent}. "
-            f"Check the connection and that your token may write; then run `{command}`, and delete that copy."
-        ) from error
-    shutil.rmtree(copy)
-    return commit
-
-
-def _warn_of_failure(job: Future[CommitInfo]) -> None:
-    if job.exception():
-        logger.warning("A checkpoint's model was not uploaded, and training goes on: %s", job.exception())
+def _push_failure(error: Exception, copy: Path, repo_id: str, revision: str | None) -> UsageError:
+    command = shlex.join(["hf", "upload", repo_id, str(copy), ".", *(["--revision", revision] if revision else [])])
+    return UsageError(
+        f"The push to {repo_id} failed: {str(error).strip()}\nThe model is saved in {copy.parent}. "
+        f"Check the connection and that your token may write; then run `{command}`, and delete that copy."
+    )

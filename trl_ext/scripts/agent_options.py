@@ -1,12 +1,13 @@
 """A recipe's rewards, tools and environments, from flags."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from trl_ext.errors import UsageError, about_option
 from trl_ext.generation.pool import Factories
+from trl_ext.options.fields import option
 from trl_ext.ppo.inputs import blank_rows
 from trl_ext.rewards.named import load_code
 from trl_ext.scripts.data_options import PromptData, Splits
@@ -19,15 +20,11 @@ _EPISODES, _EVALUATED = 1024, 64  # rows of an epoch and of an evaluation, where
 class AgentOptions(RewardOptions):
     """Rewards; and tools and environments, for episodes of several turns."""
 
-    tools: list[str] = field(
-        default_factory=list, metadata={"help": "Functions that the model may call, as file.py:name or module.name."}
-    )
-    environment: list[str] = field(
-        default_factory=list,
-        metadata={
-            "help": "An environment's class, as file.py:Name or module.Name. Data and rewards are then optional. With "
-            'several, each row gives the Name of its own in the column "environment".'
-        },
+    tools: list[str] = option([], "Functions that the model may call, as file.py:name or module.name.")
+    environment: list[str] = option(
+        [],
+        "An environment's class, as file.py:Name or module.Name. Data and rewards are then optional. With several, "
+        'each row gives the Name of its own in the column "environment".',
     )
 
     def __post_init__(self) -> None:

@@ -42,6 +42,13 @@ class Splits:
     test: Dataset | None = None
 
 
+def refuse_two_sources(train_file: str | None, dataset_name: str | None) -> None:
+    if train_file and dataset_name:
+        raise UsageError(
+            "--train_file and --dataset_name both name the training data. Pass one of them.", option="dataset_name"
+        )
+
+
 @dataclass
 class DataOptions:
     """Data. By default a built-in sample is used."""
@@ -64,13 +71,12 @@ class DataOptions:
 
     was_split_by_row = False
     """Set for a run of 0.1.0 or 0.2.0, which can only go on with the rows that it began with."""
+    _keeps_order = False
+    """Whether holding rows out leaves both parts in the table's order, and not shuffled."""
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.train_file and self.dataset_name:
-            raise UsageError(
-                "--train_file and --dataset_name both name the training data. Pass one of them.", option="dataset_name"
-            )
+        refuse_two_sources(self.train_file, self.dataset_name)
         refuse_idle(self)
         self._check_training_data()
 
@@ -140,16 +146,15 @@ class DataOptions:
         order = np.argsort(places, kind="stable")
         train, held_out = order[places[order] >= count], order[places[order] < count]
         unseen = held_out[~np.isin(documents[held_out], documents[train])]
+        held_out = unseen if len(unseen) else held_out
+        if self._keeps_order:
+            train, held_out = np.sort(train), np.sort(held_out)
         # `train_test_split` would write these orders beside a mapped table, which may be in a user's own folder.
-        parts = (self._in_order(train), self._in_order(unseen if len(unseen) else held_out)[: self.max_eval_samples])
-        return table.select(parts[0], keep_in_memory=True), table.select(parts[1], keep_in_memory=True)
+        select = partial(table.select, keep_in_memory=True)
+        return select(train), select(held_out[: self.max_eval_samples])
 
     def _documents(self, table: Dataset) -> NDArray[np.intp]:
         return numbered(documents_of(table))
-
-    def _in_order(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
-        """Shuffled, as they come."""
-        return rows
 
     def _with_prompts(self, table: Dataset, column: str, source: str, has_chat_template: bool) -> Dataset:
         as_chat = has_chat_template if self.use_chat_template is None else self.use_chat_template

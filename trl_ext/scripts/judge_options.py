@@ -1,7 +1,8 @@
 """The flags of `remote:MODEL`."""
 
 import json
-from dataclasses import dataclass, field, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from typing import Any
 
 from trl_ext.errors import UsageError
@@ -22,9 +23,7 @@ class RemoteJudgeOptions:
     )
     judge_scope: str = option("sentence", "What remote:MODEL grades: each sentence, or the whole text.", choices=SCOPES)
     judge_max_score: float = option(10.0, "remote:MODEL scores from 0 to this.", above=0)
-    judge_columns: list[str] = field(
-        default_factory=list, metadata={"help": "Columns that remote:MODEL reads beside the prompt."}
-    )
+    judge_columns: list[str] = option([], "Columns that remote:MODEL reads beside the prompt.")
     judge_request_kwargs: dict[str, Any] | str | None = option(
         None, "Further fields of each request to remote:MODEL, such as max_tokens. A null leaves one out."
     )
@@ -42,21 +41,16 @@ class RemoteJudgeOptions:
     )
 
     def remote_arguments(self) -> dict[str, Any]:
-        given = {spec.name.removeprefix("judge_"): getattr(self, spec.name) for spec in fields(RemoteJudgeOptions)}
-        return given | {"request_kwargs": _as_dict(self.judge_request_kwargs or {})}
+        given = {name.removeprefix("judge_"): getattr(self, name) for name in REMOTE_OPTIONS}
+        extra = self.judge_request_kwargs or {}
+        with suppress(ValueError):  # text that is no JSON is refused below
+            extra = json.loads(extra) if isinstance(extra, str) else extra
+        if not isinstance(extra, dict):
+            raise UsageError(
+                """--judge_request_kwargs is no JSON object. Write it like '{"max_tokens": 200}'.""",
+                option="judge_request_kwargs",
+            )
+        return given | {"request_kwargs": extra}
 
 
 REMOTE_OPTIONS = tuple(spec.name for spec in fields(RemoteJudgeOptions))
-
-
-def _as_dict(given: dict[str, Any] | str) -> dict[str, Any]:
-    try:
-        found = json.loads(given) if isinstance(given, str) else given
-    except ValueError:
-        found = None
-    if not isinstance(found, dict):
-        raise UsageError(
-            """--judge_request_kwargs is no JSON object. Write it like '{"max_tokens": 200}'.""",
-            option="judge_request_kwargs",
-        )
-    return found

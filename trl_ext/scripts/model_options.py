@@ -1,6 +1,6 @@
 """A recipe's model, rewards and metrics, from flags."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,7 +27,7 @@ _OF_LORA = tuple(spec.name for spec in fields(ModelConfig) if "lora" in spec.nam
 
 @dataclass
 class ModelOptions(ModelConfig):
-    """The model: a Hub id, a folder, or a folder with an adapter to go on training."""
+    """The model: a Hub id, or a folder. An adapter there goes on training."""
 
     dtype: str | None = option(
         None,
@@ -51,13 +51,12 @@ class ModelOptions(ModelConfig):
     @about_option("model_name_or_path")
     def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
         """The model's tokenizer."""
-        load_config(self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code)
-        return load_tokenizer(
-            self.model_name_or_path, revision=self.model_revision, trust_remote_code=trust_remote_code
-        )
+        hub_options = {"revision": self.model_revision, "trust_remote_code": trust_remote_code}
+        load_config(self.model_name_or_path, **hub_options)  # it names a wrong path more plainly than the tokenizer
+        return load_tokenizer(self.model_name_or_path, **hub_options)
 
     def apply_to(self, args: Any) -> None:
-        """Put these options among the trainer's `model_init_kwargs`; those that are set there already stand."""
+        """Add these options to `args.model_init_kwargs`, where it lacks them."""
         given = {
             "dtype": self.dtype,
             # TRL's default differs by release, and a resumed run would take that for a change of model.
@@ -71,8 +70,7 @@ class ModelOptions(ModelConfig):
     def peft_config(self, trust_remote_code: bool) -> PeftConfig | None:
         """The adapter that `use_peft` asks for, or None."""
         config = get_peft_config(self)
-        hub_options = {"revision": self.model_revision, "trust_remote_code": trust_remote_code}
-        if config and load_config(self.model_name_or_path, **hub_options).is_encoder_decoder:
+        if config and is_encoder_decoder(vars(self) | {"trust_remote_code": trust_remote_code}):
             config.task_type = "SEQ_2_SEQ_LM"
         return config
 
@@ -111,7 +109,7 @@ def _has_kind(options: "RewardOptions", *kinds: str) -> bool:
 class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
 
-    reward_funcs: list[str] = field(default_factory=lambda: ["rouge1"], metadata={"help": f"One or more of: {FORMS}."})
+    reward_funcs: list[str] = option(["rouge1"], f"One or more of: {FORMS}.")
     support_weight: float = option(SUPPORT_WEIGHT, "The most that the reward support pays for a text.", above=0)
     judge_rubric: str | None = option(
         None, "For judge:MODEL, a yes/no question about each sentence. For remote:MODEL, what makes a high score."
@@ -182,13 +180,10 @@ class RewardOptions(RemoteJudgeOptions):
 class ExaminerOptions:
     """Further metrics for evaluation."""
 
-    metrics: list[str] = field(default_factory=list, metadata={"help": "Your own, as file.py:name or module.name."})
+    metrics: list[str] = option([], "Your own, as file.py:name or module.name.")
     faithfulness_model: str | None = option(
         None, f"Report faithfulness, judged by this NLI model; alone, by {NLI_MODEL}.", nargs="?", const=NLI_MODEL
     )
-
-    def __post_init__(self) -> None:
-        check_options(self)
 
     def examiner(
         self, reference_column: str | None, trust_remote_code: bool = False, document_column: str | None = None

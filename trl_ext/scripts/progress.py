@@ -39,9 +39,7 @@ class _Progress(ProgressCallback):
         super().__init__()
         self._metrics = metrics
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         shown = {name: f"{logs[name]:.4g}" for name in self._metrics if logs.get(name) is not None}
         if self.training_bar is None or not shown:
             return
@@ -61,9 +59,7 @@ class _MetricsFile(TrainerCallback):
             kept = [json.dumps(line) + "\n" for line in earlier if line["step"] <= state.global_step]
             path.write_text("".join(kept), encoding="utf-8")
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if state.is_world_process_zero:
             numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
             finite = {name: value for name, value in numbers.items() if math.isfinite(value)}

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from datasets import Dataset
-from numpy.typing import NDArray
 
 from trl_ext.data.sample import marked_summaries
 from trl_ext.errors import UsageError
+from trl_ext.options.fields import option_names
 from trl_ext.reward_training.checker_trainer import CHECKER_DEFAULTS, CheckerTrainer
 from trl_ext.reward_training.labels import COLUMNS, holds_pairs, only_class, read_labels
 from trl_ext.reward_training.layouts import in_our_columns
@@ -27,6 +26,8 @@ logger = logging.getLogger(__name__)
 @dataclass
 class LabelData(DataOptions):
     """Preference pairs, labelled steps or error spans, told apart by their columns. By default a built-in sample."""
+
+    _keeps_order = True
 
     def load(self, has_chat_template: bool) -> Splits:
         """The labels, checked, as `.train`, `.eval` and `.test`."""
@@ -62,15 +63,12 @@ class LabelData(DataOptions):
             prompts = [as_plain_text(each) for each in prompts]
         return Dataset.from_dict(labels.to_dict() | {"prompt": prompts})
 
-    def _in_order(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
-        return np.sort(rows)
-
 
 def defaults_for_labels(options: Options) -> Options:
     """A checker starts from another model than the other kinds do."""
     if not (options.get("train_file") or options.get("dataset_name")):
         return {}
-    data = LabelData(**{each.name: options[each.name] for each in fields(LabelData) if each.name in options})
+    data = LabelData(**{name: options[name] for name in option_names(LabelData) & options.keys()})
     return CHECKER_DEFAULTS if data.has_documents() else {}
 
 

@@ -1,7 +1,7 @@
 """The flags of the slate recipe: the data, the simulator and the text model."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,9 +9,9 @@ from peft import LoraConfig
 
 from trl_ext.data.files import FILE_FORMS
 from trl_ext.data.hub import NamedDataset
-from trl_ext.errors import UsageError
 from trl_ext.options.fields import check_options, option
 from trl_ext.options.rules import Rule, Rules, refuse_idle, refuse_if_set
+from trl_ext.scripts.data_options import refuse_two_sources
 from trl_ext.slateq.checks import holds_sessions_out
 from trl_ext.slateq.config import EVAL_ENV_OPTIONS, LOG_OPTIONS, ONLINE_OPTIONS, TEXT_OPTIONS, SlateQConfig
 from trl_ext.slateq.envs.simulator import InterestEvolution
@@ -34,7 +34,7 @@ class SlateData:
     dataset_config: str | None = option(None, "The data set's configuration.")
     eval_file: str | None = option(None, "Held-out logs. Without them, the latest sessions are held out.")
     items_file: str | None = option(None, "A table of item_id with item_features or item_text.")
-    log_columns: list[str] = field(default_factory=list, metadata={"help": "Your names for columns, each NAME=YOURS."})
+    log_columns: list[str] = option([], "Your names for columns, each NAME=YOURS.")
     all_candidates: bool = option(False, "Any item could have been shown: those of items_file, or all in the logs.")
     num_candidates: int = option(10, "The simulator's candidates at each step.", low=1)
     time_limit: int | None = option(None, "Cut the simulator's sessions after this many slates.", low=1)
@@ -50,10 +50,7 @@ class SlateData:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if self.train_file and self.dataset_name:
-            raise UsageError(
-                "--train_file and --dataset_name both name the training data. Pass one of them.", option="dataset_name"
-            )
+        refuse_two_sources(self.train_file, self.dataset_name)
         refuse_idle(self)
 
     def sources(self, args: SlateQConfig, as_text: bool) -> dict[str, Any]:
@@ -95,9 +92,7 @@ class SlateModel:
     use_peft: bool = option(False, "Train a LoRA adapter on the text model.")
     lora_r: int = option(8, "The adapter's rank.", low=1)
     lora_alpha: int = option(16, "The adapter's scale.", low=1)
-    lora_target_modules: list[str] | None = field(
-        default=None, metadata={"help": "The layers to adapt. By default, every linear one."}
-    )
+    lora_target_modules: list[str] | None = option(None, "The layers to adapt. By default, every linear one.")
 
     IDLE_ERRORS: ClassVar[Rules] = [
         Rule(

@@ -1,19 +1,17 @@
 """Using a model as it was trained: the prompt, the limits and the decoding that its folder records."""
 
 import logging
-from dataclasses import fields
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
-from trl_ext.generation.decoding import STOPS
 from trl_ext.generation.inputs import load_model_and_tokenizer
 from trl_ext.models.files import find_file
 from trl_ext.models.precision import bf16_is_fast
-from trl_ext.options.fields import changed_options
+from trl_ext.options.fields import changed_options, option_names
 from trl_ext.options.run import CONFIG_FILE, read_options, read_stored
-from trl_ext.options.text import OF_PROMPTS
+from trl_ext.options.text import OF_PROMPTS, stops_in
 from trl_ext.ppo import PPOConfig
 from trl_ext.runs.output_folder import comes_from_a_run, report_of
 from trl_ext.scripts.model_options import ModelOptions, RewardOptions
@@ -34,9 +32,8 @@ _OF_LOADING = (
     *("per_device_eval_batch_size", "bf16", "use_cpu", "seed"),
 )
 _AS_SAVED: Options = {"bf16": False}  # as in a run's evaluation
-TRAINING_ONLY = frozenset(
-    spec.name for each in (ModelOptions, RewardOptions, PPOConfig, WarmStartConfig) for spec in fields(each)
-) - {*OF_PROMPTS, *_OF_DECODING, *_OF_LOADING}
+_OF_A_RUN = frozenset(option_names(ModelOptions, RewardOptions, PPOConfig, WarmStartConfig))
+TRAINING_ONLY = _OF_A_RUN - {*OF_PROMPTS, *_OF_DECODING, *_OF_LOADING}
 
 
 def as_trained(options: Options) -> Options:
@@ -62,8 +59,7 @@ def as_trained(options: Options) -> Options:
         raise UsageError(f"{name} holds a dialogue policy, which writes acts. Use `trl-ext dialogue --eval_only`.")
     logger.info("The prompt and the decoding default to those of the run that %s comes from.", name)
     defaults = {key: stored[key] for key in (*OF_PROMPTS, *_OF_DECODING) if key in stored}
-    stops = {key: value for key, value in (stored.get("generation_kwargs") or {}).items() if key in STOPS}
-    if stops:
+    if stops := stops_in(stored.get("generation_kwargs")):
         defaults["eval_generation_kwargs"] = stops | (stored["eval_generation_kwargs"] or {})
     if "use_chat_template" in flags:
         defaults["use_chat_template"] = flags["use_chat_template"]
@@ -79,7 +75,7 @@ def of_its_run(options: Options) -> Options:
     if not comes_from_a_run(options["model_name_or_path"], options.get("model_revision")):
         return {}
     run, kept = as_trained(options), (*OF_PROMPTS, "max_completion_length", "use_chat_template")
-    stops = {name: value for name, value in (run.get("eval_generation_kwargs") or {}).items() if name in STOPS}
+    stops = stops_in(run.get("eval_generation_kwargs"))
     return {name: value for name, value in run.items() if name in kept} | {"generation_kwargs": stops or None}
 
 

@@ -72,6 +72,15 @@ def test_rewards_decide_if_named_and_rows_that_were_trained_on_are_said(folder, 
     assert result["verdict"] == "worse" and "36 of the 80 validation rows have a document" in result["reasons"][-1]
 
 
+def test_one_file_for_validation_and_test_is_said_in_a_runs_report_and_a_comparison(folder, tmp_path):
+    twice = ["--eval_file", folder / "new.jsonl", "--test_file", folder / "new.jsonl"]
+    start = ["--model_name_or_path", folder / "bart", "--train_file", folder / "rows.jsonl"]
+    call("recipes/summarize_sft.py", *start, *QUICK, *twice, "--output_dir", tmp_path / "run")
+    call(COMPARE, folder / "bart", tmp_path / "run", *twice, "--output_dir", tmp_path / "out")
+    for name in ("run", "out"):
+        assert "12 of the 12 test rows have a document of the validation" in report(tmp_path / name)["reasons"][-1]
+
+
 def test_of_a_training_file_only_documents_that_the_run_never_saw_are_scored(folder, tmp_path):
     model = ["--model_name_or_path", folder / "run"]
     call(EVALUATE, *model, "--train_file", folder / "rows.jsonl", "--output_dir", tmp_path / "out")

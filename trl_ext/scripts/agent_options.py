@@ -44,7 +44,7 @@ class AgentOptions(RewardOptions):
         return {each.replace(":", ".").rpartition(".")[2]: each for each in self.environment}
 
     def splits(self, data: PromptData, has_chat_template: bool) -> Splits:
-        """An environment can do without data, or without its prompts."""
+        """As `data.load`, but an environment needs neither data nor prompts."""
         if self.environment and not (data.train_file or data.dataset_name):
             return Splits(
                 blank_rows(data.max_train_samples or _EPISODES), blank_rows(data.max_eval_samples or _EVALUATED)

@@ -59,10 +59,9 @@ def parse_options(
 ) -> tuple[Any, ...]:
     """One instance of each dataclass in `classes`.
 
-    `adapt_defaults` gets the options chosen so far and returns further defaults, such as those that depend on the
-    model. With `run_name`, `output_dir` defaults to the first unused `runs/<run_name>-N`, and is locked until
-    `run_script` ends. `training_only` names what a command that does not train has no use for: refused as flags, and
-    passed over in a file, with a notice.
+    `adapt_defaults` gets the options chosen so far, and returns further defaults. With `run_name`, `output_dir` is by
+    default a new `runs/<run_name>-N`, and is locked until `run_script` ends. The options in `training_only` are refused
+    as flags, and passed over in a file.
     """
     hints = {name: hint for each in classes for name, hint in get_type_hints(each).items()}
     parser = _Parser(classes, allow_abbrev=False, add_help=False)

@@ -7,6 +7,7 @@ import wandb
 
 from trl_ext.evaluation.report import Report
 from trl_ext.options.defaults import EVALUATING, SAVING, Options
+from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.model_options import is_encoder_decoder
 from trl_ext.scripts.progress import show_progress
 from trl_ext.training.judged import JudgedTrainer
@@ -31,12 +32,13 @@ def summary_template(options: Options) -> Options:
 def train_and_report(
     trainer: JudgedTrainer, test_dataset: Any, options: Sequence[Any], amend: Callable[[Report], Report] | None = None
 ) -> None:
-    """What a Python caller does, with a progress bar. `options` are the recipe's other dataclasses, for the report."""
+    """Train and report, with a progress bar. `options` are the recipe's other dataclasses, for the report."""
     trainer.args.note_recipe(options)
     show_progress(trainer, trainer.watched)
     test = trainer.check_test_data(test_dataset)  # now, and not after the training
     trainer.train()
     report = trainer.assess(test)
+    report.reasons += [note for each in options if isinstance(each, DataOptions) for note in each.notes]
     report = trainer.publish(amend(report) if amend else report)
     if trainer.is_world_process_zero():
         wandb.finish()

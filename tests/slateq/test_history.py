@@ -84,7 +84,7 @@ def test_impressions_of_one_session_and_time_form_a_slate():
 
 
 def test_training_then_deciding_then_reporting_follow_each_other_in_time(trainer):
-    parts = trainer.train_dataset, trainer._deciding_logs, trainer.eval_dataset
+    parts = trainer.train_dataset, trainer._logs.deciding, trainer.eval_dataset
     times = [(each.observation["time"].min(), each.observation["time"].max()) for each in parts]
     assert times == [(0, 479), (480, 539), (540, 599)]
 

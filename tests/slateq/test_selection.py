@@ -43,7 +43,7 @@ def test_click_only_logs_are_served_by_choice_as_the_report_measures(of_tastes):
 
 
 def test_the_last_sessions_are_held_out_whole(of_tastes):
-    parts = of_tastes.train_dataset, of_tastes._deciding_logs, of_tastes.eval_dataset
+    parts = of_tastes.train_dataset, of_tastes._logs.deciding, of_tastes.eval_dataset
     assert [set(logs.session) for logs in parts] == [set(range(320)), set(range(320, 360)), set(range(360, 400))]
 
 

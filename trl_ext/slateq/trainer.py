@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
 from peft import LoraConfig
@@ -20,7 +18,6 @@ from trl_ext.errors import UsageError
 from trl_ext.evaluation.report import Report
 from trl_ext.evaluation.statistics import Examination
 from trl_ext.options.defaults import intervals
-from trl_ext.options.fields import overridden
 from trl_ext.runs.checkpoints import began_with
 from trl_ext.runs.resuming import resolve_defaults
 from trl_ext.slateq import checks
@@ -28,27 +25,21 @@ from trl_ext.slateq.config import SlateQConfig
 from trl_ext.slateq.defaults import defaults_of_the_logs, log_defaults, simulator_defaults
 from trl_ext.slateq.envs.environments import Environment, Users
 from trl_ext.slateq.envs.simulator import InterestEvolution
-from trl_ext.slateq.evaluation.baselines import fit_baselines
-from trl_ext.slateq.evaluation.measures import evaluate_baselines, evaluate_on_logs, evaluate_policy
+from trl_ext.slateq.evaluation.measures import evaluate_baselines, evaluate_policy
 from trl_ext.slateq.evaluation.reports import report_on_logs, report_on_users
-from trl_ext.slateq.evaluation.scored_logs import BY_CHOICE, ScoredLogs
-from trl_ext.slateq.evaluation.selection import select_serving
 from trl_ext.slateq.learning.learner import Learner
 from trl_ext.slateq.learning.sources import LogSource, OnlineSource, Source, best_slates, stream_seed
 from trl_ext.slateq.learning.state_file import read_state, write_state
 from trl_ext.slateq.logs.cells import Table
 from trl_ext.slateq.logs.reading import as_logs
-from trl_ext.slateq.logs.slate_logs import HELD_OUT_SHARE, SlateLogs
+from trl_ext.slateq.logs.slate_logs import SlateLogs
 from trl_ext.slateq.model.building import build_ranker, sample_logs, sample_users
 from trl_ext.slateq.model.choice import ChoiceFunction
-from trl_ext.slateq.model.history import History
 from trl_ext.slateq.model.ranker import Ranker
-from trl_ext.slateq.model.serving import Serving
+from trl_ext.slateq.run_logs import RunLogs
 from trl_ext.training.judged import JudgedTrainer
 
 logger = logging.getLogger(__name__)
-
-_MOST_HELD_OUT = 20_000  # slates
 
 
 class SlateQTrainer(JudgedTrainer):
@@ -100,121 +91,61 @@ class SlateQTrainer(JudgedTrainer):
     ) -> None:
         args = args or SlateQConfig()
         if isinstance(args, SlateQConfig) and isinstance(env, InterestEvolution) and not isinstance(model, Ranker):
-            args = resolve_defaults(
-                args, intervals(args.given, False) | simulator_defaults(args.given, bool(env.time_limit))
-            )
+            defaults = simulator_defaults(args.given, bool(env.time_limit))
+            args = resolve_defaults(args, intervals(args.given, False) | defaults)
         checks.check_arguments(args, model, env, eval_env, train_dataset, choice_fn, processing_class, peft_config)
-        columns = model.config.log_columns if isinstance(model, Ranker) else {}
-        logs = None if train_dataset is None else as_logs(train_dataset, columns)
-        columns = columns if logs is None else logs.columns
-        eval_logs = None if eval_dataset is None else as_logs(eval_dataset, columns)
-        history, time_scales = _history_of(logs, model)
-        if logs is not None and time_scales:
-            logs = logs.with_history(history, time_scales)
-        self._unsplit_logs, self._deciding_logs = None, eval_logs
-        if logs is not None and eval_logs is None and checks.holds_sessions_out(args, logs):
-            self._unsplit_logs, (logs, self._deciding_logs, eval_logs) = logs, _hold_out(logs)
-        if logs is not None and time_scales:
-            history = history.needed_from(logs.latest().observation["time"].min(), time_scales)
-            if self._unsplit_logs is None and eval_logs is not None:
-                history = history.merged(eval_logs.history())
-        if logs is not None:
-            args = resolve_defaults(
-                args, intervals(args.given, False) | log_defaults(args.given, eval_logs is not None)
-            )
-            began = began_with(args.resume_from_checkpoint or not args.overwrite_output_dir, Path(args.output_dir))
-            of_the_logs = defaults_of_the_logs(len(logs), len(set(logs.session)))
-            args.choose(**{name: began.get(name, value) for name, value in of_the_logs.items() if name in args.chosen})
-        self._eval_env = eval_env = env if eval_env is None and callable(env) else eval_env
-        self.main_metric = "ndcg" if eval_env is None else "mean_return"
-        self._users = None if env is None else Users(env, args.num_envs)
-        self._eval_users = None if eval_env is None else Users(eval_env, args.num_envs)
-        if logs is not None:
+        self._logs = logs = RunLogs(train_dataset, eval_dataset, model, args)
+        self._users: Users | None = None
+        if logs.train is not None:
+            args = _with_log_defaults(args, logs.train, evaluates=logs.reported is not None)
             if args.serve == "value":
-                checks.warn_of_equal_slates(logs)
-            sample = sample_logs(logs, args, time_scales)
+                checks.warn_of_equal_slates(logs.train)
+            sample = sample_logs(logs.train, args, logs.time_scales)
         else:
-            assert self._users is not None
+            assert env is not None
+            self._users = Users(env, args.num_envs)
             sample = sample_users(self._users, args)
+        self._eval_env = eval_env = env if eval_env is None and callable(env) else eval_env
+        self._eval_users = None if eval_env is None else Users(eval_env, args.num_envs)
+        self.main_metric = "ndcg" if eval_env is None else "mean_return"
         is_new = not isinstance(model, Ranker)
         if not isinstance(model, Ranker):
             model = build_ranker(model, processing_class, peft_config, choice_fn, sample, args)
-        model.history, model.config.log_columns = history, columns
-        checks.check_data(args, model, sample.observation, (logs, eval_logs), (self._users, self._eval_users))
+        model.history, model.config.log_columns = logs.history, logs.columns
+        checks.check_data(args, model, sample.observation, (logs.train, logs.reported), (self._users, self._eval_users))
         self._ranker: Ranker = model
-        self._eval_logs = eval_logs
+        held_out = logs.reported or self._eval_users
         super().__init__(
-            model,
-            args,
-            train_dataset=logs,
-            eval_dataset=self._eval_users if eval_logs is None else eval_logs,
-            callbacks=callbacks,
-            optimizers=optimizers,
+            model, args, train_dataset=logs.train, eval_dataset=held_out, callbacks=callbacks, optimizers=optimizers
         )
         checks.check_launch(self.accelerator)
-        self._fit_baselines()
-        self._untrained_similarity: Tensor | None = None
+        logs.fit_baselines(model, args)
         self._settled_step = 0
-        if is_new and logs is not None:
-            self._start_from_baselines()
+        if is_new and logs.train is not None:
+            logs.start_from_baselines(model, args)
         if args.metric_for_best_model is not None:
             args.check_best_metric(self.measure())
         self._source = self._new_source()
 
     def _new_source(self) -> Source:
-        return LogSource(self.args, self.train_dataset) if self._users is None else OnlineSource(self.args, self._users)
-
-    def _scored(self, logs: SlateLogs) -> ScoredLogs:
-        # A ranker that was trained here has baselines of all sessions, which have seen those that were held out.
-        is_held_out = logs is self._eval_logs or logs is self._deciding_logs
-        ranker, history = self._ranker, self._ranker.history
-        baselines = self._baselines if is_held_out and ranker.baselines is self._final_baselines else ranker.baselines
-        if not is_held_out and logs is not self.train_dataset and ranker.config.time_scales:
-            history = history.merged(logs.history())
-        with overridden(ranker, history=history):
-            return ScoredLogs(ranker, logs, baselines, self.args.per_device_eval_batch_size)
-
-    def _fit_baselines(self) -> None:
-        """Once held-out sessions have chosen a baseline, it is served as fitted on them too."""
-        fit = partial(fit_baselines, self._ranker, batch_size=self.args.per_device_eval_batch_size)
-        self._baselines = None if self.train_dataset is None else fit(self.train_dataset)
-        self._final_baselines = self._baselines if self._unsplit_logs is None else fit(self._unsplit_logs)
-
-    # What is served
-
-    def _start_from_baselines(self) -> None:
-        ranker = self._ranker
-        assert self._baselines is not None
-        if self.args.serve != "value":
-            ranker.config.serving = asdict(BY_CHOICE)
-        if ranker.config.compares_texts and ranker.choice_head is not None:
-            start = self._baselines.models["untrained"]
-            ranker.choice_head.start_from_similarity(start.slopes[0], start.intercept)
-        if ranker.trains_backbone and self._eval_logs is not None:
-            self._untrained_similarity = self._scored(self._eval_logs).heads.similarity
+        if self._users is None:
+            return LogSource(self.args, self.train_dataset)
+        return OnlineSource(self.args, self._users, self._means.add)
 
     def _settle_serving(self) -> None:
         """Choose what the present weights serve. Ranks have the same weights and logs, so each chooses alone."""
-        args, ranker = self.args, self._ranker
-        if self._baselines is None or self._settled_step == self.weights_step:
-            return
-        ranker.baselines, self._settled_step = self._final_baselines, self.weights_step
-        ranker.config.lookahead = {"discount": args.discount, "n_step": args.n_step, "target": args.target}
-        serving = Serving(reasons=["Both heads are served as they are, since serve=value."])
-        if args.serve != "value":
-            is_held_out = self._eval_logs is not None
-            scored = self._scored(self._deciding_logs or self.train_dataset)
-            serving = select_serving(scored, is_held_out, tries_value=args.serve == "auto")
-        ranker.config.serving = asdict(serving)
+        if self._users is None and self._settled_step != self.weights_step:
+            self._settled_step = self.weights_step
+            self._logs.decide_serving(self._ranker, self.args)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train, and from logs choose what to serve. The arguments are those of `transformers.Trainer.train`."""
         self._settled_step = -1 if self.state.global_step else 0
-        if self._baselines is None:  # in an environment, the heads are put to the test as they learn
+        if self._users is not None:  # in an environment, the heads are put to the test as they learn
             self._ranker.config.serving, self._ranker.config.lookahead, self._ranker.baselines = {}, None, None
         output = super().train(*args, **kwargs)
         self._settle_serving()
-        if self._baselines is not None and self._eval_logs is None and self.args.serve != "value":
+        if self._users is None and self._logs.deciding is None and self.args.serve != "value":
             logger.warning("%s", " ".join(self._ranker.serving.reasons))
         return output
 
@@ -235,7 +166,7 @@ class SlateQTrainer(JudgedTrainer):
         step, source = self.state.global_step, self._source
         progress = step / self.state.max_steps
         epoch = step // -(-source.batches_per_epoch // self.args.gradient_accumulation_steps)
-        source.advance(self._ranker, progress, self._means.add)
+        source.advance(self._ranker, progress)
         return [{"batch": source.batch(epoch, int(next(epoch_iterator)), progress)} for _ in range(num_batches)], None
 
     # Learning
@@ -283,7 +214,7 @@ class SlateQTrainer(JudgedTrainer):
     def measure(self, eval_dataset: Table | SlateLogs | None = None) -> dict[str, float]:
         """Metrics on the held-out logs, and the mean return of fresh users in `eval_env`, whichever were given."""
         args, ranker, users = self.args, self._ranker, self._eval_users
-        logs = self._eval_logs if eval_dataset is None else self._checked(eval_dataset, "eval")
+        logs = self._logs.reported if eval_dataset is None else self._checked(eval_dataset, "eval")
         if logs is None and users is None:
             raise UsageError("There is nothing to evaluate on. Pass eval_dataset or eval_env to SlateQTrainer.")
         metrics: dict[str, float] = {}
@@ -291,9 +222,7 @@ class SlateQTrainer(JudgedTrainer):
         if self.accelerator.is_main_process:  # so each row counts once
             with torch.random.fork_rng(devices=[]):  # a user's environment may draw from torch
                 if logs is not None:
-                    of_own = self._baselines, self._untrained_similarity
-                    rivals = of_own if logs is self._eval_logs else (self._final_baselines, None)
-                    metrics |= evaluate_on_logs(self._scored(logs), *rivals)
+                    metrics |= self._logs.measure(ranker, logs, args)
                 if users is not None:
                     policy = partial(best_slates, ranker, slate_size=users.slate_size)
                     metrics |= evaluate_policy(users, policy, args.eval_episodes, stream_seed(args.seed, "evaluation"))
@@ -317,12 +246,11 @@ class SlateQTrainer(JudgedTrainer):
         if isinstance(rows, SlateLogs):
             report = report_on_logs(kept.metrics, self._ranker.serving, f"{self._title(split)} logs, step {step}")
         else:
-            baselines = evaluate_baselines(
-                self._eval_env, rows, args.eval_episodes, stream_seed(args.seed, "evaluation")
-            )
+            seed = stream_seed(args.seed, "evaluation")
+            baselines = evaluate_baselines(self._eval_env, rows, args.eval_episodes, seed)
             report = report_on_users(kept.metrics, baselines, before, f"{args.eval_episodes} fresh users, step {step}")
         report.figures |= {"before": start.metrics} if start else {}
-        if rows is self._deciding_logs and args.serve != "value":
+        if rows is self._logs.deciding and args.serve != "value":
             report.shown.append(
                 "These logs also decided what is served. For an unbiased figure, evaluate on later ones."
             )
@@ -348,30 +276,15 @@ class SlateQTrainer(JudgedTrainer):
             write_state(folder / f"slateq_state_{self.args.process_index}.npz", state)
 
     def _check_resumable(self, checkpoint: Path) -> None:
-        logs, path = self._unsplit_logs, checkpoint / "slateq_state_0.npz"
-        if logs is not None and path.exists():
-            rows = read_state(path)["source"]["layout"]["rows"]
-            if rows == len(logs):
-                self._go_on_with(checkpoint, logs, None)
-            elif rows != len(self.train_dataset) and rows == len((parts := _split_at_random(logs))[0]):
-                self._go_on_with(checkpoint, *parts)
+        logs = self._logs
+        if logs.split_as_before(checkpoint, self.args):  # its network has the ids of other rows than ours
+            ranker = Ranker.from_pretrained(checkpoint, choice_fn=self._ranker.choice_fn).to(self._ranker.device)
+            self.model = self.model_wrapped = self._ranker = ranker
+            self.train_dataset, self.eval_dataset = logs.train, logs.reported
+            self._source = self._new_source()
+            logs.fit_baselines(ranker, self.args)
         checks.check_same_network(self._ranker, checkpoint)
         super()._check_resumable(checkpoint)
-
-    def _go_on_with(self, checkpoint: Path, logs: SlateLogs, held_out: SlateLogs | None) -> None:
-        """Release 0.1.0 held no session out, and 0.2.0 a random tenth. The network has the ids of the rest."""
-        ranker = Ranker.from_pretrained(checkpoint, choice_fn=self._ranker.choice_fn).to(self._ranker.device)
-        self.model = self.model_wrapped = self._ranker = ranker
-        self.train_dataset = logs
-        if held_out is None:
-            logger.warning("%s was trained on all sessions, so it goes on with all, and serves by value.", checkpoint)
-            self.args.serve, self._unsplit_logs = "value", None
-        else:
-            logger.warning("%s held sessions out at random, and goes on so, which flatters its report.", checkpoint)
-            self.eval_dataset = self._eval_logs = self._deciding_logs = held_out
-            self._untrained_similarity = None
-        self._source = self._new_source()
-        self._fit_baselines()
 
     def _load_weights(self, folder: Path) -> None:
         super()._load_weights(folder)
@@ -393,27 +306,9 @@ class SlateQTrainer(JudgedTrainer):
             logger.warning("The number of ranks has changed, so the replay buffer and its priorities start again.")
 
 
-def _history_of(logs: SlateLogs | None, model: object) -> tuple[History, list[float]]:
-    """With the lengths of its windows, of which a ranker that keeps no history has none."""
-    if isinstance(model, Ranker):
-        scales = model.config.time_scales
-        return model.history.merged(logs.history()) if logs and scales else model.history, scales
-    history = logs.history() if logs and "time" in logs.observation else None
-    if not (history and (scales := history.time_scales())):
-        return History.empty(), []
-    history.refuse_stray_times(scales[:1])  # the longer ones follow the log's span, stray rows and all
-    return history, scales
-
-
-def _hold_out(logs: SlateLogs) -> tuple[SlateLogs, SlateLogs, SlateLogs]:
-    """Logs to train on, later ones to decide what is served, and the latest to report on."""
-    earlier, later = logs.split(min(2 * HELD_OUT_SHARE, _MOST_HELD_OUT / len(logs)))
-    order = "time" if "time" in logs.observation else 'the order of the file, since it has no "time"'
-    logger.info("No held-out logs were given, so the last %d slates are held out, by %s.", len(later), order)
-    return earlier, *later.split(0.5)
-
-
-def _split_at_random(logs: SlateLogs) -> tuple[SlateLogs, SlateLogs]:
-    sessions = np.random.default_rng(0).permutation(np.unique(logs.session))
-    is_held_out = np.isin(logs.session, sessions[: round(HELD_OUT_SHARE * len(sessions))])
-    return logs.keep(np.flatnonzero(~is_held_out)), logs.keep(np.flatnonzero(is_held_out))
+def _with_log_defaults(args: SlateQConfig, logs: SlateLogs, evaluates: bool) -> SlateQConfig:
+    args = resolve_defaults(args, intervals(args.given, False) | log_defaults(args.given, evaluates))
+    began = began_with(args.resume_from_checkpoint or not args.overwrite_output_dir, Path(args.output_dir))
+    of_the_logs = defaults_of_the_logs(len(logs), len(set(logs.session)))
+    args.choose(**{name: began.get(name, value) for name, value in of_the_logs.items() if name in args.chosen})
+    return args

@@ -75,21 +75,19 @@ def fit_baselines(ranker: Ranker, logs: SlateLogs, batch_size: int) -> Baselines
     if ranker.config.compares_texts:
         signals["untrained"] = _similarities(ranker, logs, batch_size)
     if ranker.config.time_scales:
-        inputs, num_categories, signals["recent"] = _tree_inputs(ranker, logs)
+        inputs, signals["recent"] = _tree_inputs(ranker, logs)
 
     start = np.log(positions[: choices.width]) if ranker.position_bias is not None else None
     models = {name: _fit(each, choices, start, name != "linear") for name, each in signals.items()}
-    baselines = Baselines(
-        positions.tolist(), {digest(name): np.round(each, 6).tolist() for name, each in counts.items()}, models
-    )
+    trees = None
     if ranker.config.time_scales:
         recent = models["recent"]  # its position bias allows for the better items having stood higher
         offsets = recent.intercept + np.resize(recent.position_bias, choices.width)[choices.position]
         models["trees"] = ClickModel([1.0], recent.intercept, recent.position_bias)
-        baselines.trees = grow_trees(
-            inputs, num_categories, choices.shares, lambda scores: choices.chances(scores + offsets)
-        )
-    return baselines
+        num_categories = sum(ranker.config.category_columns.values())
+        trees = grow_trees(inputs, num_categories, choices.shares, lambda scores: choices.chances(scores + offsets))
+    stored_counts = {digest(name): np.round(each, 6).tolist() for name, each in counts.items()}
+    return Baselines(positions.tolist(), stored_counts, models, trees)
 
 
 def _clicks_and_chances(logs: SlateLogs, positions: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
@@ -108,17 +106,17 @@ def _similarities(ranker: Ranker, logs: SlateLogs, batch_size: int) -> np.ndarra
     return np.concatenate(parts)[:, None]
 
 
-def _tree_inputs(ranker: Ranker, logs: SlateLogs) -> tuple[np.ndarray, int, np.ndarray]:
+def _tree_inputs(ranker: Ranker, logs: SlateLogs) -> tuple[np.ndarray, np.ndarray]:
     """For each impression, with its recent click rate. The inputs compare it with all of its row's candidates."""
     parts, rates = [], []
     for rows in logs.blocks():
         observation, slate = select_rows(logs.observation, rows), logs.slate[rows]
-        inputs, num_categories, history = ranker.tree_inputs(observation)
+        inputs, history = ranker.tree_inputs(observation)
         counts = observation["item_mask"].sum(1)
         shown = ((counts.cumsum() - counts)[:, None] + slate)[slate >= 0]
         parts.append(inputs[shown])
         rates.append(history[shown, RECENT_RATE])
-    return np.concatenate(parts), num_categories, np.concatenate(rates)[:, None]
+    return np.concatenate(parts), np.concatenate(rates)[:, None]
 
 
 def _sums(values: np.ndarray, group: np.ndarray) -> np.ndarray:

@@ -48,8 +48,8 @@ class Source:
         is_uniform = self._args.replay == "uniform"
         return UniformSampler(size) if is_uniform else PrioritizedSampler(size, self._args.priority_alpha)
 
-    def advance(self, ranker: Ranker, progress: float, report: Callable[[str, float, float], None]) -> None:
-        """Runs before each optimizer step. `report` takes a metric's name, sum and count."""
+    def advance(self, ranker: Ranker, progress: float) -> None:
+        """Runs before each optimizer step."""
 
     def batch(self, epoch: int, number: int, progress: float) -> Batch:
         beta = self._args.priority_beta + (1 - self._args.priority_beta) * progress
@@ -103,9 +103,9 @@ class LogSource(Source):
 
 
 class OnlineSource(Source):
-    """Shows slates to an environment's users, and replays the recent ones."""
+    """Shows slates to an environment's users, and replays the recent ones. `report` takes a metric's sum and count."""
 
-    def __init__(self, args: SlateQConfig, users: Users) -> None:
+    def __init__(self, args: SlateQConfig, users: Users, report: Callable[[str, float, float], None]) -> None:
         super().__init__(args)
         if args.replay_size < max(2 * users.count, args.learning_starts):
             raise UsageError(
@@ -113,7 +113,7 @@ class OnlineSource(Source):
                 f"each of {users.count} users. Raise replay_size.",
                 option="replay_size",
             )
-        self._users = users
+        self._users, self._report = users, report
         users.reset(stream_seed(args.seed, "training", args.process_index))
         if hasattr(users.env, "state_dict") and args.save_strategy != "no" and not args.save_only_model:
             check_storable(users.env.state_dict())  # now, and not at the first checkpoint
@@ -128,16 +128,16 @@ class OnlineSource(Source):
         self.slates_shown = 0
         self._returns, self._lengths = np.zeros(users.count), np.zeros(users.count)
 
-    def advance(self, ranker: Ranker, progress: float, report: Callable[[str, float, float], None]) -> None:
+    def advance(self, ranker: Ranker, progress: float) -> None:
         users = self._users
         while self.slates_shown < self._args.learning_starts or not self.sampler.is_open.any():
-            self._show(random_slates(users.observation, users.slate_size, self._random), report)
+            self._show(random_slates(users.observation, users.slate_size, self._random))
         for _ in range(self._args.env_steps_per_update):
-            self._show(self._explore(ranker, progress, report), report)
+            self._show(self._explore(ranker, progress))
         while not self.sampler.is_open.any():  # in a small buffer, once every session has ended at the same time
-            self._show(self._explore(ranker, progress, report), report)
+            self._show(self._explore(ranker, progress))
 
-    def _explore(self, ranker: Ranker, progress: float, report: Callable[[str, float, float], None]) -> np.ndarray:
+    def _explore(self, ranker: Ranker, progress: float) -> np.ndarray:
         args, observation, size = self._args, self._users.observation, self._users.slate_size
         if args.exploration == "softmax":
             scores = ranker.score(observation)
@@ -147,13 +147,12 @@ class OnlineSource(Source):
             return np.argsort(-(logits + noise), axis=1)[:, :size]
         share = min(progress / args.exploration_fraction, 1.0)
         epsilon = args.epsilon_start + share * (args.epsilon_end - args.epsilon_start)
-        report("epsilon", epsilon, 1)
+        self._report("epsilon", epsilon, 1)
         explores = self._random.random((self._users.count, 1)) < epsilon
-        return np.where(
-            explores, random_slates(observation, size, self._random), best_slates(ranker, observation, size)
-        )
+        drawn = random_slates(observation, size, self._random)
+        return np.where(explores, drawn, best_slates(ranker, observation, size))
 
-    def _show(self, slate: np.ndarray, report: Callable[[str, float, float], None]) -> None:
+    def _show(self, slate: np.ndarray) -> None:
         turn = self._users.show(slate)
         self._buffer.add(turn)
         self.slates_shown += int(turn.was_shown.sum())
@@ -161,7 +160,7 @@ class OnlineSource(Source):
         self._lengths += turn.was_shown
         ended = self._users.has_ended
         for name, totals in (("episode_return", self._returns), ("episode_length", self._lengths)):
-            report(name, float(totals[ended].sum()), int(ended.sum()))
+            self._report(name, float(totals[ended].sum()), int(ended.sum()))
             totals[ended] = 0
 
     def state_dict(self) -> dict[str, Any]:

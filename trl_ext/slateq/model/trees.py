@@ -1,12 +1,12 @@
 """Boosted trees (LightGBM) as a choice model, for logs with times."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from trl_ext.slateq.model.observations import CATEGORY_KEYS, FEATURE_KEYS, Observation
+from trl_ext.slateq.model.observations import FEATURE_KEYS, Observation
 
 _WIDEST_FEATURES = 64  # a text's embedding would slow the trees, and teach them little
 _CLICKS_FOR_A_TREE, _FEWEST_TREES, _MOST_TREES = 60, 20, 300
@@ -23,19 +23,16 @@ _SETTINGS = {
 }
 
 
-def tree_inputs(
-    observation: Observation, history: np.ndarray, inputs: list[str], codes: Mapping[str, np.ndarray]
-) -> tuple[np.ndarray, int]:
-    """A row for each candidate, and how many of its first columns are categories. `codes` numbers those."""
+def tree_inputs(observation: Observation, history: np.ndarray, inputs: list[str], codes: Observation) -> np.ndarray:
+    """A row for each candidate. Its first columns are the categories, as `codes` numbers them."""
     mask = observation["item_mask"]
     row = mask.nonzero()[0]
-    categories = [(key, codes[key]) for key in CATEGORY_KEYS if key in inputs]
-    numbers = [(key, observation[key]) for key in FEATURE_KEYS if key in inputs]
-    numbers = [(key, array) for key, array in numbers if array.shape[-1] <= _WIDEST_FEATURES]
-    parts = [array[mask] if key.startswith("item") else array[row] for key, array in categories + numbers]
+    features = {key: observation[key] for key in FEATURE_KEYS if key in inputs}
+    narrow = {key: array for key, array in features.items() if array.shape[-1] <= _WIDEST_FEATURES}
+    parts = [array[mask] if key.startswith("item") else array[row] for key, array in (codes | narrow).items()]
     if "user_clicks" in inputs:
         parts.append((observation["user_clicks"][row] == observation["item_ids"][mask][:, None]).any(1, keepdims=True))
-    return np.hstack([*parts, history], dtype=np.float32), sum(array.shape[-1] for _, array in categories)
+    return np.hstack([*parts, history], dtype=np.float32)
 
 
 def grow_trees(

@@ -8,8 +8,8 @@ from datasets import Dataset
 
 from tests.slateq.helpers import make_trainer, train
 from trl_ext.slateq import read_logs
-from trl_ext.slateq.evaluation.comparison import judge_logs
 from trl_ext.slateq.evaluation.fitted_q import FittedQ, interval_of
+from trl_ext.slateq.evaluation.reports import judge_logs
 from trl_ext.slateq.evaluation.scored_logs import ScoredLogs
 
 SHARED = {"candidates": [0, 1], "item_features": [[1, 0], [0, 1]], "clicks": [1], "propensity": 0.5}

@@ -12,7 +12,7 @@ from tests.slateq.helpers import bait_logs, make_trainer, simulator, train
 from tests.slateq.test_serving import run_rank
 from trl_ext.commands import evaluate
 from trl_ext.slateq import Ranker
-from trl_ext.slateq.evaluation.comparison import judge_logs, judge_returns
+from trl_ext.slateq.evaluation.reports import judge_logs, judge_returns
 
 QUICK = {"max_steps": 40, "learning_rate": 0.05, "per_device_train_batch_size": 128}
 NEW = click_only_rows(60, 2.0, seed=1)

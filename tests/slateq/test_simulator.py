@@ -6,8 +6,7 @@ from tests.slateq.helpers import Kiosk, kiosk, simulator
 from trl_ext.errors import UsageError
 from trl_ext.slateq import InterestEvolution
 from trl_ext.slateq.envs.environments import Users
-from trl_ext.slateq.envs.simulator import TOPIC_QUALITY
-from trl_ext.slateq.envs.wordings import item_wordings
+from trl_ext.slateq.envs.simulator import TOPIC_QUALITY, item_wordings
 from trl_ext.slateq.evaluation.measures import evaluate_baselines
 
 

@@ -62,18 +62,14 @@ def best_slate(
         _as_tensor(value, name, weights.device)
         for name, value in (("q_values", q_values), ("null_weight", null_weight), ("null_q", null_q))
     )
-    mask = (
-        torch.ones_like(weights, dtype=torch.bool) if mask is None else _as_tensor(mask, "mask", weights.device).bool()
-    )
+    mask = _as_tensor(torch.ones_like(weights) if mask is None else mask, "mask", weights.device).bool()
     _check_shapes(weights, q_values, mask, slate_size, null_weight, null_q)
     dtype = torch.promote_types(torch.promote_types(weights.dtype, q_values.dtype), torch.float32)
     working = torch.float32 if weights.device.type == "mps" else torch.float64
     weights, q_values = weights.where(mask, 0).to(working), q_values.where(mask, 0).to(working)
     null_weight, null_q = null_weight.to(working), null_q.to(working)
-    seen = (
-        weights.new_ones(slate_size) if position_weights is None else _as_tensor(position_weights, "position_weights")
-    )
-    seen = seen.to(weights)
+    seen = weights.new_ones(slate_size) if position_weights is None else position_weights
+    seen = _as_tensor(seen, "position_weights").to(weights)
     # The best item belongs at the most seen position, so choose in that order and put the items in place afterwards.
     seen, places = seen.expand(len(weights), slate_size).sort(dim=-1, descending=True, stable=True)
     _check_values(weights, q_values, mask, seen, null_weight, null_q)

@@ -55,11 +55,8 @@ class Users:
     def show(self, slate: np.ndarray) -> Turn:
         observation, was_shown = self.observation, ~self.has_ended
         following, reward, terminated, truncated, info = self.env.step(slate)
-        reward, terminated, truncated = (
-            np.array(reward, np.float32),
-            np.array(terminated, bool),
-            np.array(truncated, bool),
-        )
+        reward = np.array(reward, np.float32)
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         _refuse_users(~np.isfinite(reward), "a reward that is not finite. Return a number at every step")
         self.has_ended = terminated | truncated
         self.observation = self._read(following)
@@ -80,9 +77,8 @@ class Users:
         except UsageError as error:
             raise UsageError(f"The environment's observation, with a row for each user, is refused. {error}") from error
         too_few = observation["item_mask"].sum(1) < self.slate_size
-        _refuse_users(
-            too_few & ~self.has_ended, f"fewer candidates than the slate's {self.slate_size}. Offer at least that many"
-        )
+        fault = f"fewer candidates than the slate's {self.slate_size}. Offer at least that many"
+        _refuse_users(too_few & ~self.has_ended, fault)
         observation["item_mask"][too_few] = True  # a last observation needs no real slate
         return observation
 

@@ -1,14 +1,15 @@
 """The interest-evolution simulator of Ie et al. (2019), with RecSim's constants, for many users at once."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from trl_ext.errors import UsageError, name_rows
-from trl_ext.slateq.envs.wordings import item_wordings, user_wordings
 
 _NUM_TOPICS = 20
 TOPIC_QUALITY = np.concatenate([np.linspace(-3, 0, 14), np.linspace(0, 3, 6)])
@@ -20,6 +21,26 @@ _NO_CLICK_COST = 0.5
 _NO_CLICK_WEIGHT = 2.0
 _DRIFT = 0.3
 _STATE = ("interests", "topics", "budget", "_age", "_has_ended")
+
+# Model-written titles for the topics. The three splits share no subject and no template.
+_SUBJECTS: dict[str, list[str]] = yaml.safe_load(Path(__file__).with_name("subjects.yaml").read_bytes())
+_SUBJECTS_OF_SPLITS = {"train": slice(0, 12), "validation": slice(12, 15), "test": slice(15, 20)}
+_TEMPLATES = {
+    "train": ("{}", "All about {}", "A video on {}", "{}, explained", "Ten facts about {}", "Today: {}"),
+    "validation": ("Let's discuss {}", "{} for beginners"),
+    "test": ("A closer look at {}", "What you should know of {}", "{}: the full story"),
+}
+# What a user says, by favourite and second favourite topic.
+_PROFILES = np.array([[f"I like {first} and {second}" for second in _SUBJECTS] for first in _SUBJECTS], object)
+
+
+def item_wordings(split: str) -> np.ndarray:
+    """The titles of a split, `(topics, titles)`."""
+    if split not in _TEMPLATES:
+        raise UsageError(f"wordings={split!r} is not one of: {', '.join(_TEMPLATES)}.")
+    subjects = [listed[_SUBJECTS_OF_SPLITS[split]] for listed in _SUBJECTS.values()]
+    titles = [[template.format(subject) for subject in row for template in _TEMPLATES[split]] for row in subjects]
+    return np.array(titles, object)
 
 
 class InterestEvolution(VectorEnv):
@@ -57,16 +78,10 @@ class InterestEvolution(VectorEnv):
         self.num_envs, self._num_candidates, self.time_limit = num_envs, num_candidates, time_limit
         self._slate_size = slate_size
         self._titles = None if wordings is None else item_wordings(wordings)
-        self._profiles = user_wordings()
         text = spaces.Text(200, charset="".join(map(chr, range(32, 127))))
-        inputs: dict[str, spaces.Space[Any]] = (
-            {"query": text, "item_texts": spaces.Tuple([text] * num_candidates)}
-            if wordings
-            else {
-                "user_features": spaces.Box(-1, 1, (_NUM_TOPICS,)),
-                "item_features": spaces.Box(0, 1, (num_candidates, _NUM_TOPICS)),
-            }
-        )
+        as_texts = {"query": text, "item_texts": spaces.Tuple([text] * num_candidates)}
+        users, items = spaces.Box(-1, 1, (_NUM_TOPICS,)), spaces.Box(0, 1, (num_candidates, _NUM_TOPICS))
+        inputs: dict[str, Any] = as_texts if wordings else {"user_features": users, "item_features": items}
         self.single_observation_space = spaces.Dict(inputs)
         self.single_action_space = spaces.MultiDiscrete([num_candidates] * slate_size)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -95,9 +110,8 @@ class InterestEvolution(VectorEnv):
         self.budget -= cost
         interest = self.interests[users, topic]
         direction = np.where(random.random(len(users)) < (interest + 1) / 2, 1, -1)
-        self.interests[users, topic] = np.clip(
-            interest + direction * _DRIFT * (1 - abs(interest)) * (1 - interest), -1, 1
-        )
+        drift = direction * _DRIFT * (1 - abs(interest)) * (1 - interest)
+        self.interests[users, topic] = np.clip(interest + drift, -1, 1)
 
         self._age += 1
         self._replace_users(self._has_ended)
@@ -132,7 +146,7 @@ class InterestEvolution(VectorEnv):
             return {"user_features": self.interests.astype(np.float32), "item_features": one_hot}
         titles = self._titles[self.topics, self.np_random.integers(self._titles.shape[1], size=self.topics.shape)]
         first, second = np.argsort(-self.interests, axis=1)[:, :2].T
-        return {"query": tuple(self._profiles[first, second]), "item_texts": tuple(map(tuple, titles.T))}
+        return {"query": tuple(_PROFILES[first, second]), "item_texts": tuple(map(tuple, titles.T))}
 
     def myopic_slates(self) -> np.ndarray:
         """The candidates that each user is most interested in: the most clicks now."""

@@ -26,12 +26,11 @@ class _Choices:
     def log_totals(self, logits: np.ndarray) -> np.ndarray:
         """Of each row's weights."""
         largest = np.maximum.reduceat(logits, self._starts).clip(min=0)
-        return np.asarray(
-            largest + np.log(np.bincount(self.row, np.exp(logits - largest[self.row])) + np.exp(-largest))
-        )
+        totals = np.bincount(self.row, np.exp(logits - largest[self.row])) + np.exp(-largest)
+        return largest + np.log(totals)
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
-        return np.asarray(np.exp(logits - self.log_totals(logits)[self.row]))
+        return np.exp(logits - self.log_totals(logits)[self.row])
 
 
 def fit_position_weights(logs: SlateLogs) -> np.ndarray:
@@ -40,10 +39,8 @@ def fit_position_weights(logs: SlateLogs) -> np.ndarray:
     shown = np.zeros(logs.slate.shape, bool)
     shown[logs.impressions] = True
     patterns, counts = np.unique(np.packbits(shown, 1), axis=0, return_counts=True)
-    patterns, clicks = (
-        np.unpackbits(patterns, 1, choices.width),
-        np.bincount(choices.position, choices.shares, choices.width),
-    )
+    patterns = np.unpackbits(patterns, 1, choices.width)
+    clicks = np.bincount(choices.position, choices.shares, choices.width)
     outcomes = np.append(clicks, len(logs) - clicks.sum()) + PRIOR_CLICKS / 2
     offered = np.column_stack([patterns, np.ones(len(patterns))])
     offered, counts = np.vstack([offered, np.ones(len(outcomes))]), np.append(counts, len(outcomes) * PRIOR_CLICKS / 2)
@@ -99,8 +96,7 @@ def _clicks_and_chances(logs: SlateLogs, positions: np.ndarray) -> tuple[list[st
 
 def _similarities(ranker: Ranker, logs: SlateLogs, batch_size: int) -> np.ndarray:
     parts = []
-    for start in range(0, len(logs), batch_size):
-        rows = slice(start, start + batch_size)
+    for rows in logs.blocks(batch_size):
         seen = select_items(select_rows(logs.observation, rows), logs.slate[rows])
         parts.append(ranker.compare_texts(seen).cpu().numpy()[seen["item_mask"]])
     return np.concatenate(parts)[:, None]

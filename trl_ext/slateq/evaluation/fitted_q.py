@@ -32,9 +32,7 @@ def return_metrics(scored: ScoredLogs, served: Scores, slate: np.ndarray) -> dic
     drawn = random_slates(logs.observation, slate.shape[1], np.random.default_rng(0))
     random = np.where(scored.shown, np.take_along_axis(drawn, (scored.shown.cumsum(1) - 1).clip(min=0), 1), -1)
     fitted = FittedQ(scored, served)
-    returns = {
-        name: fitted.estimate(each) for name, each in {"": slate, "logged_": logs.slate, "random_": random}.items()
-    }
+    returns = {"": fitted.estimate(slate), "logged_": fitted.estimate(logs.slate), "random_": fitted.estimate(random)}
     metrics: dict[str, float] = {}
     for prefix, values in returns.items():
         metrics |= interval_of(values).named(f"{prefix}session_return")
@@ -94,9 +92,7 @@ class FittedQ:
 
     def _mean_item(self, slate: np.ndarray, shares: np.ndarray) -> np.ndarray:
         items = (self._starts[:, None] + slate.clip(min=0)).T
-        return np.asarray(
-            sum(share[:, None] * self._of_items[item] for share, item in zip(shares.T, items, strict=True))
-        )
+        return sum(share[:, None] * self._of_items[item] for share, item in zip(shares.T, items, strict=True))
 
     def estimate(self, slate: np.ndarray) -> np.ndarray:
         """The undiscounted return of the policy that shows `slate` in each row, as the jackknife's pseudo-values.

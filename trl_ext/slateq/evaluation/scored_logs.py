@@ -27,13 +27,11 @@ class ScoredLogs:
         self.ranker, self.logs, self.baselines = ranker, logs.padded(), baselines
         self.shown, self._slate = self.logs.slate >= 0, torch.from_numpy(self.logs.slate)
         observation = self.logs.observation
-        batches = (slice(start, start + batch_size) for start in range(0, len(logs), batch_size))
-        seen = [ranker.with_history(select_rows(observation, rows), baselines) for rows in batches]
+        seen = [ranker.with_history(select_rows(observation, rows), baselines) for rows in logs.blocks(batch_size)]
         self.heads = Scores.join(list(map(ranker.score, seen)))
         if ranker.config.time_scales:
-            observation |= {
-                key: np.concatenate([each[key] for each in seen]) for key in ("item_history", "item_tree_scores")
-            }
+            for key in ("item_history", "item_tree_scores"):
+                observation[key] = np.concatenate([each[key] for each in seen])
 
     def served(self, serving: Serving) -> Scores:
         return serving.adjust(self.heads, self.logs.observation, self.baselines, self.ranker.config.reward_scale)

@@ -100,9 +100,8 @@ class Learner:
     def study(self, model: nn.Module, batch: Batch) -> Lesson:
         """`model` is the ranker as it is wrapped for training."""
         args, scale = self._args, self._ranker.config.reward_scale
-        slate, clicks, reward, terminated = map(
-            self._tensor, (batch.slate, batch.clicks, batch.reward, batch.terminated)
-        )
+        slate, clicks = self._tensor(batch.slate), self._tensor(batch.clicks)
+        reward, terminated = self._tensor(batch.reward), self._tensor(batch.terminated)
         metrics: dict[str, tuple[Tensor, Tensor | None]] = {}
         next_value = self._next_value(batch, metrics) if self.target else torch.zeros_like(reward)
         target = td_target(self._tensor(batch.gains), next_value, terminated, self._tensor(batch.discount))
@@ -110,18 +109,15 @@ class Learner:
         shown, row_losses = slate >= 0, {}
         if self._ranker.shown_head is None and self._ranker.choice_fn is None:
             scores: Scores = model(select_items(batch.observation, batch.slate))  # the others get no gradient
-            q_values, log_weights = scores.q_values, scores.log_weights
         else:
-            scores = model(batch.observation)
-            q_values, log_weights = (
-                part.gather(1, slate.clamp(min=0)) for part in (scores.q_values, scores.log_weights)
-            )
+            of_all: Scores = model(batch.observation)
+            scores = of_all.of_items(slate)
         if self._ranker.shown_head is not None:
-            was_shown = _membership(slate, scores.mask).float()
-            losses = nn.functional.binary_cross_entropy_with_logits(scores.shown_logits, was_shown, reduction="none")
-            row_losses["support_loss"] = (losses * scores.mask).sum(-1) / scores.mask.sum(-1)
+            was_shown = _membership(slate, of_all.mask).float()
+            losses = nn.functional.binary_cross_entropy_with_logits(of_all.shown_logits, was_shown, reduction="none")
+            row_losses["support_loss"] = (losses * of_all.mask).sum(-1) / of_all.mask.sum(-1)
 
-        shares = outcome_shares(clicks)
+        q_values, log_weights, shares = scores.q_values, scores.log_weights, outcome_shares(clicks)
         placed = log_weights + scores.position_log_weights(slate.shape[1])
         row_losses["choice_loss"] = -choice_log_likelihood(placed, scores.null_log_weight, shown, shares)
 

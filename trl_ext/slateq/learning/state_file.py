@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trl_ext.errors import UsageError, check_format_version
+from trl_ext.slateq.model.observations import number_names
 
 _STATE_VERSION = 1
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
@@ -40,9 +41,8 @@ def check_storable(state: Any) -> None:
 def _pack(value: Any, arrays: list[np.ndarray]) -> Any:
     """A plain value as it is, and any other as a list that starts with its kind."""
     if isinstance(value, np.ndarray) and value.dtype == object:  # texts and ids, which repeat a great deal
-        places: dict[Any, int] = {}
-        codes = np.fromiter((places.setdefault(item, len(places)) for item in value.flat), np.int32, value.size)
-        return ["objects", _pack(list(places), arrays), _pack(codes.reshape(value.shape), arrays)]
+        distinct, codes = number_names(value)
+        return ["objects", _pack(distinct, arrays), _pack(codes, arrays)]
     if isinstance(value, np.ndarray | np.generic):
         arrays.append(np.asarray(value))
         return ["array" if isinstance(value, np.ndarray) else "number", f"arr_{len(arrays) - 1}"]

@@ -259,9 +259,8 @@ class Rows:
         return name in self._own_names
 
     def require_any(self, *names: str) -> None:
-        self._require(
-            any(name in self for name in names), "has no column " + " or ".join(f'"{name}"' for name in names)
-        )
+        listed = " or ".join(f'"{name}"' for name in names)
+        self._require(any(name in self for name in names), f"has no column {listed}")
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:

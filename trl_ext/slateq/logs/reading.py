@@ -99,10 +99,9 @@ def _to_columns(rows: Rows, records: Iterator[Record]) -> Columns:
     blocks, first = defaultdict(list), list[Record]()
     while block := list(islice(records, _BLOCK)):
         first = first or block[:1]
-        check_widths(rows, [(record.number, record.inputs) for record in first + block])
-        cells = [_cells_of(record) for record in block]
-        for key in cells[0]:
-            values: Any = [each[key] for each in cells]
+        check_widths(rows, [(record["number"], record) for record in first + block])
+        for key in block[0]:
+            values = [record[key] for record in block]
             values = list(chain.from_iterable(values)) if key in (*ITEM_KEYS, *_FILLERS) else values
             blocks[key].append(np.array(values, _TYPES.get(key, object)))
     if not first:
@@ -110,17 +109,6 @@ def _to_columns(rows: Rows, records: Iterator[Record]) -> Columns:
     size = max(sum(array.nbytes for array in arrays) for arrays in blocks.values())
     with fitting_in_memory(size, rows.source, "List fewer candidates or features, or pass fewer rows."):
         return {key: np.concatenate(blocks.pop(key)) for key in list(blocks)}
-
-
-def _cells_of(record: Record) -> dict[str, Any]:
-    defaults = {"session_id": record.number, "step": 0, "position": 0, "truncated": False}
-    unknown = {"propensity": np.nan, "item_propensities": [np.nan] * len(record.slate)}
-    return (
-        {key: record.cells.get(key, default) for key, default in (defaults | unknown).items()}
-        | {key: getattr(record, key) for key in ("number", "slate", "clicks", "rewards", "reward")}
-        | {"num_candidates": len(record.inputs["item_ids"]), "num_positions": len(record.slate)}
-        | record.inputs
-    )
 
 
 def _all_items(rows: Rows, catalogue: Catalogue | None) -> list[str]:
@@ -177,9 +165,8 @@ def check_widths(rows: Rows, numbered: Sequence[tuple[int, dict[str, Any]]]) -> 
         width = np.shape(first[key])[-1]
         for number, inputs in numbered:
             if (found := np.shape(inputs[key])[-1]) != width:
-                raise rows.refuse(
-                    number, f'"{key}" has {found} numbers, and row {first_number} has {width}. Match them'
-                )
+                fault = f'"{key}" has {found} numbers, and row {first_number} has {width}. Match them'
+                raise rows.refuse(number, fault)
 
 
 def _sessions(rows: Rows, found: Columns) -> tuple[np.ndarray, np.ndarray]:

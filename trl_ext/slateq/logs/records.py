@@ -1,7 +1,6 @@
 """Rows of either log layout as one kind of record: a slate, its candidates and what the user did."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,17 +19,8 @@ _FOR_CLICKS = {
     "impression": 'If it has a 0 or 1 in each row, name it "click" (--log_columns).',
 }
 Catalogue = dict[str, Row]
-
-
-@dataclass
-class Record:
-    number: int
-    cells: Row
-    inputs: dict[str, Any]
-    slate: list[int]  # indices of candidates; -1 where an item was shown again
-    clicks: list[bool]
-    rewards: list[float]
-    reward: float
+Record = dict[str, Any]
+"""A ranker's inputs, and what the user did. "slate" has indices of candidates, and -1 where an item came again."""
 
 
 def read_catalogue(rows: Rows) -> Catalogue:
@@ -123,9 +113,8 @@ def _refuse_flags_as_ids(rows: Rows) -> None:
         if misread is None and flagged != set(clicked):
             misread = number
     if misread is not None:
-        raise rows.refuse(
-            misread, '"clicked" lists ids, and here each row has a flag for each position. Name the column "clicks"'
-        )
+        fault = '"clicked" lists ids, and here each row has a flag for each position. Name the column "clicks"'
+        raise rows.refuse(misread, fault)
 
 
 def _filled(row: Row, name: str) -> Any:
@@ -167,7 +156,11 @@ def _to_record(rows: Rows, number: int, row: Row, catalogue: Catalogue | None) -
         if (first := shown.index(name)) < position:
             clicks[first], rewards[first] = clicks[first] or clicks[position], rewards[first] + rewards[position]
             slate[position], clicks[position], rewards[position] = -1, False, 0.0
-    return Record(number, row, inputs, slate, clicks, rewards, reward)
+    unknown = {"propensity": np.nan, "item_propensities": [np.nan] * len(slate)}
+    defaults = {"session_id": number, "step": 0, "position": 0, "truncated": False, **unknown}
+    record = inputs | {key: row.get(key, default) for key, default in defaults.items()}
+    record |= {"number": number, "num_candidates": len(inputs["item_ids"]), "num_positions": len(slate)}
+    return record | {"slate": slate, "clicks": clicks, "rewards": rewards, "reward": reward}
 
 
 def _clicks(row: Row, has_ids: bool) -> list[bool]:
@@ -199,9 +192,8 @@ def _join_impressions(rows: Rows) -> Iterator[tuple[int, Row]]:
             _check_impression(rows, row)
         except CellError as error:
             raise rows.refuse(number, error) from error
-        groups.setdefault((row.get("session_id", number), row.get("step", row.get("time", 0))), []).append(
-            (number, row)
-        )
+        step = row.get("step", row.get("time", 0))
+        groups.setdefault((row.get("session_id", number), step), []).append((number, row))
     for group in groups.values():
         yield group[0][0], _join(rows, group)
 

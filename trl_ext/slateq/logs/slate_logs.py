@@ -16,7 +16,6 @@ from trl_ext.slateq.model.history import NO_USER, SUMMARY_SIZE, History
 from trl_ext.slateq.model.observations import number_names, select_rows
 
 HELD_OUT_SHARE = 0.1
-_BLOCK = 2048
 _ENOUGH_IMPRESSIONS = 1_000_000
 
 
@@ -57,8 +56,8 @@ class SlateLogs(PaddedLogs):
             parts |= {name: part[:] for name, part in parts.items() if isinstance(part, Ragged)}
             return PaddedLogs(**parts)
 
-    def blocks(self) -> Iterator[slice]:
-        return (slice(start, start + _BLOCK) for start in range(0, len(self), _BLOCK))
+    def blocks(self, size: int = 2048) -> Iterator[slice]:
+        return (slice(start, start + size) for start in range(0, len(self), size))
 
     def keep(self, rows: np.ndarray) -> Self:
         """Those rows, in that order. A session that loses its end counts as cut short."""

@@ -64,12 +64,10 @@ class _Tower(nn.ModuleDict):
         total = None
         for key, project in self.items():
             value = inputs[key]
-            # Project each distinct text once, however often it appears.
-            part = (
-                nn.functional.embedding(value.index, project(value.embeddings))
-                if isinstance(value, Texts)
-                else project(value)
-            )
+            if isinstance(value, Texts):  # project each distinct text once, however often it appears
+                part = nn.functional.embedding(value.index, project(value.embeddings))
+            else:
+                part = project(value)
             if key in LIST_KEYS:
                 part = part.sum(-2)
             total = part if total is None else total + part

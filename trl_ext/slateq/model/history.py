@@ -126,9 +126,8 @@ class History:
             numbers = [known.setdefault(name, len(known)) for name in getattr(other, f"{side}_ids")]
             ids[f"{side}_ids"], theirs[side] = list(known), np.array(numbers, np.int32)[theirs[side]]
         kept = self.time < other.time.min(initial=np.inf)
-        pairs = [
-            each["user"].astype(np.int64) * len(ids["item_ids"]) + each["item"] for each in (self._arrays(), theirs)
-        ]
+        stride = len(ids["item_ids"])
+        pairs = [each["user"].astype(np.int64) * stride + each["item"] for each in (self._arrays(), theirs)]
         if not kept.all():  # a complex number holds a time and a pair exactly
             kept[~kept] = ~np.isin(self.time[~kept] + 1j * pairs[0][~kept], other.time + 1j * pairs[1])
         arrays: dict[str, Any] = {name: np.append(own[kept], theirs[name]) for name, own in self._arrays().items()}
@@ -220,21 +219,16 @@ class History:
         def last_view(timelines: _Timelines, at: np.ndarray) -> np.ndarray:
             return since(timelines.tick_at(at[-1] - 1, at[-1] > at[-2]))
 
-        of_item, of_user, of_pair = (
-            timelines.between(at[:-1], at[-1:])
-            for timelines, at in ((items, at_item), (users, at_user), (pairs, at_pair))
-        )
+        of_item = items.between(at_item[:-1], at_item[-1:])
+        of_user = users.between(at_user[:-1], at_user[-1:])
+        of_pair = pairs.between(at_pair[:-1], at_pair[-1:])
         is_old = at_item[-1] > at_item[-2]
         age = is_old * since(items.tick_at(at_item[-2], is_old))
         lift, views, user_gap = of_item.lift, np.log1p(of_item.views), last_view(users, at_user)
         idle, unseen = since(items.last_click(at_item[-2], at_item[-1])), last_view(pairs, at_pair)
         summary = [lift[_RECENT_SCALE], lift[1], views[1], age, idle, unseen, np.log1p(of_pair.clicks[-1])]
-        summary += [
-            of_item.typical_reward[-1],
-            user_gap,
-            of_user.typical_reward[-1],
-            *np.log1p(of_user.clicks[[1, -1]]),
-        ]
+        summary += [of_item.typical_reward[-1], user_gap, of_user.typical_reward[-1]]
+        summary += list(np.log1p(of_user.clicks[[1, -1]]))
         compared = np.vstack([lift, views, np.log1p(of_item.clicks), age, idle, unseen, last_view(items, at_item)])
         others = [*of_pair.views, *of_pair.expected[[0, -1]], since(pairs.last_click(at_pair[-2], at_pair[-1]))]
         others += [unseen - user_gap, *(of_item.expected / of_item.views.clip(min=1))[[1, -1]], mask.sum(1)[row]]

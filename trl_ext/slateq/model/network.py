@@ -120,9 +120,8 @@ class Network(PreTrainedModel):
         if not mask.all():
             row, column = (torch.from_numpy(each).to(device) for each in mask.nonzero())
             packing = Packing(row, column, mask.shape)
-            observation = {
-                key: each[mask, None] if key.startswith("item") else each for key, each in observation.items()
-            }
+            of_items = {key: each[mask, None] for key, each in observation.items() if key.startswith("item")}
+            observation = observation | of_items
             if items := texts.get("item_texts"):
                 texts["item_texts"] = items._replace(index=items.index[row, column, None])
         inputs: dict[str, Tensor | Texts] = dict(texts)

@@ -121,11 +121,11 @@ def _read_times(moments: Any) -> np.ndarray:
         raise UsageError(f"time cannot be read ({error}). Pass a date-time, or seconds, for each user.") from error
 
 
-def number_names(names: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The distinct names in the order of their first use, and the place of each name among them."""
-    numbers: dict[str, int] = {}
-    places = np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.int32, len(names))
-    return list(numbers), places
+def number_names(names: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The distinct names in the order of their first use, and the place of each name among them, in its shape."""
+    flat = names.ravel().tolist()
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(flat))}
+    return list(numbers), np.fromiter(map(numbers.__getitem__, flat), np.int32, len(flat)).reshape(names.shape)
 
 
 def as_tokens(key: str, names: np.ndarray) -> np.ndarray:
@@ -170,9 +170,8 @@ def _convert(key: str, value: Any, leading_axes: int) -> np.ndarray:
     if array.ndim != leading_axes + (is_features or key in LIST_KEYS):
         axes = ["batch", *["candidates"] * (key in ITEM_KEYS), *["features"] * is_features]
         axes += ["columns"] * (key in LIST_KEYS)
-        raise UsageError(
-            f"{key} has too {'many' if array.ndim > leading_axes else 'few'} axes. Pass ({', '.join(axes)})."
-        )
+        how = "many" if array.ndim > leading_axes else "few"
+        raise UsageError(f"{key} has too {how} axes. Pass ({', '.join(axes)}).")
     if is_features or (kinds := set(map(type, array.flat))) <= {str}:
         return array
     if not all(issubclass(kind, str | int | np.integer | np.bool) for kind in kinds):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trl_ext.slateq.learning.losses import distrust
@@ -53,19 +54,15 @@ class Scores(NamedTuple):
     def choose(self, filled: Tensor, method: str) -> Tensor:
         """The best slates. `filled` `(batch, slate_size)` says which positions to fill; the others get -1."""
         weights, null_weight = self.weights()
-        q_values, size = self.q_values, filled.shape[1]
+        q_values, null_q, size = self.q_values, self.null_q, filled.shape[1]
         if not self.supported.all():
             # Top-k goes by weight * q, in which a heavy item comes last only if its q is negative too.
-            ceiling = self.null_q.clamp(max=0) if method == "top_k" else self.null_q
+            ceiling = null_q.clamp(max=0) if method == "top_k" else null_q
             weights, q_values = distrust(weights, q_values, ceiling, self.mask, self.supported)
         seen, mask = self.position_log_weights(size).exp() * filled, self.mask
         if (missing := size - mask.shape[1]) > 0:  # a slate with empty positions can be wider than the candidates
-            weights, q_values, mask = (
-                torch.nn.functional.pad(part, (0, missing)) for part in (weights, q_values, mask)
-            )
-        slate, _ = best_slate(
-            weights, q_values, size, null_weight, self.null_q, method, mask=mask, position_weights=seen
-        )
+            weights, q_values, mask = (F.pad(part, (0, missing)) for part in (weights, q_values, mask))
+        slate, _ = best_slate(weights, q_values, size, null_weight, null_q, method, mask=mask, position_weights=seen)
         return slate.where(filled, -1)
 
     def _slate_weights(self, slate: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trl_ext.errors import UsageError
 from trl_ext.slateq.model.heads import SIMILARITY_GAIN, Texts
-from trl_ext.slateq.model.observations import Observation
+from trl_ext.slateq.model.observations import Observation, number_names
 from trl_ext.slateq.model.ranker_config import RankerConfig
 
 _CHUNK = 64
@@ -80,11 +80,9 @@ class TextEncoder(nn.Module):
             return texts, (query.embeddings @ items.embeddings.T)[query.index[:, None], items.index]
 
     def forward(self, texts: np.ndarray, is_frozen: bool) -> Texts:
-        flat = texts.ravel().tolist()
-        places = {text: place for place, text in enumerate(dict.fromkeys(flat))}
-        index = torch.from_numpy(np.fromiter(map(places.__getitem__, flat), np.int64, len(flat))).view(texts.shape)
-        embeddings = self._recall(list(places)) if is_frozen else self._encode(list(places))
-        return Texts(embeddings.to(self.model.device), index.to(self.model.device))
+        distinct, index = number_names(texts)
+        embeddings = self._recall(distinct) if is_frozen else self._encode(distinct)
+        return Texts(embeddings.to(self.model.device), torch.from_numpy(index).long().to(self.model.device))
 
     @torch.no_grad()
     def _recall(self, texts: list[_Key]) -> Tensor:

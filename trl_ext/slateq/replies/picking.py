@@ -51,12 +51,9 @@ class PickingCollector(Collector):
         of_each = [(number, place * count + k, turn) for number, place, turn in streams for k in range(count)]
         ids = generator.complete([each for each in contexts for _ in range(count)], decoding, of_each).completion_ids
         groups = [ids[start : start + count] for start in range(0, len(ids), count)]
-        offers = [
-            (
-                str(generator.tokenizer.decode(context)),
-                [generator.format.read(context, own).answer for own in group],
-            )
-            for context, group in zip(contexts, groups, strict=True)
-        ]
+        offers = []
+        for context, group in zip(contexts, groups, strict=True):
+            replies = [generator.format.read(context, own).answer for own in group]
+            offers.append((str(generator.tokenizer.decode(context)), replies))
         self.offers.update(zip(((place, turn) for _, place, turn in streams), offers, strict=True))
         return Samples([group[index] for group, index in zip(groups, self._rule(as_observation(offers)), strict=True)])

@@ -32,9 +32,8 @@ class Reranker:
 
     def __init__(self, ranker: str | Path | Ranker) -> None:
         self.ranker = load_reply_ranker(ranker)
-        self._evaluator = picking_evaluator(
-            self.ranker, RerankConfig(**self.ranker.config.replies["usage"], bf16=False)
-        )
+        args = RerankConfig(**self.ranker.config.replies["usage"], bf16=False)
+        self._evaluator = picking_evaluator(self.ranker, args)
 
     def generate(self, prompts: Sequence[Prompt], **columns: Sequence[str]) -> list[str]:
         """Write one output for each prompt.

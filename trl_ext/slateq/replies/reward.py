@@ -48,9 +48,8 @@ class RankerReward:
             self._ranker.to(PartialState().device)
             self._is_placed = True
         replies = [[without_reasoning(completion_text(each))] for each in completions]
-        scores = self._ranker.served_scores(
-            to_observation({"query": self._queries(prompts, columns), "item_texts": replies})
-        )
+        observation = to_observation({"query": self._queries(prompts, columns), "item_texts": replies})
+        scores = self._ranker.served_scores(observation)
         assert self._ranker.text is not None
         self._ranker.text.forget()  # a policy seldom writes a text twice
         return list(scores.value(torch.zeros_like(scores.mask, dtype=torch.long)).tolist())

@@ -250,19 +250,19 @@ def _reward_set(reward_funcs: Any, args: RerankConfig, has_environment: bool) ->
 
 
 def _new_ranker(policy: Policy, tokenizer: PreTrainedTokenizerBase, args: RerankConfig, prompt: Any) -> Ranker:
-    replies: dict[str, Any] = {
+    as_chat = not isinstance(prompt, str)
+    end_of_turn = end_of_turn_id(tokenizer) if as_chat else None
+    replies = {
         "count": args.num_generations,
         "usage": args.usage,
-        "as_chat": not isinstance(prompt, str),
+        "as_chat": as_chat,
+        "generation_config": policy.generation_config.to_diff_dict(),
+        "stop_id": tokenizer.eos_token_id if end_of_turn is None else end_of_turn,
     }
-    replies["generation_config"] = policy.generation_config.to_diff_dict()
-    end_of_turn = end_of_turn_id(tokenizer) if replies["as_chat"] else None
-    replies["stop_id"] = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
     backbone = policy.config.to_dict() | {"is_encoder_decoder": policy.config.is_encoder_decoder}
     settings = {"hidden_size": args.hidden_size, "learns_choice": False, "slate_optimizer": "top_k"}
-    ranker = Ranker(
-        RankerConfig(text_inputs=["query", "item_texts"], backbone=backbone, replies=replies, **settings), policy
-    )
+    config = RankerConfig(text_inputs=["query", "item_texts"], backbone=backbone, replies=replies, **settings)
+    ranker = Ranker(config, policy)
     assert ranker.text is not None
     ranker.text.tokenizer = tokenizer
     return ranker

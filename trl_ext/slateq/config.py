@@ -56,30 +56,18 @@ class SlateQConfig(RunOptions):
     logging_steps: float = option(100, "Steps between logs, or a fraction of the run.", above=0)
     bf16: bool | None = option(False, "Run the text model in bf16. The heads stay in float32.", nargs="?", const=True)
 
-    keep_model: str = option(
-        "last",
-        "`best` goes by the mean return, or on logs by nDCG, which does not see long-term value.",
-        choices=("best", "last"),
-    )
+    keep_model: str = option("last", "`best` goes by the mean return, or on logs by nDCG.", choices=("best", "last"))
 
     # Targets
     target: str = option(
-        "q_learning",
-        "What follows a slate: the best next slate, the one that was shown, or nothing.",
-        choices=("q_learning", "sarsa", "myopic"),
+        "q_learning", "The next slate: the best, the one shown, or none.", choices=("q_learning", "sarsa", "myopic")
     )
     gamma: float = option(0.99, "Discount for each step. 1 suits sessions that always end.", low=0, high=1)
-    n_step: int = option(
-        1, "Real rewards in a target before the network's estimate. More help where a user's state is hidden.", low=1
-    )
+    n_step: int = option(1, "Real rewards in a target. More help where a user's state is hidden.", low=1)
     double_q: bool = option(True, "Choose the next slate with the trained network, and value it with the target one.")
     target_update_steps: int = option(1, "Steps between updates of the target network.", low=1)
     target_tau: float = option(0.2, "The share of the way that an update moves the target; 1 copies.", above=0, high=1)
-    q_weight_decay: float = option(
-        0.0,
-        "Added to weight_decay in the Q head. On logs, by default less for short sessions.",
-        low=0,
-    )
+    q_weight_decay: float = option(0.0, "Extra decay of the Q head. On logs, less for short sessions.", low=0)
     td_loss: str = option("mse", "Huber resists outliers, and so undercounts rare endings.", choices=("mse", "huber"))
     huber_delta: float = option(1.0, "Where Huber's loss turns linear, in units of `reward_scale`.", above=0)
     null_value: str = option("learned", "The long-term value of no click.", choices=("learned", "zero"))
@@ -97,17 +85,11 @@ class SlateQConfig(RunOptions):
     # Network
     hidden_size: int = option(64, "Width of each head, and of its id embeddings.", low=1)
     head_layers: int = option(1, "Hidden layers over each pair of user and item.", low=1)
-    use_ids: str = option(
-        "auto",
-        "Learn an embedding for each id. `auto`: for users or items that have neither features nor an encoded text.",
-        choices=("auto", "always"),
-    )
+    use_ids: str = option("auto", "`auto` embeds ids only without features or texts.", choices=("auto", "always"))
     freeze_backbone: bool = option(True, "Keep the text model as it is, apart from a LoRA adapter.")
     backbone_learning_rate: float | None = option(None, "By default 2e-5, or 2e-4 for a LoRA adapter.", low=0)
     pooling: str = option("mean", "Which tokens make a text's embedding.", choices=("mean", "first", "last"))
-    max_text_length: int = option(
-        128, "Tokens kept of a query's end, of an item's start, or of a cross-encoder's pair.", low=1
-    )
+    max_text_length: int = option(128, "Tokens kept of a query's end, an item's start, or a pair.", low=1)
     text_cache_size: int = option(1_000_000, "Embeddings kept of a frozen model. A full cache starts again.", low=1)
 
     # Replay
@@ -132,15 +114,11 @@ class SlateQConfig(RunOptions):
     # Logs
     serve: str = option(
         "auto",
-        "What `rank` goes by. `auto`: as much of each head as held-out sessions bear out. `choice`: the same, without "
-        "Q. `value`: both heads as they are, with no session held out.",
+        "`auto`: held-out logs decide what `rank` uses. `choice`: the same, without Q. `value`: both heads, untested.",
         choices=("auto", "choice", "value"),
     )
     support_threshold: float = option(
-        0.1,
-        "Avoid a candidate that the logging policy shows less than this times as often as its favourite. 0 trusts all.",
-        low=0,
-        high=1,
+        0.1, "Rank last a candidate that is shown less than this times as often as the favourite.", low=0, high=1
     )
     min_id_count: int = option(2, "Ids shown fewer times share the embedding that unseen ids get.", low=1)
     id_penalty: float = option(3.0, "Pull of each id's weights to zero. More rows of an id outweigh it.", low=0)

@@ -34,23 +34,19 @@ def best_slate(
 ) -> tuple[Tensor, Tensor]:
     """Choose the slate with the highest expected q-value.
 
-    The user takes an item with probability proportional to its weight, or takes nothing in proportion to `null_weight`.
-    The objective and the top-k and greedy heuristics are from Ie et al. (2019), "Reinforcement Learning for Slate-based
-    Recommender Systems: A Tractable Decomposition and Practical Methodology". The exact method is from Dinkelbach
-    (1967), "On Nonlinear Fractional Programming".
+    The objective and the two heuristics are from Ie et al. (2019), arXiv 1905.12767. The exact method is from
+    Dinkelbach (1967), "On Nonlinear Fractional Programming".
 
     Args:
-        weights: `(batch, candidates)`, unnormalised choice probabilities, none negative. For a logit, pass its
-            exponential.
+        weights: `(batch, candidates)`, unnormalised choice probabilities, such as the exponentials of logits.
         q_values: `(batch, candidates)`, the long-term value of a click on each item.
         slate_size: The number of items to show.
         null_weight: `(batch,)`, the weight of no click.
         null_q: `(batch,)`, the long-term value of no click.
-        method: "exact" finds the best slate, "greedy" adds the best item one at a time, and "top_k" takes the items
-            with the highest weight × q.
+        method: "exact"; "greedy", which adds the best item one at a time; or "top_k", by weight × q.
         mask: `(batch, candidates)`, False for padding.
         position_weights: `(slate_size,)` or `(batch, slate_size)`, a factor on the weight of the item at each position.
-            A position of weight 0 is not shown, which lets rows have slates of different sizes.
+            A position of weight 0 is not shown, so slates may differ in size.
 
     Returns:
         Indices of candidates `(batch, slate_size)` in the order to show them, and each slate's value `(batch,)`.
@@ -62,7 +58,8 @@ def best_slate(
         _as_tensor(value, name, weights.device)
         for name, value in (("q_values", q_values), ("null_weight", null_weight), ("null_q", null_q))
     )
-    mask = _as_tensor(torch.ones_like(weights) if mask is None else mask, "mask", weights.device).bool()
+    mask = torch.ones_like(weights, dtype=torch.bool) if mask is None else mask
+    mask = _as_tensor(mask, "mask", weights.device).bool()
     _check_shapes(weights, q_values, mask, slate_size, null_weight, null_q)
     dtype = torch.promote_types(torch.promote_types(weights.dtype, q_values.dtype), torch.float32)
     working = torch.float32 if weights.device.type == "mps" else torch.float64

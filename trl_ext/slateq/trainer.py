@@ -45,27 +45,21 @@ logger = logging.getLogger(__name__)
 class SlateQTrainer(JudgedTrainer):
     """Trains a `Ranker` with SlateQ, in an environment or on click logs.
 
-    The method is from Ie et al. (2019), "Reinforcement Learning for Slate-based Recommender Systems: A Tractable
-    Decomposition and Practical Methodology", arXiv 1905.12767. docs/slateq.md describes environments and the schema of
-    logs.
+    The method is from Ie et al. (2019), arXiv 1905.12767. docs/slateq.md describes environments and logs.
 
     Args:
-        model: None for a network on features and ids; a text model or a cross-encoder, its id or its folder; or a
-            `Ranker` to train further.
+        model: A text model, its id or its folder; a `Ranker` to train further; or None, to read features and ids.
         args: The options.
-        env: A Gymnasium vector environment, a single one, or a function that makes single ones. Pass either this or
-            `train_dataset`.
-        eval_env: The same, for evaluation. That resets its users, so it must be another object than `env`. If None, a
-            function in `env` serves for both.
+        env: A Gymnasium environment, a vector one, or a function that makes one. Pass this or `train_dataset`.
+        eval_env: Another such object, for evaluation. A function in `env` can serve for both.
         train_dataset: Logs, as a path, a `datasets.Dataset` or the result of `read_logs`.
-        eval_dataset: Held-out logs, in the same forms. They decide what the ranker serves. If None, the latest
-            fifth of `train_dataset` is held out, unless it is very small: half to decide, and the later half to report.
-        choice_fn: A known choice model, in place of a learned one. It gets an observation, and returns the scores of
-            the candidates `(batch, candidates)` and of no click `(batch,)`.
-        processing_class: The text model's tokenizer. If None, it is loaded from the model's id or folder.
+        eval_dataset: Held-out logs, which decide what is served. By default, the latest fifth of `train_dataset`.
+        choice_fn: A known choice model. From an observation, it returns the scores of the candidates
+            `(batch, candidates)` and of no click `(batch,)`.
+        processing_class: The text model's tokenizer. By default, its own.
         peft_config: A LoRA adapter to train on the text model.
-        callbacks: As for `transformers.Trainer`. A `LearnCallback` also sees each batch.
-        optimizers: An optimizer and a learning rate scheduler, as for `transformers.Trainer`.
+        callbacks: As for `transformers.Trainer`.
+        optimizers: As for `transformers.Trainer`.
     """
 
     method = "SlateQ"

@@ -46,16 +46,15 @@ def item_wordings(split: str) -> np.ndarray:
 class InterestEvolution(VectorEnv):
     """Simulated users who watch items until their time is spent. Good items give time back, and lengthen a session.
 
-    The reward is the time watched. A user is observed as interests in 20 topics, `(num_envs, 20)`, and items as one-hot
-    topics, `(num_envs, num_candidates, 20)`. Time budgets and item qualities stay hidden. The constants are those of
-    RecSim: Ie et al. (2019), "RecSim: A Configurable Simulation Platform for Recommender Systems".
+    The reward is the time watched. Users are observed as interests in 20 topics, and items as one-hot topics; budgets
+    and qualities stay hidden. The constants are RecSim's (Ie et al. 2019, "RecSim: A Configurable Simulation Platform
+    for Recommender Systems").
 
     Args:
         num_envs: The number of users simulated at once.
         num_candidates: The items drawn for each user at each step.
         slate_size: How many of them are shown.
-        wordings: "train", "validation" or "test", for text in place of features: an item is a title from that split,
-            and a user names two favourite topics.
+        wordings: "train", "validation" or "test", to describe users and items in words, with that split's titles.
         time_limit: Truncate a session after this many slates.
     """
 

@@ -112,10 +112,8 @@ class Learner:
         else:
             of_all: Scores = model(batch.observation)
             scores = of_all.of_items(slate)
-        if self._ranker.shown_head is not None:
-            was_shown = _membership(slate, of_all.mask).float()
-            losses = nn.functional.binary_cross_entropy_with_logits(of_all.shown_logits, was_shown, reduction="none")
-            row_losses["support_loss"] = (losses * of_all.mask).sum(-1) / of_all.mask.sum(-1)
+            if self._ranker.shown_head is not None:
+                row_losses["support_loss"] = _support_loss(of_all, slate)
 
         q_values, log_weights, shares = scores.q_values, scores.log_weights, outcome_shares(clicks)
         placed = log_weights + scores.position_log_weights(slate.shape[1])
@@ -178,6 +176,12 @@ class Learner:
         metrics["next_q_values"] = lagging.q_values, lagging.mask & has_next[:, None]
         metrics["next_slate_value"] = value, has_next
         return value
+
+
+def _support_loss(scores: Scores, slate: Tensor) -> Tensor:
+    was_shown = _membership(slate, scores.mask).float()
+    losses = nn.functional.binary_cross_entropy_with_logits(scores.shown_logits, was_shown, reduction="none")
+    return (losses * scores.mask).sum(-1) / scores.mask.sum(-1)
 
 
 def _membership(slate: Tensor, mask: Tensor) -> Tensor:

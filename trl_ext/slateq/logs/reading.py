@@ -39,7 +39,7 @@ def read_logs(
         all_candidates: Whether any item could have been shown in any slate: those of `items`, or else all in the logs.
 
     Returns:
-        The logs, ordered by session and step, for `SlateQTrainer`'s `train_dataset` or `eval_dataset`.
+        Logs for `SlateQTrainer`, ordered by session and step.
     """
     rows, catalogue = open_tables(table, items, columns, may_only_list=all_candidates)
     return logs_of(rows, catalogue, _all_items(rows, catalogue) if all_candidates else None)

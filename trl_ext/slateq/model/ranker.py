@@ -40,9 +40,7 @@ from trl_ext.slateq import Ranker, RankerConfig  # noqa: F401
 
 
 class Ranker(Network):
-    """Chooses the slate with the best long-term value, from a Q head and a model of the user's choice.
-
-    `SlateQTrainer` or `RerankTrainer` builds and trains it, and `from_pretrained` loads a saved one.
+    """Chooses slates. `SlateQTrainer` or `RerankTrainer` builds one, and `from_pretrained` loads a saved one.
 
     Args:
         config: The inputs that it reads, and the shape of the network.
@@ -78,14 +76,12 @@ class Ranker(Network):
         return observation | {"item_history": summary, "item_tree_scores": scores}
 
     def observe(self, logs: Any) -> None:
-        """Bring the ranker up to date with newer logs, without training. Its weights stay as they are.
+        """Add newer logs to the ranker's history, without training.
 
-        A request sees only the rows strictly before its own time. A row that comes again counts once. It forgets
-        those that no request from the first of `logs` on would read, so give logs in the order of their times.
+        It forgets the rows that no request from the start of `logs` on would read, so give logs in order of time.
 
         Args:
-            logs: Logs with a `time` column, as a path, a `datasets.Dataset` or the result of `read_logs`. Columns
-                may have the names that they had in training.
+            logs: Logs with a `time` column, as a path, a `datasets.Dataset` or the result of `read_logs`.
         """
         from trl_ext.slateq.logs.reading import as_logs  # a process that only ranks reads no tables
 
@@ -122,19 +118,16 @@ class Ranker(Network):
         method: str | None = None,
         time: Any = None,
     ) -> Tensor:
-        """Choose a slate for each user, by long-term value or by click chance, as `serving` says.
+        """Choose a slate for each user.
 
         Args:
-            user: Features `(batch, features)`, a list of texts or ids, or a dict of several inputs by name. A single
-                string is a batch of one.
-            candidates: Features `(batch, candidates, features)`, a list of lists of texts or ids, or a dict of several
-                inputs by name. Rows may differ in their number of candidates.
-            slate_size: The number of items to show. Every row needs at least this many candidates.
+            user: Features `(batch, features)`, a list of texts or ids, a single text, or a dict of inputs by name.
+            candidates: Features `(batch, candidates, features)`, lists of texts or ids, or a dict of inputs by name.
+                Rows may differ in length.
+            slate_size: The number of items to show. Every row needs that many candidates.
             mask: `(batch, candidates)`, False for padding.
-            method: "exact", "greedy" or "top_k", as in `best_slate`. If None, the `slate_optimizer` that it was trained
-                with.
-            time: For a ranker with a history, the moment of the request, or of each: a date-time or seconds. If None,
-                just after all that it has observed.
+            method: As in `best_slate`. By default, the run's `slate_optimizer`.
+            time: The date-time or seconds of the request, or of each. By default, just after the ranker's history.
 
         Returns:
             Indices `(batch, slate_size)` into each row's candidates, on the CPU, in the order to show them.
@@ -185,11 +178,11 @@ class Ranker(Network):
         Args:
             name_or_path: A SlateQ run's folder, or a Hub id.
             *args: For `PreTrainedModel.from_pretrained`.
-            choice_fn: The choice model that it was trained with, if any. Code is not saved, so it must be passed again.
+            choice_fn: The choice model that it was trained with, if any, since code is not saved.
             **options: For `PreTrainedModel.from_pretrained`, such as `revision`.
 
         Returns:
-            The ranker, with its vocabularies of ids and its text model's tokenizer.
+            The ranker.
         """
         hub_options = {name: options[name] for name in options.keys() & _HUB_OPTIONS}
         try:

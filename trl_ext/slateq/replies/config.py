@@ -40,16 +40,10 @@ class RerankConfig(TextOptions):
     head_penalty: float = option(20.0, "Pull of the head's weights to zero. More samples outweigh it.", low=0)
 
     # Episodes
-    target: str = option(
-        "q_learning",
-        "With an environment, what follows a reply: the best candidate of the next turn, or nothing.",
-        choices=("q_learning", "myopic"),
-    )
-    gamma: float = option(1.0, "With an environment, the discount for each turn.", low=0, high=1)
-    max_turns: int = option(20, "With an environment, the most turns of an episode.", low=1)
-    keep_history: bool = option(
-        True, "With an environment, whether the policy reads the whole episode so far, or the latest observation alone."
-    )
+    target: str = option("q_learning", "`myopic` leaves later turns out of Q.", choices=("q_learning", "myopic"))
+    gamma: float = option(1.0, "The discount for each turn.", low=0, high=1)
+    max_turns: int = option(20, "The most turns of an episode.", low=1)
+    keep_history: bool = option(True, "Whether the policy reads the whole episode, or only the latest observation.")
 
     trust_remote_code: ClassVar[bool] = False  # a saved ranker is rebuilt from transformers' own classes
     UNSUPPORTED: ClassVar[Reasons] = {

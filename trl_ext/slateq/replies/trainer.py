@@ -49,20 +49,15 @@ _FOR_JUNK = "Add a reward that charges for what rose. For outputs that are cut o
 
 
 class RerankTrainer(JudgedTrainer):
-    """Trains a `Ranker` to choose among a language model's own samples. The language model does not change.
-
-    It samples `num_generations` candidates for each row, once, and the Q head learns their rewards from the model's
-    hidden states. In an environment a random candidate is sent at each turn, and Q learns its reward and the value of
-    the next turn's best candidate. That is SlateQ with a slate of one, which is always taken.
+    """Trains a `Ranker` to choose among the samples of a frozen language model. See docs/reranking.md.
 
     Args:
-        model: A causal or encoder-decoder model, its id or its folder. Of a loaded one, a copy is taken, with any
-            adapter merged. The saved ranker holds that copy.
-        reward_funcs: As for `PPOTrainer`. In an environment they are optional, and are paid with the last turn.
+        model: A causal or encoder-decoder model, its id or its folder. A loaded one is copied, with any adapter merged.
+        reward_funcs: As for `PPOTrainer`. In an environment they are optional.
         args: The options.
         train_dataset: Rows with a "prompt". In an environment each row is one episode, and needs no prompt.
         eval_dataset: Held-out rows, in the same form.
-        processing_class: The tokenizer. If None, it is loaded from the model's id or folder.
+        processing_class: The tokenizer. By default, the model's own.
         environment_factory: Makes an `Environment`, for episodes of several turns.
         examiner: What evaluation measures beside the reward.
         callbacks: As for `transformers.Trainer`.
@@ -176,9 +171,7 @@ class RerankTrainer(JudgedTrainer):
             split: Their name in the files of predictions.
 
         Returns:
-            Under "ways", the metrics of `greedy`, `random`, `most_likely`, `pick` and, without an environment,
-            `oracle`. Under "gain_over", the pick's paired gains over each. "before", "after" and "gain" repeat those
-            of greedy and the pick.
+            The `ways` and `gain_over` of `report.json`, with greedy as `before`, the pick as `after`, and their `gain`.
         """
         rows = self._checked(self.eval_dataset if eval_dataset is None else eval_dataset, split)
         return self._compare(rows, split, 1).figures

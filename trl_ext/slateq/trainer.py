@@ -122,9 +122,10 @@ class SlateQTrainer(JudgedTrainer):
         self._source = self._new_source()
 
     def _new_source(self) -> Source:
-        if self._users is None:
-            return LogSource(self.args, self.train_dataset)
-        return OnlineSource(self.args, self._users, self._means.add)
+        if self._users is not None:
+            return OnlineSource(self.args, self._users, self._means.add)
+        assert self._logs.train is not None
+        return LogSource(self.args, self._logs.train)
 
     def _settle_serving(self) -> None:
         """Choose what the present weights serve. Ranks have the same weights and logs, so each chooses alone."""

@@ -92,7 +92,8 @@ class FittedQ:
 
     def _mean_item(self, slate: np.ndarray, shares: np.ndarray) -> np.ndarray:
         items = (self._starts[:, None] + slate.clip(min=0)).T
-        return sum(share[:, None] * self._of_items[item] for share, item in zip(shares.T, items, strict=True))
+        by_position = (share[:, None] * self._of_items[item] for share, item in zip(shares.T, items, strict=True))
+        return np.asarray(sum(by_position))
 
     def estimate(self, slate: np.ndarray) -> np.ndarray:
         """The undiscounted return of the policy that shows `slate` in each row, as the jackknife's pseudo-values.

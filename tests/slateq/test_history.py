@@ -200,6 +200,15 @@ def test_the_history_stays_out_of_a_push_and_a_ranker_loads_without_it(ranker, t
     assert pushed.rank([3], [[61, 60, 59]], 3).tolist() == [[0, 1, 2]]
 
 
+@pytest.mark.parametrize("kept", [0, 100])
+def test_a_history_that_was_cut_short_is_refused_with_its_own_way_out(ranker, tmp_path, kept):
+    ranker.save_pretrained(tmp_path)
+    path = tmp_path / HISTORY_FILE
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(UsageError, match=r"history.npz is damaged .* Delete it"):
+        Ranker.from_pretrained(tmp_path)
+
+
 def test_what_needs_times_is_refused_without_them(ranker, tmp_path):
     untimed = [{name: cell for name, cell in row.items() if name != "time"} for row in news(0, 10)]
     with pytest.raises(UsageError, match='has no "time"'):

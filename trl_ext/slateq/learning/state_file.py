@@ -22,7 +22,7 @@ def write_state(path: Path, state: dict[str, Any]) -> None:
     np.savez(path, *arrays, layout=np.frombuffer(layout.encode(), np.uint8), allow_pickle=False)
 
 
-def read_state(path: Path) -> dict[str, Any]:
+def read_state(path: Path, way_out: str = "Resume from an earlier checkpoint.") -> dict[str, Any]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             layout = json.loads(arrays["layout"].tobytes())
@@ -30,8 +30,8 @@ def read_state(path: Path) -> dict[str, Any]:
             return dict(_unpack(layout["state"], arrays))
     except UsageError:
         raise
-    except (BadZipFile, KeyError, ValueError) as error:
-        raise UsageError(f"{path} is damaged ({error}). Resume from an earlier checkpoint.") from error
+    except (BadZipFile, EOFError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} is damaged ({error}). {way_out}") from error
 
 
 def check_storable(state: Any) -> None:

@@ -242,5 +242,5 @@ class History:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        stored = read_state(path)
+        stored = read_state(path, "Delete it, and give the ranker recent logs: Ranker.observe (--history_file).")
         return cls(**stored | {name: stored[name].tolist() for name in ("user_ids", "item_ids")})

@@ -10,6 +10,7 @@ from tests.options.table import Fresh
 from trl_ext import PPOConfig, SlateQConfig
 from trl_ext.functional.estimators import ESTIMATORS
 from trl_ext.ppo.option_checks import TRL_CHOICES
+from trl_ext.scripts.model_options import RewardOptions
 
 OF_THE_LOSS = {"epsilon": 0.001, "epsilon_high": 0.001, "delta": 1.001, "importance_sampling_level": "sequence"}
 OF_THE_LOSS |= {"sapo_temperature_pos": 9.0, "vespo_k_neg": 0.5, "off_policy_mask_threshold": 0.0}
@@ -111,3 +112,18 @@ def test_data_seed_orders_a_stream_as_it_does_a_table(tmp_path):
             batch = next(iter(tiny.trainer(tmp_path, data=data, **seeds).get_train_dataloader()))
             orders.append([row["prompt"] for row in batch])
         assert orders[0] == orders[2] != orders[1]
+
+
+@pytest.mark.parametrize(
+    ("reward", "idle"),
+    [
+        ("rouge1", ["reward_dtype", "reward_max_length"]),
+        ("mine.py:score", ["reward_dtype", "reward_max_length"]),
+        ("support:runs/checker", ["reward_max_length"]),
+        ("entailment", ["reward_max_length"]),
+        *((name, []) for name in ("judge:a/b", "a/b", "a/b:POSITIVE")),
+    ],
+)
+def test_the_options_of_reward_models_are_idle_where_no_reward_reads_them(recwarn, reward, idle):
+    RewardOptions(reward_funcs=[reward], reward_max_length=64, reward_dtype="bfloat16")
+    assert sorted(str(each.message).partition(":")[0] for each in recwarn) == idle

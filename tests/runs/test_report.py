@@ -294,3 +294,13 @@ def test_load_best_model_at_end_needs_no_other_option(tmp_path):
     trainer = PPOTrainer(tiny.model(), reward, args, tiny.prompts(16), HELD_OUT, tiny.tokenizer())
     trainer.train()
     assert trainer.report().figures["best_step"] == 1
+
+
+@pytest.mark.parametrize("shared", [0, 3])
+def test_it_says_how_many_test_rows_repeat_the_validation_rows(tmp_path, caplog, shared):
+    trainer = scripted(tmp_path, [1, 3])
+    trainer.train()
+    found = trainer.report(tiny.prompts(24).select(range(20 - shared, 24 - shared)))
+    said = [reason[:20] for reason in found.reasons if "no independent check" in reason]
+    assert said == ["3 of the 4 test rows"] * bool(shared)
+    assert ("no independent check" in caplog.text) == bool(shared)

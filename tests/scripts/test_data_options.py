@@ -74,38 +74,3 @@ def test_a_run_that_was_split_by_row_keeps_its_training_rows_and_is_judged_on_un
     assert list(splits.train["document"]) == list(then["train"]["document"])
     assert set(splits.eval["document"]) == set(then["test"]["document"]) - set(then["train"]["document"])
     assert 0 < len(splits.eval) < 10
-
-
-@pytest.mark.parametrize(
-    ("kind", "texts", "shared"),
-    [
-        (SummaryData, ["a", "b", "c"], 3),
-        (EvaluationData, ["a", "b", "c"], 3),
-        (PromptData, [" A", "a", "d"], 2),
-        (SummaryData, ["d", "e", "f"], 0),
-    ],
-)
-def test_test_rows_with_a_validation_document_are_counted(tmp_path, caplog, kind, texts, shared):
-    files = {"train_file": ["x", "y"], "eval_file": ["a", "b", "c"], "test_file": texts}
-    for name, cells in files.items():
-        column = "prompt" if kind is PromptData else "document"
-        Dataset.from_list([{column: cell, "summary": name} for cell in cells]).to_json(tmp_path / f"{name}.jsonl")
-    data = kind(**{name: str(tmp_path / f"{name}.jsonl") for name in files})
-    data.load_held_out(False, {}) if kind is EvaluationData else data.load(False)
-    assert [note[:21] for note in data.notes] == [f"{shared} of the 3 test rows "] * bool(shared)
-    assert ("no independent check" in caplog.text) == bool(shared)
-
-
-def test_one_instruction_for_all_rows_is_no_shared_document(tmp_path):
-    for name, topics in (("eval", "abc"), ("test", "cde")):
-        Dataset.from_list([{"prompt": "Write.", "topic": each} for each in topics]).to_json(tmp_path / f"{name}.jsonl")
-    first, second = (str(tmp_path / f"{name}.jsonl") for name in ("eval", "test"))
-    data = PromptData(train_file=first, eval_file=first, test_file=second)
-    data.load(has_chat_template=False)
-    assert data.notes[0].startswith("1 of the 3 test rows")
-
-
-def test_an_environments_rows_need_no_document_to_be_validation_and_test_rows(tmp_path):
-    Dataset.from_dict({"goal": [1, 2, 3]}).to_json(path := str(tmp_path / "goals.jsonl"))
-    data = PromptData(train_file=path, eval_file=path, test_file=path)
-    assert list(data.load(has_chat_template=False, needs_prompts=False).test["goal"]) == [1, 2, 3]

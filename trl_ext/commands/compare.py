@@ -55,7 +55,7 @@ def main() -> None:
         gc.collect()  # one model at a time
     report, *tests = (compared(examined[0][split], examined[1][split], names, split) for split in examined[0])
     report.add_test(next(iter(tests), None))
-    report.reasons += dict.fromkeys(first.notes + second.notes + first.data.notes)
+    report.reasons += dict.fromkeys(first.notes + second.notes)
     if first.args.process_index == 0:
         configs = {label: with_provenance({}, each.args)["config"] for label, each in evaluations.items()}
         store_report(folder, report.to_dict() | {"models": names, "configs": configs, "versions": versions()})

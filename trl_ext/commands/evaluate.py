@@ -20,7 +20,7 @@ from transformers import TrainerState
 
 from trl_ext.commands import evaluate_ranker, evaluate_reward
 from trl_ext.commands.scoring import refuse_earlier_results
-from trl_ext.data.documents import documents_of, overlap_notes
+from trl_ext.data.documents import documents_of, overlap_notes, repeated_test_notes
 from trl_ext.evaluation.comparison import side_by_side
 from trl_ext.evaluation.report import store_report
 from trl_ext.evaluation.statistics import Examination
@@ -98,10 +98,11 @@ class Evaluation:
         tokenizer = None if ranker else model.tokenizer(args.trust_remote_code)
         has_chat_template = bool(tokenizer and tokenizer.chat_template)
         self.splits = self.data.load_held_out(has_chat_template, self.columns, self.trained_on, self._needs_references)
-        for split, rows in self.splits.items():
-            self.notes += overlap_notes(
-                documents_of(rows), self.trained_on, "test" if split == "test" else "validation"
-            )
+        documents = {split: documents_of(rows) for split, rows in self.splits.items()}
+        for split, own in documents.items():
+            self.notes += overlap_notes(own, self.trained_on, "test" if split == "test" else "validation")
+        if {"eval", "test"} <= documents.keys():
+            self.notes += repeated_test_notes(documents["test"], documents["eval"])
         column = self.data.summary_column
         has_references = all(column in rows.column_names for rows in self.splits.values())
         self.examiner = self.metrics.examiner(column if has_references else None, args.trust_remote_code)

@@ -49,10 +49,20 @@ def numbered(documents: Documents) -> NDArray[np.intp]:
 
 def overlap_notes(held_out: Documents, trained_on: Documents, name: str) -> list[str]:
     """Warn if any of the `name` rows has a document that is trained on, and give that in words."""
-    if not (shared := int(np.isin(held_out, trained_on).sum())):
-        return []
-    note = (
-        f"{shared} of the {len(held_out)} {name} rows have a document that is trained on, so their score is too kind."
+    return _if_shared(
+        held_out, trained_on, f"{name} rows have a document that is trained on, so their score is too kind"
     )
+
+
+def repeated_test_notes(test: Documents, validation: Documents) -> list[str]:
+    """The validation rows choose the model, so a test on their documents only repeats that choice."""
+    fault = "test rows have a document of the validation rows, so the test is no independent check"
+    return _if_shared(test, validation, fault)
+
+
+def _if_shared(documents: Documents, others: Documents, fault: str) -> list[str]:
+    if not (shared := int(np.isin(documents, others).sum())):
+        return []
+    note = f"{shared} of the {len(documents)} {fault}."
     logger.warning("%s Remove those documents from one side.", note)
     return [note]

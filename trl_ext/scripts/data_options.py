@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trl_ext.data.columns import require_texts, with_prompts
 from trl_ext.data.documents import documents_of, numbered
-from trl_ext.data.files import FILE_FORMS, ROW_COLUMN, read_table, require_column, with_row_numbers
+from trl_ext.data.files import FILE_FORMS, read_table, require_column, with_row_numbers
 from trl_ext.data.hub import NamedDataset
 from trl_ext.data.sample import review_openings, workshop_notes
 from trl_ext.errors import UsageError, about_option
@@ -79,8 +79,6 @@ class DataOptions:
         refuse_two_sources(self.train_file, self.dataset_name)
         refuse_idle(self)
         self._check_training_data()
-        self.notes: list[str] = []
-        """What the report should say of the rows that were loaded."""
 
     def _check_training_data(self) -> None:
         if (self.eval_file or self.test_file) and not (self.train_file or self.dataset_name):
@@ -98,24 +96,7 @@ class DataOptions:
         splits = self._prepared(self._sources(columns, sample), prepare)
         if "eval" not in splits:
             splits["train"], splits["eval"] = self._hold_out(splits["train"])
-        self._note_shared_documents(splits)
         return Splits(**splits)
-
-    def _note_shared_documents(self, splits: Mapping[str, Dataset]) -> None:
-        """The validation rows choose the model, so a test on their documents only repeats that choice."""
-        if not {"eval", "test"} <= splits.keys():
-            return
-        validation, test = (
-            documents_of(rows, told_apart_by=sorted({*rows.column_names} - {ROW_COLUMN}))
-            for rows in (splits["eval"], splits["test"])
-        )
-        if shared := int(np.isin(test, validation).sum()):
-            note = (
-                f"{shared} of the {len(test)} test rows have a document of the validation rows, so the test is no "
-                "independent check."
-            )
-            logger.warning("%s Remove those documents from one side.", note)
-            self.notes = [note]
 
     def _prepared(self, sources: dict[str, _Source], prepare: _Prepare) -> dict[str, Dataset]:
         splits = {}
@@ -262,7 +243,6 @@ class EvaluationData(SummaryData):
             if not len(unseen):
                 raise UsageError("The run has trained on every document that would be held out. Pass --eval_file.")
             splits = {"eval": held_out.select(unseen, keep_in_memory=True)} | splits
-        self._note_shared_documents(splits)
         return splits
 
 

@@ -13,7 +13,7 @@ from trl_ext.evaluation.examiner import Examiner
 from trl_ext.models.loading import base_model_name, load_config, load_tokenizer
 from trl_ext.options.fields import changed_options, check_options, option
 from trl_ext.options.rules import Rule, Rules, refuse_idle, refuse_if_set, warn_of_idle
-from trl_ext.rewards.named import FORMS, RewardLoader, is_content
+from trl_ext.rewards.named import FORMS, RewardLoader, is_content, is_reward_model
 from trl_ext.rewards.reference_free import NLI_MODEL, EntailmentInstructor
 from trl_ext.rewards.rouge import JUNK_PENALTY
 from trl_ext.rewards.summaries import SUPPORT_WEIGHT
@@ -105,6 +105,15 @@ def _has_kind(options: "RewardOptions", *kinds: str) -> bool:
     return any(name.partition(":")[0] in kinds for name in options.reward_funcs)
 
 
+def _reads_up_to_a_length(options: "RewardOptions") -> bool:
+    has_model = any(is_reward_model(name.rpartition(":")[0] or name) for name in options.reward_funcs)
+    return has_model or _has_kind(options, "judge", "classifier", "process", "prefix")
+
+
+def _loads_a_model(options: "RewardOptions") -> bool:
+    return _reads_up_to_a_length(options) or _has_kind(options, "entailment", "support")
+
+
 @dataclass
 class RewardOptions(RemoteJudgeOptions):
     """Rewards."""
@@ -139,6 +148,10 @@ class RewardOptions(RemoteJudgeOptions):
         ),
         Rule("a support reward", lambda c: _has_kind(c, "support"), ("support_weight",)),
     ]
+    IDLE_WARNINGS: ClassVar[Rules] = [
+        Rule("a reward model, classifier or local judge", _reads_up_to_a_length, ("reward_max_length",)),
+        Rule("a reward that loads a model", _loads_a_model, ("reward_dtype",)),
+    ]
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -147,6 +160,7 @@ class RewardOptions(RemoteJudgeOptions):
                 f"There is no reward. Pass --reward_funcs with one or more of: {FORMS}.", option="reward_funcs"
             )
         refuse_idle(self)
+        warn_of_idle(self)
         if _has_kind(self, "remote") and not (self.judge_rubric or self.judge_rubric_column):
             raise UsageError(
                 "remote:MODEL needs to be told what makes a high score. Pass --judge_rubric, or --judge_rubric_column.",

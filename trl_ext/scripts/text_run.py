@@ -7,7 +7,6 @@ import wandb
 
 from trl_ext.evaluation.report import Report
 from trl_ext.options.defaults import EVALUATING, SAVING, Options
-from trl_ext.scripts.data_options import DataOptions
 from trl_ext.scripts.model_options import is_encoder_decoder
 from trl_ext.scripts.progress import show_progress
 from trl_ext.training.judged import JudgedTrainer
@@ -38,7 +37,6 @@ def train_and_report(
     test = trainer.check_test_data(test_dataset)  # now, and not after the training
     trainer.train()
     report = trainer.assess(test)
-    report.reasons += [note for each in options if isinstance(each, DataOptions) for note in each.notes]
     report = trainer.publish(amend(report) if amend else report)
     if trainer.is_world_process_zero():
         wandb.finish()

@@ -108,7 +108,10 @@ class RunLogs:
             return False
         rows = read_state(path)["source"]["layout"]["rows"]
         if rows == len(logs):
-            logger.warning("%s was trained on all sessions, so it goes on with all, and serves by value.", checkpoint)
+            logger.warning(
+                "%s was trained on all sessions, and goes on so, which flatters its report. It serves by value.",
+                checkpoint,
+            )
             self.train, self.unsplit, args.serve = logs, None, "value"
             return True
         if rows == len(self.train):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trl_ext.data.documents import Documents, overlap_notes
+from trl_ext.data.documents import Documents, overlap_notes, repeated_test_notes
 from trl_ext.errors import UsageError
 from trl_ext.evaluation.report import Report
 from trl_ext.evaluation.statistics import Examination
@@ -43,6 +43,7 @@ class JudgedTrainer(RunTrainer):
         super().__init__(*args, **kwargs)
         self.keeper = Keeper(self)
         self._latest: dict[str, Examination] = {}
+        self._test_notes: list[str] = []
 
     # What a task supplies
 
@@ -225,7 +226,11 @@ class JudgedTrainer(RunTrainer):
     def check_test_data(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, dict):
             raise UsageError("test_dataset is a dictionary. Pass one data set; several can go into eval_dataset.")
-        return None if test_dataset is None else self._checked(test_dataset, "test")
+        rows, self._test_notes = None if test_dataset is None else self._checked(test_dataset, "test"), []
+        if rows is not None and self.eval_dataset is not None:
+            deciding = self._splits(None, "eval")[self.criterion[0]]
+            self._test_notes = repeated_test_notes(self._documents(rows), self._documents(deciding))
+        return rows
 
     def assess(self, test_rows: Any) -> Report:
         """The first half of `report`, on checked rows."""
@@ -249,6 +254,7 @@ class JudgedTrainer(RunTrainer):
                 for split, rows in sets.items():
                     report.add_set(split.removeprefix("eval_"), self._judged(rows, split, 1))
                 report.add_test(test)
+                report.reasons += self._test_notes
         seconds = (log["train_runtime"] for log in reversed(self.state.log_history) if "train_runtime" in log)
         report.figures |= {"steps": steps, "best_step": step, "train_seconds": next(seconds, None)}
         report.figures.setdefault("kept", _in_words(step, steps))

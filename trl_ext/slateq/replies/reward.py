@@ -32,6 +32,8 @@ class RankerReward:
         ranker: A ranker that reads texts, its folder or its Hub id.
     """
 
+    can_fork = False
+
     def __init__(self, ranker: str | Path | Ranker) -> None:
         with unpartitioned_loading():
             self._ranker = ranker if isinstance(ranker, Ranker) else Ranker.from_pretrained(ranker)

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from trl_ext.data import chats, templates
 from trl_ext.data.files import require_column
-from trl_ext.data.messages import Message, cleaned, is_message, schemas_in
+from trl_ext.data.messages import Message, cleaned, is_chat, schemas_in
 from trl_ext.data.tokens import abridged, token_starts
 from trl_ext.errors import UsageError, name_rows, warn_once, worded
 
@@ -131,13 +131,14 @@ class PromptEncoder:
             rows = f"{name_rows(oversized)} (counting from 0)"
             raise self._too_long(f"{name}: the prompt of {rows} has up to about {max(lengths)} tokens")
         name = worded(name)  # a warning's arguments are left alone
+        over_limit = f"which are over {self.max_length} tokens (truncation={self.truncation})."
         if self.truncation == "drop":
-            logger.warning("%s: dropped %d of %d rows, %s", name, len(oversized), len(dataset), self._over_limit)
+            logger.warning("%s: dropped %d of %d rows, %s", name, len(oversized), len(dataset), over_limit)
             return dataset.select(sorted(set(range(len(dataset))) - set(oversized)))
         self.encode_rows([dataset[oversized[0]]])  # fails now if the template alone is too long
         logger.warning(
             "%s: truncating %d of %d prompts, %s That cuts about %d%% of all the text.",
-            *(name, len(oversized), len(dataset), self._over_limit, self.percent_cut(lengths)),
+            *(name, len(oversized), len(dataset), over_limit, self.percent_cut(lengths)),
         )
         return dataset
 
@@ -163,19 +164,18 @@ class PromptEncoder:
     def check_rows(self, rows: Sequence[Mapping[str, Any]], name: str, first_row: int = 0) -> None:
         """Refuse a prompt that is neither text nor a chat, and a template that takes nothing from the rows."""
         for row, prompt in enumerate((each.get("prompt") for each in rows), start=first_row):
-            is_chat = isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt))
-            if not is_chat and not isinstance(prompt, str):
+            if not isinstance(prompt, str) and not is_chat(prompt):
                 raise UsageError(
                     f"{name}: the prompt of row {row} is {prompt!r:.60}. Give text, or a list of messages that each "
                     'have a "role" and text as "content".'
                 )
-            if is_chat == isinstance(rows[0]["prompt"], str):
+            if isinstance(prompt, str) != isinstance(rows[0]["prompt"], str):
                 raise UsageError(f"{name} mixes texts and chats, from row {row} on. Give all prompts in one form.")
             for role in (str(message["role"]) for message in prompt) if isinstance(prompt, list) else ():
                 meant = role.strip().lower()
                 if role != meant and meant in _ROLES:
                     raise UsageError(f'{name}: row {row} has the role "{role}", unknown to templates. Write "{meant}".')
-            if is_chat and not self.tokenizer.chat_template:
+            if isinstance(prompt, list) and not self.tokenizer.chat_template:
                 raise UsageError(f"{name} holds chats, and the tokenizer has no chat template. Give prompts as text.")
         unfilled = [each for each in self._names if each not in rows[0]]
         if len(self.frame) == 1 and unfilled == self._names:
@@ -184,10 +184,6 @@ class PromptEncoder:
             )
         for each in filter(str.isidentifier, unfilled):
             warn_once(f'{name} has no column "{each}", so {{{each}}} stays in the prompts as text.')
-
-    @property
-    def _over_limit(self) -> str:
-        return f"which are over {self.max_length} tokens (truncation={self.truncation})."
 
     def _too_long(self, problem: str) -> UsageError:
         ways = "left, right or middle" if self.truncation == "drop" else "left, right, middle or drop"

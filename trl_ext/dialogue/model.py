@@ -31,7 +31,7 @@ def small_tokenizer(words: Vocabulary) -> PreTrainedTokenizerBase:
 
 
 def has_act_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Tell whether a tokenizer has a token for each of MultiWOZ's act words, as the built-in small model's does.
+    """Tell whether each of MultiWOZ's act words is one token, as in the built-in small model.
 
     Args:
         tokenizer: The policy's tokenizer.
@@ -88,7 +88,7 @@ def _damaged(tokenizer: PreTrainedTokenizerBase) -> UsageError:
 
 
 def reply_length(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """Read the limit on a reply that was saved with a dialogue policy.
+    """Read the limit on a reply's tokens that a dialogue policy was saved with.
 
     Args:
         tokenizer: The policy's tokenizer, whose config holds the limit.

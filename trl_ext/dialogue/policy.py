@@ -62,8 +62,7 @@ class Rules:
 class DialoguePolicy:
     """Answers a user's dialogue acts, one dialogue at a time. Build it with `from_pretrained` or `from_rules`.
 
-    The acts have the form of Budzianowski et al. (2018), "MultiWOZ - A Large-Scale Multi-Domain Wizard-of-Oz Dataset
-    for Task-Oriented Dialogue Modelling". The domains and slots are those of the files that the policy was trained on.
+    Its acts have the form of MultiWOZ (Budzianowski et al. 2018).
 
     Args:
         write: Maps the state text of one domain to act words, such as `inform_phone more`.
@@ -98,11 +97,10 @@ class DialoguePolicy:
 
         Args:
             output_dir: The run's folder.
-            data_dir: The folder that holds the database. If None, the built-in sample town.
+            data_dir: The database's folder. If None, the built-in town.
             tracker: The state tracker. If None, a `RuleTracker`.
             device: Where the model runs.
-            fallback: Whether the rule policy answers when the user repeats a request that the model missed.
-                `fallback_turns` counts those turns. With False, the model answers alone.
+            fallback: With False, the model answers alone.
 
         Returns:
             A policy that decodes greedily.
@@ -129,8 +127,7 @@ class DialoguePolicy:
         """Build the rule-based baseline.
 
         Args:
-            data_dir: The folder that holds the database, and `train.json` or `val.json` if your own domains have
-                bookings. If None, the built-in sample town.
+            data_dir: As in `from_pretrained`, with `train.json` or `val.json` if your own domains have bookings.
             tracker: The state tracker. If None, a `RuleTracker`.
 
         Returns:
@@ -153,8 +150,7 @@ class DialoguePolicy:
             user_acts: Each `[intent, domain, slot, value]`, in any casing.
 
         Returns:
-            The system's acts in the same form. There is always at least one. A constraint that cannot be read is asked
-            for again. What else cannot be used is passed over with a warning, and counted in `unusable`.
+            The system's acts in the same form, at least one.
         """
         heard, domains = self._manager.read(user_acts), self._manager.ontology.domains
         self._report_unusable(heard)

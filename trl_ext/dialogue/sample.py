@@ -6,7 +6,6 @@ from functools import partial
 from random import Random
 
 from trl_ext.dialogue import words
-from trl_ext.dialogue.acts import Act
 from trl_ext.dialogue.corpus import Dialogue, read_turns
 from trl_ext.dialogue.database import Database
 from trl_ext.dialogue.environment import DialogueEnvironment, play
@@ -36,13 +35,11 @@ _TAXI = Errand("Taxi", {"Leave": "21:30"}, ["Car", "Phone"])
 
 def sample_dialogues(split: str) -> list[Dialogue]:
     database, random = Database.load(), Random(split)
-    environment, dialogues = DialogueEnvironment(database), []
-    rules = Rules(database.ontology)
+    clerk, dialogues = partial(_clerk, Rules(database.ontology), random), []
     for number in range(SAMPLE_SIZES[split]):
         shapes = {errand.domain: errand for errand in random.sample(_SHAPES, random.randint(1, 3))}
         goal = [*vary(list(shapes.values()), database, random), *([_TAXI] * (random.random() < 0.2))]
-        turns = _turns(environment, database, partial(_clerk, rules, random), goal, random)
-        dialogues.append(Dialogue(f"{split}{number:04d}", goal, turns))
+        dialogues.append(_played(f"{split}{number:04d}", goal, clerk, database, random))
     return dialogues
 
 
@@ -50,21 +47,19 @@ def fruitless_searches(dialogues: Sequence[Dialogue], database: Database) -> lis
     """For a corpus in which every search succeeds: goals like its own whose first choice fails, played by the rules."""
     if any(errand.first_constraints for dialogue in dialogues for errand in dialogue.goal):
         return []
-    random, environment, added = Random(0), DialogueEnvironment(database), []
+    random, rules, added = Random(0), Rules(database.ontology), []
     for dialogue in dialogues[::_EVERY]:
         shapes = [replace(each, first_constraints=dict.fromkeys(each.constraints, "other")) for each in dialogue.goal]
         goal = vary([each for each in shapes if database.ontology.domains[each.domain].key], database, random)
         if any(errand.first_constraints for errand in goal):
-            turns = _turns(environment, database, Rules(database.ontology), goal, random)
-            added.append(Dialogue(f"{dialogue.name}-fruitless", goal, turns))
+            added.append(_played(f"{dialogue.name}-fruitless", goal, rules, database, random))
     return added
 
 
-def _turns(
-    environment: DialogueEnvironment, database: Database, write: Callable[[str], str], goal: Goal, random: Random
-) -> list[list[Act]]:
-    steps = play(environment, write, random.getrandbits(32), goal=goal_to_json(goal))
-    return read_turns((step.details[who] for step in steps for who in ("user", "system")), database.ontology)
+def _played(name: str, goal: Goal, write: Callable[[str], str], database: Database, random: Random) -> Dialogue:
+    steps = play(DialogueEnvironment(database), write, random.getrandbits(32), goal=goal_to_json(goal))
+    spoken = (step.details[who] for step in steps for who in ("user", "system"))
+    return Dialogue(name, goal, read_turns(spoken, database.ontology))
 
 
 def _clerk(rules: Rules, random: Random, state_text: str) -> str:

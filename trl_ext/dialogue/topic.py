@@ -83,12 +83,16 @@ class Topic:
         is_ready = self._details and all(slot in self._belief for slot in self._spec.details)
         return (self._entry.reference, *self._details.values()) if is_ready and self._entry else None
 
+    @property
+    def _outcome(self) -> bool | None:
+        """Whether that booking went through. None if it was not tried."""
+        return self._attempts.get(self._booking or ())
+
     def describe(self) -> list[str]:
-        spec, count, booking = self._spec, len(self._matches), self._booking
+        spec, count, booking, outcome = self._spec, len(self._matches), self._booking, self._outcome
         is_named = self._belief.get(spec.key or "", DONTCARE) != DONTCARE
         wanted = [slot for slot in spec.constraints if not is_named and self._questions[slot] < _MOST_QUESTIONS]
         needed = [*wanted, *spec.details]
-        outcome = self._attempts.get(booking) if booking else None
         statuses = {
             "offered": self._offered in self._matches,
             "booking_begun": bool(self._details) and not booking,
@@ -110,7 +114,8 @@ class Topic:
         filled = {each: self._fill(each) for each in act_words}
         self._last_words = [each for each, acts in filled.items() if acts]
         acts = list(dict.fromkeys(act for each in filled.values() for act in each))
-        if (entry := self._entry) and any(act.intent != "NoOffer" and self._is_about_entry(act) for act in acts):
+        is_about_entry = any(act.intent not in ("NoOffer", "Request") or act.domain == BOOKING for act in acts)
+        if is_about_entry and (entry := self._entry):
             acts = self._with_name(acts, entry)
             self._offered = entry
         given = self._asked & {act.slot for act in acts if act.intent != "Request"}
@@ -124,9 +129,6 @@ class Topic:
         self._asked_again.update((slot, self._belief[slot]) for slot in self.unclear)
         self._last_words, self._requested = [self._spec.word("request", slot) for slot in self.unclear], set()
         return [Act("Request", self.domain, slot, UNKNOWN) for slot in self.unclear]
-
-    def _is_about_entry(self, act: Act) -> bool:
-        return act.intent != "Request" or act.domain == BOOKING
 
     def _with_name(self, acts: list[Act], entry: Entry) -> list[Act]:
         """Say which entry is meant. Users ask for a train's number, so that is added only to correct an old one."""
@@ -145,13 +147,13 @@ class Topic:
             return [Act("NoOffer", self.domain)]
         for slot in self._spec.wishes:
             # Another value is worth asking for only if the present one leads nowhere.
-            if act_word == word("request", slot) and (slot not in self._belief or not entry or self._is_refused):
+            if act_word == word("request", slot) and (slot not in self._belief or not entry or self._outcome is False):
                 return [Act("Request", desk if slot in self._spec.details else self.domain, slot, UNKNOWN)]
         if entry is None:
             return []
         if act_word == words.CONFIRM:
             acts = [Act("Inform", self.domain, slot, entry.facts[slot]) for slot in self.given]
-            if self._booking and self._booking not in self._attempts:
+            if self._booking and self._outcome is None:
                 acts += [Act("OfferBook" if is_train else "Inform", desk, *pair) for pair in self._details.items()]
             return acts
         if act_word == words.INFORM_CHOICE and self._spec.key and self._is_new(act_word, len(self._matches)):
@@ -166,10 +168,6 @@ class Topic:
             return [Act("OfferBooked" if is_train else "Book", desk, *pair) for pair in confirmed.items()]
         facts = entry.facts.items()
         return [Act("Inform", self.domain, slot, value) for slot, value in facts if act_word == word("inform", slot)]
-
-    @property
-    def _is_refused(self) -> bool:
-        return self._attempts.get(self._booking or ()) is False
 
     def _is_new(self, act_word: str, subject: object) -> bool:
         """A count or an offer is said once. Users reply to each, so repeating one could hold a dialogue in a loop."""

@@ -23,33 +23,24 @@ class Tracker(Protocol):
         """Add one turn of the user to the belief state.
 
         Args:
-            user_acts: The turn's acts, each a named tuple `(intent, domain, slot, value)`.
+            user_acts: Each a named tuple `(intent, domain, slot, value)`.
 
         Returns:
             Values by domain and slot, such as `{"Hotel": {"Area": "east"}}`.
         """
 
 
-class RuleTracker:
-    """The last value counts. "none" takes a value back, and "the same" copies the slot from an earlier domain."""
+class RuleTracker(Tracker):
+    """The last `Inform` counts. "none" takes a value back, and "the same" copies the slot from an earlier domain."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        """Forget the dialogue."""
         self._belief: dict[str, dict[str, str]] = {}
         self._latest: dict[str, str] = {}
 
     def update(self, user_acts: Sequence[Act]) -> Belief:
-        """Add the `Inform` acts of one turn of the user to the belief state.
-
-        Args:
-            user_acts: The turn's acts, each a named tuple `(intent, domain, slot, value)`.
-
-        Returns:
-            Values by domain and slot, such as `{"Hotel": {"Area": "east"}}`.
-        """
         for intent, domain, slot, value in user_acts:
             if intent != "Inform" or slot == NONE:
                 continue

@@ -1,6 +1,8 @@
 """Evaluated dialogues as text for people to read."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trl_ext.dialogue.acts import Act
@@ -8,8 +10,10 @@ from trl_ext.dialogue.corpus import Dialogue
 from trl_ext.dialogue.goals import Errand
 
 
-def transcripts(dialogues: Sequence[Dialogue], records: Sequence[Mapping[str, Any]]) -> str:
-    """The failures come first. `records` are the trainer's predictions for the goals of `dialogues`."""
+def transcripts(dialogues: Sequence[Dialogue], predictions: Path) -> str:
+    """The failures come first. `predictions` is the trainer's file for the goals of `dialogues`."""
+    with predictions.open(encoding="utf-8") as lines:
+        records = [json.loads(line) for line in lines]
     pairs = sorted(zip(dialogues, records, strict=True), key=lambda pair: pair[1]["scores"]["success_rate"])
     return "\n".join("\n".join(_lines(dialogue, record["turns"])) + "\n" for dialogue, record in pairs)
 

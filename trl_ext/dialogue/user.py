@@ -24,7 +24,7 @@ class UserTurn:
     Args:
         acts: Each `[intent, domain, slot, value]`.
         done: Whether the user ends the dialogue.
-        gave_up: With `done`, the reason why the user leaves unsatisfied. None if the user is satisfied.
+        gave_up: With `done`, why the user leaves unsatisfied. None if it is satisfied.
     """
 
     acts: Sequence[Sequence[Any]]
@@ -58,17 +58,16 @@ class User(Protocol):
         """
 
 
-class AgendaUser:
-    """A rule-based `User` that works through its goal one domain at a time.
+class AgendaUser(User):
+    """A rule-based user that works through its goal one domain at a time, and ignores acts about the others.
 
-    It follows the idea of Schatzmann et al. (2007), "Agenda-Based User Simulation for Bootstrapping a POMDP Dialogue
-    System".
+    After Schatzmann et al. (2007), "Agenda-Based User Simulation for Bootstrapping a POMDP Dialogue System".
 
     Args:
-        patience: The user leaves rather than repeat itself more than this many times in a row.
-        acts_per_turn: How many acts the user says at once, if it has as many to say. If None, from one to four.
+        patience: How often in a row the user repeats itself before it leaves.
+        acts_per_turn: The most acts that the user says at once. If None, from one to four.
         change_of_mind: The chance, in each domain, that the user first asks for something else that the database has.
-        database: Where those other wishes come from. `change_of_mind` needs it.
+        database: Where `change_of_mind` finds those other wishes.
     """
 
     def __init__(
@@ -84,15 +83,6 @@ class AgendaUser:
         self._sizes = (acts_per_turn,) if acts_per_turn else _ACTS_A_TURN
 
     def start(self, goal: Goal, seed: int) -> UserTurn:
-        """Open a dialogue about the goal's first domain.
-
-        Args:
-            goal: One item for each domain, as in `User.start`.
-            seed: Fixes every random choice of this dialogue.
-
-        Returns:
-            The user's first turn.
-        """
         self._random = Random(seed)
         places = [
             errand.constraints.get("Name", f"the {errand.domain.lower()}")
@@ -114,15 +104,6 @@ class AgendaUser:
         return {}
 
     def respond(self, system_acts: Sequence[Act]) -> UserTurn:
-        """Answer one turn of the system.
-
-        Args:
-            system_acts: Each `(intent, domain, slot, value)`. Those about other domains than the current one are
-                ignored.
-
-        Returns:
-            The user's next turn. It is a goodbye once the user is satisfied or gives up.
-        """
         agenda = self._agendas[0]
         was_owed = agenda.owed
         if refusal := agenda.hear(_about(agenda.errand.domain, system_acts)):

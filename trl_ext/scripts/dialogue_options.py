@@ -65,34 +65,26 @@ class DialogueData:
     """The dialogues, the database and the simulated user."""
 
     data_dir: str | None = option(
-        None,
-        "A folder with db/DOMAIN_db.json or .csv, and dialogues as SPLIT.json[.zip] or ConvLab-3's data.zip. By "
-        "default, a built-in town.",
+        None, "A folder with db/DOMAIN_db.csv and SPLIT.json, or a data.zip. By default, a built-in town."
     )
     train_split: str | None = option(
         None, "The dialogues to imitate, and to draw PPO's goals from. By default `train`, or else `val`."
     )
-    held_out_share: float = option(
-        0.15, "The share of train_split that is kept out, to stop imitation and to watch PPO.", above=0, high=0.5
-    )
-    test_split: str = option("test", "The goals of the report. With `none` it is on the held-out goals, for tuning.")
-    max_eval_samples: int | None = option(None, "Evaluate on this many goals of each set at the most.", low=1)
+    held_out_share: float = option(0.15, "The share of train_split that is held out for evaluation.", above=0, high=0.5)
+    test_split: str = option("test", "The report's goals. `none` takes the held-out ones, for tuning.")
+    max_eval_samples: int | None = option(None, "The most goals to evaluate in each set.", low=1)
     user: str | None = option(None, "Your own simulated user, as file.py:Class.")
     tracker: str | None = option(None, "Your own state tracker, as file.py:Class.")
     patience: int = option(3, "How often in a row the built-in user repeats itself before it leaves.", low=0)
     acts_per_turn: int | None = option(
-        None, "How many acts the built-in user says at once, if it has as many. By default, from one to four.", low=1
+        None, "The most acts that the built-in user says at once. By default, one to four.", low=1
     )
     change_of_mind: float = option(
-        0.0, "The chance, in each domain, that the built-in user asks for one thing and then another.", low=0, high=1
+        0.0, "The chance, in each domain, that the built-in user first asks for something else.", low=0, high=1
     )
-    mishear_rate: float = option(
-        0.0, "The share of the user's acts that the system loses, or hears with another value or slot.", low=0, high=1
-    )
+    mishear_rate: float = option(0.0, "The share of the user's acts that are lost or misheard.", low=0, high=1)
     waste_cost: float = option(
-        WASTE_COST,
-        "The cost of an unrequested fact, a missed request, an unusable act, silence or an early goodbye. A turn is 1.",
-        low=0,
+        WASTE_COST, "The cost of a wasted act, such as an unrequested fact. A turn costs 1.", low=0
     )
 
     IDLE_ERRORS: ClassVar[Rules] = [
@@ -199,7 +191,7 @@ class DialogueModel(ModelOptions):
     """The model, and the stages that it goes through."""
 
     model_name_or_path: str | None = option(
-        None, "A causal model on the Hub, or a folder such as an earlier run's. By default, a small new model."
+        None, "A causal model, such as an earlier run's. By default, a small new one."
     )
     hidden_size: int = option(64, f"The width of the new model, a multiple of {HEAD_SIZE}.", low=HEAD_SIZE)
     num_layers: int = option(2, "The depth of the new model.", low=1)

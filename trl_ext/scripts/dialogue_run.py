@@ -1,6 +1,5 @@
 """The dialogue recipe from PPO on: what it adds to a run's report, and its transcripts."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +10,6 @@ import wandb
 from datasets import Dataset
 from scipy.stats import binomtest
 
-from trl_ext.dialogue.corpus import Dialogue
 from trl_ext.dialogue.environment import measure
 from trl_ext.dialogue.goals import is_satisfiable
 from trl_ext.dialogue.imitation import read_record
@@ -93,21 +91,14 @@ def _add_baselines(figures: dict[str, Any], trainer: PPOTrainer, task: DialogueT
     for stage in ("before", "after") if trainer.is_world_process_zero() else ():
         path = output_dir / f"transcripts-{stage}.txt"
         path.unlink(missing_ok=True)
-        if stage in steps:
-            _write_transcripts(
-                dialogues, output_dir / "predictions" / f"{_reported_split(task)}-step-{steps[stage]}.jsonl", path
-            )
+        predictions = output_dir / "predictions" / f"{_reported_split(task)}-step-{steps.get(stage)}.jsonl"
+        if stage in steps and predictions.exists():  # an older checkpoint may bring the start's scores alone
+            path.write_text(transcripts(dialogues, predictions), encoding="utf-8")
 
 
 def _success_interval(rate: float, goals: int) -> list[float]:
     """Wilson's 95% interval, which stays sound near 0 and 1."""
     return [float(end) for end in binomtest(round(rate * goals), goals).proportion_ci(method="wilson")]
-
-
-def _write_transcripts(dialogues: Sequence[Dialogue], predictions: Path, path: Path) -> None:
-    if predictions.exists():  # a checkpoint of an earlier release may bring the start's scores alone
-        with predictions.open(encoding="utf-8") as lines:
-            path.write_text(transcripts(dialogues, [json.loads(line) for line in lines]), encoding="utf-8")
 
 
 def _tables(figures: dict[str, Any], step: int, task: DialogueTask) -> list[Table | str]:
@@ -119,7 +110,6 @@ def _tables(figures: dict[str, Any], step: int, task: DialogueTask) -> list[Tabl
     intervals = ["{:.3f} to {:.3f}".format(*figures["success_interval"][stage]) for stage in stages.values()]
     rows.insert(1, ["  95% interval", *intervals])
     table = Table(f"{figures['goals']} {'test' if task.test else 'held-out'} goals", ["metric", *columns], rows)
-    count = figures["unsatisfiable_goals"]
-    return (
-        [table, f"Nothing in the database meets {count} of these goals. They count as failures."] if count else [table]
-    )
+    if count := figures["unsatisfiable_goals"]:
+        return [table, f"Nothing in the database meets {count} of these goals. They count as failures."]
+    return [table]

@@ -90,6 +90,26 @@ def test_zipped_and_plain_files_read_alike(tmp_path, database):
         read_split(tmp_path, "train", database)
 
 
+@pytest.mark.parametrize(("frame", "encoding"), [("```json\n{}\n```\n", "utf-8"), ("{}", "cp1252"), ("{}", "utf-16")])
+def test_dialogues_are_read_as_other_data_files_are(tmp_path, database, frame, encoding):
+    content = {"Café": DIALOGUE}
+    (tmp_path / "val.json").write_text(frame.format(json.dumps(content, ensure_ascii=False)), encoding=encoding)
+    assert Corpus.load(tmp_path, "val").read(database) == Corpus(content, "val.json").read(database)
+
+
+def test_a_dialogue_does_not_replace_another_of_its_name(tmp_path):
+    (tmp_path / "val.json").write_text(json.dumps({"A": DIALOGUE, "copy": DIALOGUE}).replace('"copy"', '"A"'))
+    with pytest.raises(UsageError, match=r'val\.json .*the key "A" twice'):
+        Corpus.load(tmp_path, "val")
+
+
+def test_an_archive_without_its_split_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "val.json.zip", "w") as archive:
+        archive.writestr("other.json", "{}")
+    with pytest.raises(UsageError, match=r"val\.json\.zip.val\.json cannot be read"):
+        Corpus.load(tmp_path, "val")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -1,5 +1,7 @@
 """Tables as people save them, and constraints as people give them."""
 
+import re
+
 import openpyxl
 import pytest
 
@@ -7,6 +9,7 @@ from tests.dialogue.helpers import acts, follow_rules, write_database
 from trl_ext.data.files import read_table
 from trl_ext.dialogue import DialoguePolicy
 from trl_ext.dialogue.database import Database
+from trl_ext.errors import UsageError
 
 
 def answer(policy, text):
@@ -71,6 +74,20 @@ def test_a_total_row_is_no_entry(tmp_path, caplog, last, is_entry):
     (tmp_path / "flat_db.csv").write_text(f"name,area,rent\nOak,east,900\nElm,west,700\n{last}\n", encoding="utf-8")
     assert names(tmp_path) == ["Oak", "Elm", *[last.partition(",")[0]] * is_entry]
     assert ("is a total" in caplog.text) != is_entry
+
+
+@pytest.mark.parametrize("missing", [float("nan"), "NaN", None])
+def test_a_missing_number_is_unknown_and_its_column_still_holds_numbers(tmp_path, missing):
+    database = write_database(tmp_path, flat=[{"name": "Nan", "beds": missing}, {"name": "Elm", "beds": 2}])
+    assert database.entries["Flat"][0].facts == {"Name": "Nan", "Beds": "?"}
+    assert database.unreadable("Flat", {"Beds": "plenty"}) == ["Beds"]
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#N/A", "#NAME?", "#REF!"])
+def test_a_failed_formula_is_refused_and_never_told_as_a_fact(tmp_path, error):
+    (tmp_path / "flat_db.csv").write_text(f"name,rent\n#1!,900\nElm,{error}\n")
+    with pytest.raises(UsageError, match=rf'flat_db: entry 1 .* has the error {re.escape(error)} in "rent"'):
+        Database.load(tmp_path)
 
 
 @pytest.mark.parametrize("header", [["Name", "rent"], ["Flat Name", "rent"], ["block", "rent", "area"]])

@@ -89,3 +89,10 @@ def test_a_set_that_cannot_be_used_is_named(tmp_path, goal, split, message):
     write_set(tmp_path, goal)
     with pytest.raises(UsageError, match=message):
         Corpus.load(tmp_path, split)
+
+
+def test_two_dialogues_with_one_id_are_refused(tmp_path):
+    dialogue = {"data_split": "train", "dialogue_id": "d1", "goal": GOAL, "turns": []}
+    (tmp_path / "dialogues.json").write_text(json.dumps([dialogue, dialogue]))
+    with pytest.raises(UsageError, match='two dialogues with the dialogue_id "d1"'):
+        Corpus.load(tmp_path, "train")

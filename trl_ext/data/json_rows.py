@@ -31,7 +31,8 @@ def json_rows(path: Path) -> Iterator[Row]:
             text.take(",")
 
 
-def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """As `object_pairs_hook`. By itself, `json` keeps the last of two equal keys, and says nothing."""
     cells = dict(pairs)
     if len(cells) < len(pairs):
         ((twice, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -55,7 +56,7 @@ class _Cursor:
         self._path, self._pieces = path, read_pieces(path)
         self._text, self._at, self._line = "", 0, 1
         # Not strict: a tab or a line break that was typed into a string is plainly part of it.
-        self._decoder = json.JSONDecoder(object_pairs_hook=_distinct_keys, strict=False)
+        self._decoder = json.JSONDecoder(object_pairs_hook=distinct_keys, strict=False)
 
     @property
     def place(self) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from trl_ext.dialogue.values import DONTCARE, NONE, UNKNOWN, fold, fold_value, m
 from trl_ext.errors import UsageError, warn_once
 
 _DAY = 24 * 60
+_FAILED_FORMULA = re.compile(r"#(N/A|NAME\?|DIV/0!|(REF|VALUE|NUM|NULL|SPILL|CALC)!)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,12 +125,15 @@ class Database:
 def _entries(domain: str, spec: Domain, rows: Rows) -> list[Entry]:
     entries = []
     for place, row in enumerate(rows):
+        where = f"{domain.lower()}_db: entry {place} (counting from 0)"
         cells = {fold(column): value for column, value in row.items()}
         facts = {slot: _cell(cells.get(fold(column))) for slot, column in spec.facts.items()}
+        for slot, text in facts.items():
+            if _FAILED_FORMULA.fullmatch(text):
+                raise UsageError(f'{where} has the error {text} in "{spec.facts[slot]}". Mend it, or empty the cell.')
         unreadable = [slot for slot in spec.times if minutes(facts[slot]) is None]
         if flawed := unreadable or [slot for slot in facts if slot == spec.key and facts[slot] == UNKNOWN]:
-            column = spec.facts[flawed[0]]
-            raise UsageError(f'{domain.lower()}_db: entry {place} (counting from 0) has no valid "{column}". Add it.')
+            raise UsageError(f'{where} has no valid "{spec.facts[flawed[0]]}". Add it.')
         entries.append(Entry(f"{place:08d}", facts))
     return entries
 
@@ -141,4 +146,5 @@ def _warn_of_reserved_cells(domain: str, rows: Rows) -> None:
 def _cell(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return UNKNOWN if normalize(value) == NONE else str(value).strip()
+    text = str(value).strip()
+    return UNKNOWN if normalize(text) == NONE or text in ("nan", "NaN") else text  # as pandas writes a missing value

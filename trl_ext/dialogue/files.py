@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from trl_ext.data.files import rows_as_written
+from trl_ext.data.json_rows import distinct_keys
+from trl_ext.data.text import read_pieces
 from trl_ext.dialogue.ontology import MULTIWOZ
 from trl_ext.dialogue.values import fold
 from trl_ext.errors import UsageError, warn_once
@@ -116,11 +118,13 @@ def find_unified(folder: Path) -> File | None:
 def load_json(path: File) -> Any:
     try:
         if isinstance(path, Path) and path.suffix == ".zip":
-            with zipfile.ZipFile(path) as archive:
-                return json.loads(archive.read(path.stem))
-        return json.loads(path.read_bytes())
+            path = zipfile.Path(path, path.stem)
+        content = "".join(read_pieces(path)) if isinstance(path, Path) else path.read_bytes()
+        return json.loads(content, object_pairs_hook=distinct_keys)
+    except UsageError:
+        raise
     except json.JSONDecodeError as error:
         line = error.doc.split("\n")[error.lineno - 1][max(error.colno - 30, 0) :][:60]
         raise UsageError(f"{path} is not plain JSON: {error}, near {line!r}. Mend it, or fetch it again.") from error
-    except (OSError, ValueError, KeyError, zlib.error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
         raise UsageError(f"{path} cannot be read ({error}). Mend it, or fetch it again.") from error

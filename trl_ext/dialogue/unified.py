@@ -1,6 +1,6 @@
 """From ConvLab-3's unified format (Zhu et al. 2023) to MultiWOZ's layout."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ def from_unified(dialogues: Any, split: str, source: object) -> dict[str, Any]:
     try:
         splits = dict.fromkeys(each["data_split"] for each in dialogues)
         chosen = [each for each in dialogues if each["data_split"] == split]
+        ids = Counter(each["dialogue_id"] for each in chosen)
         goals = [_goal(each.get("goal") or {}) for each in chosen]
         usable = {
             each["dialogue_id"]: {"goal": goal, "log": _log(each["turns"])}
@@ -26,6 +27,8 @@ def from_unified(dialogues: Any, split: str, source: object) -> dict[str, Any]:
         raise UsageError(f"{source} is not in ConvLab-3's unified format ({error!r}). Fetch it again.") from error
     if not chosen:
         raise UsageError(f'{source} has no split "{split}" (it has: {", ".join(map(str, splits))}). Name another.')
+    if twice := [name for name, uses in ids.items() if uses > 1]:
+        raise UsageError(f'{source} has two dialogues with the dialogue_id "{twice[0]}". Rename one of them.')
     if not usable:
         raise UsageError(f'No dialogue of {source} has a goal, which the simulated user needs. Fill in their "goal".')
     if lacking := goals.count({}):

@@ -80,7 +80,7 @@ if __name__ == "__main__":
         per_device_train_batch_size=8,
         gradient_accumulation_steps=2,
         learning_rate=2e-5,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         max_completion_length=40,
         max_turns=2,
         per_device_eval_batch_size=30,

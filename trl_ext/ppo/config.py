@@ -45,7 +45,7 @@ class PPOConfig(TextOptions, GRPOConfig):
     gamma: float = option(1.0, "The discount per token.", low=0, high=1)
     sentence_gamma: float = option(
         1.0,
-        "A further discount after each scored sentence or turn. At 0, a sentence answers for its own score alone.",
+        "A further discount after each scored sentence or turn. At 0, only a sentence's own score counts.",
         low=0,
         high=1,
     )

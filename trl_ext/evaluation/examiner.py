@@ -35,24 +35,16 @@ def _is_summary(reference: str, sources: Sequence[str]) -> bool:
 
 
 class Examiner:
-    """Measures a trainer's outputs on its evaluation data.
+    """Measures a trainer's outputs on its evaluation data, by the metrics of docs/recipes.md.
 
-    It always reports length in tokens, the number of sentences, distinct n-grams, and the shares of outputs that loop,
-    hold filler, are empty or are cut off. Where there is a document to stay true to, `invented` is the share with names
-    or numbers that it lacks, `copied` is the share of words in runs of four from it, and `words` the length.
-    What the document or a reference holds is never counted.
-
-    ROUGE follows Lin (2004), "ROUGE: A Package for Automatic Evaluation of Summaries", and BLEU is sacreBLEU:
-    Post (2018), "A Call for Clarity in Reporting BLEU Scores".
+    ROUGE follows Lin (2004), and BLEU is sacreBLEU (Post 2018).
 
     Args:
-        reference_column: The column of reference texts. It adds ROUGE-1, -2, -L, -Lsum and BLEU, from 0 to 1. A cell
-            may hold several references.
+        reference_column: The column of reference texts, for ROUGE and BLEU.
         document_column: The column of source texts, for inventions, faithfulness and the lead baseline. If None, the
-            prompt, which counts as a document where faithfulness is measured or the reference is a summary of it.
-        faithfulness_model: An NLI model's id or folder, or an `EntailmentInstructor`, which keeps its own
-            `document_column`. It adds `faithfulness`, the mean probability that the document supports a sentence of the
-            output.
+            prompt.
+        faithfulness_model: For `faithfulness`: an NLI model's id or folder, or an `EntailmentInstructor`, which keeps
+            its own `document_column`.
         metrics: Your own, by name or as a list. Each is written like a reward function, and its mean is reported.
     """
 

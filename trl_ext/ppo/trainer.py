@@ -80,11 +80,9 @@ class PPOTrainer(GRPOBridge):
 
     Args:
         model: A Hub id, a folder, or a loaded model, which may have a PEFT adapter.
-        reward_funcs: One or a list of: TRL's reward functions, instructors (paid sentence by sentence), verl's
-            `compute_score` functions, and reward models or their ids.
+        reward_funcs: One or a list of reward functions, instructors, verl's scorers, and reward models or their ids.
         args: The options.
-        train_dataset: Rows with a "prompt", as text or as a chat. Their other columns reach the rewards. Rows with
-            a "document" and no "prompt" are summarized.
+        train_dataset: Rows with a "prompt", as text or as a chat; or with a "document" to summarize.
         eval_dataset: Such rows, or a dictionary of several sets of them.
         processing_class: The tokenizer. By default the model's own.
         reward_processing_classes: For each reward model, its tokenizer. By default its own.
@@ -92,10 +90,9 @@ class PPOTrainer(GRPOBridge):
         optimizers: An optimizer and a scheduler, in place of those that `args` describe.
         quantization_config: For `from_pretrained`, where `model` is an id or a folder.
         peft_config: An adapter to train in place of the whole model.
-        tools: Functions, plain or async, with type hints and a docstring. The model may call them in a chat.
+        tools: Functions that the model may call.
         rollout_func: TRL's `rollout_func(prompts, trainer)`, which samples in the trainer's place.
-        environment_factory: Makes an `Environment`, or one of TRL's, whose methods are tools. With a dictionary of
-            such, each row's "environment" names its own. Data is then optional, and so are rewards if it gives some.
+        environment_factory: Makes an `Environment`, or one of TRL's; see docs/environments.md.
         examiner: What evaluation measures beside the rewards. By default, also ROUGE if there are references.
     """
 
@@ -254,7 +251,7 @@ class PPOTrainer(GRPOBridge):
     # A loop of the user's own
 
     def generate(self, prompts: Sequence[Prompt | Row]) -> list[Completion]:
-        """Sample with the options of training. Each call draws anew. On several ranks, every rank calls it.
+        """Sample with the options of training. Each call draws anew.
 
         Args:
             prompts: Texts or chats; or rows with a "prompt", where `prompt_template` names other columns.
@@ -279,10 +276,8 @@ class PPOTrainer(GRPOBridge):
     ) -> dict[str, float]:
         """Learn from one rollout, just as `train` would. Input that is refused changes nothing.
 
-        The first call starts the run, or resumes it. On several ranks, each passes equally many completions.
-
         Args:
-            prompts: As for `generate`. Under an estimator that compares groups, each comes `num_generations` times.
+            prompts: As for `generate`.
             completions: For each prompt, what `generate` returned, or text, or token ids.
             rewards: For each completion, a number, or a list with one for each of its sentences.
 

@@ -11,6 +11,7 @@ from datasets import Dataset
 from tests import tiny
 from trl_ext.evaluation import Examiner
 from trl_ext.evaluation.statistics import Examination, corpus_bleu, distinct_ngrams, mean_of
+from trl_ext.generation.rollout import RewardInputs
 from trl_ext.rewards import EntailmentInstructor
 from trl_ext.rewards.rouge import rouge_f1
 
@@ -100,3 +101,29 @@ def test_several_evaluation_sets_are_reported_by_name(tmp_path):
     sets = {"few": tiny.prompts(2), "many": tiny.prompts(5)}
     run = tiny.trainer(tmp_path, given={"eval_dataset": sets}, metric_for_best_model="few_reward")
     assert {"eval_few_reward", "eval_many_reward"} <= run.evaluate().keys()
+
+
+def scored(examiner, prompt, texts, references):
+    inputs = RewardInputs([prompt] * len(texts), texts, texts, list(range(len(texts))), {"summary": references})
+    return [record["scores"] for record in examiner.score_rows(inputs)]
+
+
+@pytest.mark.parametrize(
+    ("references", "words"),
+    [(["It rained.", "It rained.", "None."], [1, 2, 3]), (["It rained.", "Oui.", "Non."], [1, None, None])],
+)
+def test_among_summaries_a_row_is_measured_whatever_its_own_reference_says(references, words):
+    rows = scored(Examiner("summary"), "It rained all day long.", ["a", "a b", "a b c"], references)
+    assert [row.get("words") for row in rows] == words
+
+
+def test_a_blank_output_is_empty_and_has_no_faithfulness():
+    class Trusting(EntailmentInstructor):
+        def __init__(self):
+            pass
+
+        def probabilities(self, documents, sentences):
+            return [0.75] * len(sentences)
+
+    rows = scored(Examiner(faithfulness_model=Trusting()), "It rained.", [" ", ". .", "Rain.", "+"], [None] * 4)
+    assert [(row["empty"], row["faithfulness"]) for row in rows] == [(1, None), (1, None), (0, 0.75), (0, 0)]

@@ -197,6 +197,8 @@ def test_predict_marks_the_sentences_that_a_checker_finds_unsupported(run, tmp_p
     found = [json.loads(cell) for cell in read_table(predict("out.csv", *checker))["unsupported"]]
     assert [[(span["start"], span["end"]) for span in row] for row in found] == [[(7, 12), (21, 26)], [], []]
     assert "[[" not in predict("none.txt", *checker, "--min_support", 0).read_text()
+    monkeypatch.setattr("trl_ext.rewards.reference_free.NLI_MODEL", str(run[0]))
+    assert predict("default.txt", "--faithfulness_model").read_text() == (tmp_path / "out.txt").read_text()
     with pytest.raises(UsageError, match="min_support has no effect"):
         predict("refused.txt", "--min_support", 0.9)
 

@@ -249,6 +249,8 @@ def test_a_category_or_an_earlier_click_decides_between_items_never_seen(tmp_pat
     ranker = train(tmp_path, train_dataset=rows, max_steps=60, learning_rate=0.05).model
     candidates = {"item_ids": [["x", "y"]] * 2, "item_categories": [[["cats"], ["dogs"]]] * 2}
     assert ranker.rank({key: [["cats"], ["dogs"]]}, candidates, 1).tolist() == [[0], [1]]
+    with pytest.raises(UsageError, match=f'Pass them by name: {{"{key}"'):
+        ranker.rank(["ann", "bo"], candidates, 1)
 
 
 def test_a_mistyped_time_is_refused_and_the_history_stands(ranker, tmp_path):

@@ -78,7 +78,7 @@ def test_a_reward_models_run_holds_its_loss_and_calls_no_validation_row_a_test(t
     flags = ("--report_to", "wandb", "--max_steps", 4, "--logging_steps", 2, "--save_strategy", "no")
     result = labelled.train(tmp_path, labelled.encoder(tmp_path / "base"), labelled.rows("spans"), *flags)
     rows = history(next(tmp_path.glob("reward/wandb/offline-run-*/*.wandb")))
-    assert [row["eval/auc"] for row in rows if "eval/auc" in row][3:] == [result["after"]["auc"]]
+    assert [row["eval/auc"] for row in rows if "eval/auc" in row][4:] == [result["after"]["auc"]]
     assert sum("train/loss" in row for row in rows) == 2
     assert not [name for row in rows for name in row if name.startswith("test/")]
 

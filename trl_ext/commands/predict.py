@@ -31,6 +31,7 @@ from trl_ext.generation.episodes import Row
 from trl_ext.options.fields import check_options, option, option_names
 from trl_ext.rewards import EntailmentInstructor
 from trl_ext.rewards.passages import document_text
+from trl_ext.rewards.reference_free import NLI_MODEL
 from trl_ext.runs.output_folder import report_of
 from trl_ext.scripts import trained
 from trl_ext.scripts.data_options import DataOptions, PromptData, SummaryData
@@ -71,8 +72,10 @@ class PredictOptions:
     )
     faithfulness_model: str | None = option(
         None,
-        "A checker from `trl-ext reward`. The sentences that it finds unsupported are marked: as spans in a column "
-        '"unsupported", or in text as [[this]].',
+        "A checker from `trl-ext reward`, or an NLI model; alone, the default one. The sentences that it finds "
+        'unsupported are marked: as spans in a column "unsupported", or in text as [[this]].',
+        nargs="?",
+        const=NLI_MODEL,
     )
     min_support: float = option(0.5, "A sentence that scores less is marked.", low=0, high=1)
     use_chat_template: bool | None = DataOptions.__dataclass_fields__["use_chat_template"]  # type: ignore[assignment]

@@ -28,6 +28,10 @@ _NGRAM_ORDERS = (1, 2, 3)
 _ALWAYS = ("length", "sentences", *JUNK, "copied", "words", *(f"distinct_{n}" for n in _NGRAM_ORDERS))
 
 
+def _is_empty(text: str) -> bool:
+    return not text.replace(".", "").strip()
+
+
 def _is_summary(reference: str, sources: Sequence[str]) -> bool:
     """An answer, a story or a translation is longer than its prompt, or has none of its words."""
     words, known = split_words(reference), max(map(split_words, sources), key=len)
@@ -92,24 +96,33 @@ class Examiner:
         """A record for each output: its texts, and its "scores". Each rank scores its own rows."""
         cells = outputs.columns[self.reference_column] if self.reference_column else [None] * len(outputs.rows)
         documents = get_sources(outputs.prompts, outputs.columns, self.document_column, self.reference_column, self)
-        records = [
-            self._record(row, text, as_references(cell), *sources)
-            for row, text, cell, sources in zip(outputs.rows, outputs.answers, cells, documents, strict=True)
-        ]
+        records = self._records(outputs.rows, outputs.answers, list(map(as_references, cells)), documents)
         for metric, grading in zip(self._metrics, grade_together(self._metrics, outputs), strict=True):
             for record, grade in zip(records, grading.grades, strict=True):
-                record["scores"][metric.name] = grade.total
+                # To say nothing invents nothing. Scored as 0, blank outputs would pass for unfaithful ones.
+                is_moot = metric.function is self.checker and record["scores"]["empty"]
+                record["scores"][metric.name] = None if is_moot else grade.total
         return records
 
-    def _record(self, row: int, text: str, references: list[str], *sources: str) -> dict[str, Any]:
+    def _records(
+        self, rows: Sequence[int], texts: Sequence[str], references: list[list[str]], sources: list[list[str]]
+    ) -> list[dict[str, Any]]:
+        """Where most rows are summaries, so is one whose reference, such as "None.", does not show it."""
+        found = [any(_is_summary(each, own) for each in cell) for cell, own in zip(references, sources, strict=True)]
+        are_all = self._has_documents or 2 * sum(found) > len(found)
+        return list(map(self._record, rows, texts, references, sources, (are_all or each for each in found)))
+
+    def _record(
+        self, row: int, text: str, references: list[str], sources: list[str], has_document: bool
+    ) -> dict[str, Any]:
         scores: dict[str, float | None] = {}
         if self.reference_column:
             scores = {name: rouge_f1(text, references, name) if references else None for name in _ROUGE_VARIANTS}
         scores["sentences"] = len(split_sentences(text.strip()))
         scores["loops"] = float(bool(looping_words(text, sources, references)))
         scores["filler"] = float(bool(beyond_references(filler_marks, text, sources, references)))
-        scores["empty"] = float(not text.strip())
-        if self._has_documents or any(_is_summary(reference, sources) for reference in references):
+        scores["empty"] = float(_is_empty(text))
+        if has_document:
             scores["invented"] = float(bool(beyond_references(invented_terms, text, sources, references)))
             scores["copied"] = copied_share(text, sources[0])
             scores["words"] = len(split_words(text))
@@ -129,7 +142,10 @@ class Examiner:
         """How long the references are, and how much they copy. Empty if they are no summaries."""
         cells = dataset[self.reference_column] if self.reference_column else ()
         rows = zip(map(as_references, cells), map(prompt_text, dataset[self.document_column or "prompt"]), strict=False)
-        scores = [self._record(0, own[0], own, document)["scores"] for own, document in rows if own]
+        known = [(own, document) for own, document in rows if own]
+        references, sources = [own for own, _ in known], [[document] for _, document in known]
+        records = self._records(range(len(known)), [own[0] for own in references], references, sources)
+        scores = [record["scores"] for record in records]
         means = {name: mean_of([each.get(name) for each in scores]).value for name in ("sentences", "copied", "words")}
         return {name: mean for name, mean in means.items() if mean is not None and means["copied"] is not None}
 
@@ -141,5 +157,5 @@ class Examiner:
         sentences = sentences or median_low([len(split_sentences(row[0])) for row in references if row] or [1])
         documents = map(prompt_text, dataset[self.document_column or "prompt"])
         leads = ["".join(split_sentences(document[:_LEAD_CHARACTERS])[:sentences]).strip() for document in documents]
-        records = [self._record(row, lead, references[row], lead) for row, lead in enumerate(leads)]
+        records = self._records(range(len(leads)), leads, references, [[lead] for lead in leads])
         return self.summarize(records, step=0).metrics

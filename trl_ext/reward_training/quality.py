@@ -106,7 +106,8 @@ def compare(
     figures["baselines"] = {name: {metric: alone[name]} | gains[name].as_gain() for name in rivals}
     rows = [["the model", own.in_words(".4f"), None]]
     rows += [[f"{name} alone", f"{alone[name]:.4f}", gains[name].in_words("+.4f")] for name in rivals]
-    title = f"{title}: {len(scores)} {'pairs' if cases.is_sound is None else 'steps'} of {count} prompts"
+    counted, within = ("sentences", "documents") if _OVERLAP in cases.features else ("steps", "prompts")
+    title = f"{title}: {len(scores)} {'pairs' if cases.is_sound is None else counted} of {count} {within}"
     table = Table(title, ["scored by", f"{metric} (95% interval)", "the model's gain"], rows)
     shown: list[Table | str] = [table]
     if _OVERLAP in cases.features:
@@ -127,7 +128,7 @@ def _verdict(gains: Mapping[str, Interval], prompts: int) -> Verdict:
     if np.isnan(gains["chance"].low):
         lacking = f"{_FEWEST_PROMPTS} held-out prompts, not {prompts}," if prompts < _FEWEST_PROMPTS else None
         reason = f"It takes {lacking or 'held-out labels of both classes'} to tell it from chance."
-        return Verdict(0, [reason], [_FOR_NO_LEAD])
+        return Verdict(0, [reason], ["Hold out more labels, in an eval_file, before you train a policy on it."])
     reasons = [
         f"It is {'worse' if gain.sign else 'not clearly better'} than {name} alone: the gain is {gain.in_words()}."
         for name, gain in gains.items()

@@ -63,8 +63,8 @@ class SlateQTrainer(JudgedTrainer):
     """
 
     method = "SlateQ"
-    watched = ("episode_return", "td_error", "choice_loss", "eval_mean_return", "eval_log_likelihood", "eval_ndcg")
-    plotted = ("q_values", "q_no_click", "click_rate")
+    watched = ("episode_return", "td_error", "choice_loss", "eval_mean_return", "eval_ndcg", "eval_choice_ndcg")
+    plotted = ("q_values", "q_no_click", "click_rate", "eval_log_likelihood")
     loss_is_scaled_for_ga = False
     _saves_renamed_weights = False
 

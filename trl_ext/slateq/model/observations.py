@@ -225,7 +225,7 @@ def _name_inputs(config: RankerConfig, value: Any, side: tuple[str, ...]) -> dic
     if value is None or not keys:
         return {}
     needed = [key for key in keys if key not in config.vocabulary_sizes or key in LIST_KEYS] or keys
-    if len(needed) > 1:
+    if len(needed) > 1 or needed[0] in LIST_KEYS:  # a bare list is far more likely to hold ids
         example = ", ".join(f'"{key}": …' for key in needed)
         raise UsageError(f"This ranker reads {' and '.join(needed)}. Pass them by name: {{{example}}}.")
     return {needed[0]: value}

@@ -38,7 +38,7 @@ test-oldest: $(OLDEST)/.installed
 	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest --numprocesses 2 --dist loadfile -m 'not slow and not matrix' $(ARGS)
 
 test-matrix: install
-	$(BIN)/pytest -m matrix
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m matrix
 
 # In an environment that has vLLM, pytest and this package: make test-vllm PYTHON=path/to/its/python
 test-vllm:

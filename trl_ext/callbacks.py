@@ -28,8 +28,8 @@ class LearnCallback(TrainerCallback):
 
         Args:
             args: The trainer's config.
-            state: The trainer's state, as in other callback events.
-            control: The trainer's control flags, as in other callback events.
+            state: The trainer's state.
+            control: The trainer's control flags.
             model: The model that is being trained.
             batch: For PPO, at least `completion_ids`, `completion_mask`, `token_rewards` and `advantages`, each
                 `(batch, tokens)`. docs/ppo.md lists all of PPO's keys, and docs/slateq.md those of SlateQ.

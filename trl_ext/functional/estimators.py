@@ -24,7 +24,7 @@ class AdvantageInputs:
         sentence_gamma: A further discount at the end of each sentence.
         lam: GAE's lambda.
         scale_rewards: Which standard deviation `grpo` divides by: that of the "group", of the "batch", or "none".
-        values: `(batch, tokens)`, the critic's values, for an estimator registered with `needs_critic`.
+        values: `(batch, tokens)`, the critic's values, under `needs_critic`.
         greedy_rewards: `(batch,)`, the reward of the greedy completion of each row's prompt, for an estimator
             registered with `needs_greedy`.
         sentence_ends: `(batch, tokens)`, set on the last token of each scored sentence or turn.

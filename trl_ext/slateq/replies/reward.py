@@ -25,9 +25,6 @@ from trl_ext.slateq.model.ranker import Ranker, holds_ranker
 class RankerReward:
     """Pays a completion the value that a ranker gives to showing it, alone, for its prompt.
 
-    For a ranker of `RerankTrainer` that is the reply's Q, and the prompt is built as in that run. For one of
-    `SlateQTrainer` it is the value of a slate of one, with the prompt as the query.
-
     Args:
         ranker: A ranker that reads texts, its folder or its Hub id.
     """

@@ -122,3 +122,17 @@ def test_where_ppo_does_harm_the_supervised_model_is_kept_and_the_report_says_so
 def test_a_stage_without_references_is_refused(tmp_path):
     with pytest.raises(UsageError, match="sft_steps learns from reference texts"):
         tiny.trainer(tmp_path, data=tiny.prompts().remove_columns("summary"), sft_steps=3)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_the_references_adapter_is_held_as_its_base_is_and_scores_as_the_policy_does(tmp_path, stored):
+    start = tiny.saved(tmp_path / "start", tiny.model("llama").to(stored))
+    options = {"model": start, "bf16": True, "use_cpu": True, "use_kl_loss": True, "sft_steps": 12}
+    options["learning_rate"] = 0.02
+    trainer, _ = run(tmp_path, peft=tiny.lora("llama"), logging_steps=1, **options)
+    held = {name: each.dtype for name, each in trainer.model.named_parameters() if ".reference." in name}
+    assert set(held.values()) == {stored}
+    assert tiny.logged(trainer, "kl")[0] == 0 < tiny.logged(trainer, "kl_loss")[-1]
+    resumed, _ = run(tmp_path, peft=tiny.lora("llama"), max_steps=6, resume_from_checkpoint="true", **options)
+    then, now = tiny.weights(trainer.model), tiny.weights(resumed.model)
+    assert all(torch.equal(then[name], now[name]) for name in held)

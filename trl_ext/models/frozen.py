@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from trl_ext.errors import UsageError
 from trl_ext.models.families import adapt
 from trl_ext.models.fast.shortcuts import switched_off
 from trl_ext.models.loading import Policy
+from trl_ext.models.precision import hold_as_multiplied
 from trl_ext.models.weights import copy_model, fill_from_file, read_weight, write_weight
 
 _FROZEN_VERSION = 1
@@ -72,6 +74,16 @@ class FrozenPolicy:
         """Place or shard a separate model."""
         if self.is_separate:
             self.runner = wrap(self.model)
+
+    def hold_in(self, dtype: torch.dtype) -> None:
+        """Cast once what autocast would cast at each pass."""
+        if self.is_separate:
+            hold_as_multiplied(self.model, self._policy, dtype)
+        # Beside a float32 base, half weights would make the whole model pass for one that is served in that type.
+        elif self.model.dtype == dtype and not getattr(self.model.active_peft_config, "use_dora", False):
+            for key, own in self._parameters().items():
+                if {"lora_A", "lora_B"} & set(key.split(".")):
+                    own.data = own.data.to(dtype)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -25,7 +25,6 @@ from trl_ext.models.frozen import FrozenPolicy
 from trl_ext.models.internals import set_unsaved_keys, unsaved_keys
 from trl_ext.models.loading import Policy, disable_dropout, load_tokenizer
 from trl_ext.models.positions import rope_threshold
-from trl_ext.models.precision import hold_as_multiplied
 from trl_ext.models.scoring import Batch, Scores, score, written_tokens
 from trl_ext.models.weights import is_partitioned, read_weight, shard_frozen
 from trl_ext.options.run import read_options
@@ -87,7 +86,7 @@ class PPOModels:
             if is_fsdp and frozen.is_separate and self._args.sync_ref_model:
                 frozen.model.float()
         elif accelerator.mixed_precision in _HALVES and not self._args.sync_ref_model:  # whose small steps need float32
-            hold_as_multiplied(frozen.model, self.policy, _HALVES[accelerator.mixed_precision])
+            frozen.hold_in(_HALVES[accelerator.mixed_precision])
         return frozen
 
     def _attach(self, critic: Critic, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -114,7 +114,7 @@ class SlateQConfig(RunOptions):
     # Logs
     serve: str = option(
         "auto",
-        "`auto`: held-out logs decide what `rank` uses. `choice`: the same, without Q. `value`: both heads, untested.",
+        "`auto`: held-out logs decide what `rank` uses. `choice`: the same, without Q. `value`: always both heads.",
         choices=("auto", "choice", "value"),
     )
     support_threshold: float = option(

@@ -60,6 +60,14 @@ def test_support_brings_kl_in_the_loss_unless_the_user_says_otherwise(tmp_path, 
     assert (config.use_kl_in_reward, config.use_kl_loss and config.kl_loss_coef) == (in_reward, in_loss)
 
 
+def test_scale_rewards_leaves_the_kl_weight_alone_where_it_has_no_effect(tmp_path):
+    with pytest.warns(UserWarning, match="scale_rewards: no effect"):
+        config = PPOConfig(str(tmp_path), bf16=False, scale_rewards="none")
+    rewards = [RougeInstructor(), SupportInstructor(NoMoon())]
+    PPOTrainer(tiny.model(), rewards, config, tiny.prompts(), processing_class=tiny.tokenizer())
+    assert config.kl_loss_coef == 0.25
+
+
 def test_a_recipe_anchors_support_alone(tmp_path):
     model = {"model_name_or_path": str(inputs(tmp_path)[1])}
     assert job_defaults(model | {"reward_funcs": ["content", "support:mine"]}, True)["use_kl_loss"]

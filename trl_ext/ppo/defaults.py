@@ -68,7 +68,9 @@ def _anchor_defaults(options: Options) -> Options:
     """A checker is pleased by scraps of the document in any order. KL keeps the grammar that the start had."""
     if options.get("beta") or not options.get("use_kl_loss", True):
         return {}
-    is_scaled = options["adv_estimator"] in _OF_UNIT_SIZE and options.get("scale_rewards") not in ("none", False)
+    estimator = options["adv_estimator"]
+    is_plain_grpo = estimator == "grpo" and options.get("scale_rewards") in ("none", False)
+    is_scaled = estimator in _OF_UNIT_SIZE and not is_plain_grpo
     return {"use_kl_loss": True, "kl_loss_coef": 0.25 if is_scaled else 0.04}
 
 

@@ -38,6 +38,12 @@ def _is_summary(reference: str, sources: Sequence[str]) -> bool:
     return len(words) < len(known) and not set(words).isdisjoint(known)
 
 
+def _are_summaries(references: list[list[str]], sources: list[list[str]]) -> list[bool]:
+    """Where most rows are summaries, so is one whose reference, such as "None.", does not show it."""
+    found = [any(_is_summary(each, own) for each in cell) for cell, own in zip(references, sources, strict=True)]
+    return [True] * len(found) if 2 * sum(found) > len(found) else found
+
+
 class Examiner:
     """Measures a trainer's outputs on its evaluation data, by the metrics of docs/recipes.md.
 
@@ -107,10 +113,8 @@ class Examiner:
     def _records(
         self, rows: Sequence[int], texts: Sequence[str], references: list[list[str]], sources: list[list[str]]
     ) -> list[dict[str, Any]]:
-        """Where most rows are summaries, so is one whose reference, such as "None.", does not show it."""
-        found = [any(_is_summary(each, own) for each in cell) for cell, own in zip(references, sources, strict=True)]
-        are_all = self._has_documents or 2 * sum(found) > len(found)
-        return list(map(self._record, rows, texts, references, sources, (are_all or each for each in found)))
+        has_document = [True] * len(texts) if self._has_documents else _are_summaries(references, sources)
+        return list(map(self._record, rows, texts, references, sources, has_document))
 
     def _record(
         self, row: int, text: str, references: list[str], sources: list[str], has_document: bool
